@@ -1,0 +1,2 @@
+//! Attention kernels for NVIDIA GPUs.
+#![no_std]
