@@ -1,0 +1,149 @@
+//! Tensor maps: what `cuTensorMapEncodeTiled` accepts, in 128 bytes of the simulator's own.
+
+const MAX_RANK: usize = 5;
+/// Marks 128 bytes as a tensor map.
+const MAGIC: u64 = u64::from_le_bytes(*b"tmap\x01sim");
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Element {
+    /// Any 8-bit type.
+    U8,
+    /// A 32-bit integer.
+    U32,
+    /// IEEE half precision.
+    F16,
+    /// Brain floating point.
+    Bf16,
+    /// IEEE single precision.
+    F32,
+}
+
+impl Element {
+    pub(crate) fn bytes(self) -> u32 {
+        match self {
+            Self::U8 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::U32 | Self::F32 => 4,
+        }
+    }
+}
+
+/// How the 16-byte chunks of a box are permuted in shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Swizzle {
+    /// Rows lie as they are.
+    None,
+    /// Within spans of 32 bytes.
+    Bytes32,
+    /// Within spans of 64 bytes.
+    Bytes64,
+    /// Within spans of 128 bytes.
+    Bytes128,
+}
+
+impl Swizzle {
+    pub(crate) fn span_bytes(self) -> u32 {
+        16 << self as u32
+    }
+}
+
+/// An argument that `cuTensorMapEncodeTiled` would refuse.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("invalid tensor map: {0}")]
+pub struct TensorMapError(String);
+
+/// A tiled tensor map: not interleaved, with element strides of 1 and zeros out of bounds.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMap<'a> {
+    /// The type of the elements.
+    pub element: Element,
+    /// The address of the element at the origin. It need not lie in an allocation.
+    pub base: u64,
+    /// Elements along each dimension, innermost first.
+    pub dims: &'a [u64],
+    /// The stride of each dimension but the innermost.
+    pub strides_bytes: &'a [u64],
+    /// Elements that one copy moves along each dimension.
+    pub box_dims: &'a [u32],
+    /// The layout of a box in shared memory.
+    pub swizzle: Swizzle,
+}
+
+impl TensorMap<'_> {
+    /// The bytes to hand to a kernel. They mean nothing to a GPU.
+    pub fn encode(&self) -> Result<[u8; 128], TensorMapError> {
+        self.validate().map_err(TensorMapError)?;
+        let mut words = [0; 16];
+        words[0] = MAGIC;
+        words[1] = self.base;
+        words[2] =
+            self.dims.len() as u64 | (self.element as u64) << 8 | (self.swizzle as u64) << 16;
+        for (word, (&dim, &box_dim)) in words[3..]
+            .iter_mut()
+            .zip(self.dims.iter().zip(self.box_dims))
+        {
+            *word = dim | u64::from(box_dim) << 48;
+        }
+        words[8..][..self.strides_bytes.len()].copy_from_slice(self.strides_bytes);
+        Ok(std::array::from_fn(|at| {
+            words[at / 8].to_le_bytes()[at % 8]
+        }))
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        let Self {
+            base,
+            dims,
+            strides_bytes,
+            box_dims,
+            ..
+        } = *self;
+        let rank = dims.len();
+        if !(1..=MAX_RANK).contains(&rank) {
+            return Err(format!("rank {rank} is not between 1 and {MAX_RANK}"));
+        }
+        if strides_bytes.len() != rank - 1 || box_dims.len() != rank {
+            return Err(format!(
+                "rank {rank} needs {} strides and {rank} box dims",
+                rank - 1
+            ));
+        }
+        if !base.is_multiple_of(16) {
+            return Err(format!("base {base:#x} is not a multiple of 16"));
+        }
+        if dims.iter().any(|dim| !(1..=1 << 32).contains(dim)) {
+            return Err(format!("dims {dims:?} are not all between 1 and 2^32"));
+        }
+        if strides_bytes
+            .iter()
+            .any(|&stride| !stride.is_multiple_of(16) || stride >= 1 << 40)
+        {
+            return Err(format!(
+                "strides {strides_bytes:?} are not all multiples of 16 below 2^40"
+            ));
+        }
+        if box_dims.iter().any(|dim| !(1..=256).contains(dim)) {
+            return Err(format!(
+                "box dims {box_dims:?} are not all between 1 and 256"
+            ));
+        }
+        let (row_bytes, span_bytes) = (
+            box_dims[0] * self.element.bytes(),
+            self.swizzle.span_bytes(),
+        );
+        if !row_bytes.is_multiple_of(16) {
+            return Err(format!(
+                "a box row of {row_bytes} bytes is not a multiple of 16"
+            ));
+        }
+        if self.swizzle != Swizzle::None && row_bytes > span_bytes {
+            return Err(format!(
+                "a box row of {row_bytes} bytes exceeds the swizzle's {span_bytes}"
+            ));
+        }
+        Ok(())
+    }
+}
