@@ -1,0 +1,70 @@
+//! The parameters that all forward kernels share.
+
+use super::{Divisor, Problem, View};
+
+/// A problem, where its result goes, and how its work is shared out.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Forward {
+    /// What to compute.
+    pub problem: Problem,
+    /// Where to write it.
+    pub output: Output,
+    /// Who computes which part.
+    pub schedule: Schedule,
+}
+
+/// The results, indexed as Q is. With split keys they are partial, for the combine kernel to finish.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Output {
+    /// Rows of the element type; with split keys, rows of `f32`, each normalised by its own sum.
+    /// Aligned as Q is.
+    pub out: View,
+    /// One `f32` LSE for each row, or address 0 for none. With split keys, an 8-byte-aligned pair
+    /// of `f32` that leaves sinks out: the largest score, and the sum of `exp((score - largest) *
+    /// unit)`. `unit` is `scale` for plain scores, which stay unscaled, and 1 for general ones.
+    pub lse: View,
+    /// From one split's `out` to the next.
+    pub out_split_stride: u64,
+    /// From one split's `lse` to the next.
+    pub lse_split_stride: u64,
+}
+
+/// The numbering of work items. An item is one tile of query rows against one split of its keys.
+///
+/// A tile's rows are `heads_per_tile` heads of the same KV head, for each of `queries_per_tile`
+/// queries. A *column* is all the tiles of those heads in one batch entry, and a *section* is a
+/// run of columns whose keys and values fit in L2 together. Items are numbered by section, then by
+/// tile from the last (under a causal mask, the longest) to the first, then by column, then by split.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Schedule {
+    /// A `u32` that is 0 at launch, from which persistent blocks draw items as they become free.
+    /// With address 0, items are dealt out in a fixed order instead.
+    pub counter: u64,
+    /// `columns * tiles_per_column * splits`; from 1 to 2³⁰.
+    pub items: u32,
+    /// Parts that each tile's keys are split into. Above 1, the output is partial.
+    pub splits: Divisor,
+    /// A divisor of the head ratio, no larger than a [row group](crate::variants::ROW_GROUP).
+    pub heads_per_tile: Divisor,
+    /// `ROW_GROUP / heads_per_tile`, rounded down; a row group's remaining rows are idle.
+    pub queries_per_group: u32,
+    /// `queries_per_group` times the tile's row groups.
+    pub queries_per_tile: Divisor,
+    /// `heads / heads_per_tile`. There are this many columns for each batch entry of Q.
+    pub columns_per_entry: Divisor,
+    /// `rows / queries_per_tile` rounded up; for packed queries, rounded down and plus `batch`.
+    pub tiles_per_column: u32,
+    /// The columns of a full section.
+    pub section_columns: Divisor,
+    /// `section_columns * tiles_per_column`.
+    pub section_tiles: Divisor,
+    /// `columns / section_columns`, rounded down.
+    pub full_sections: u32,
+    /// The columns left after the full sections, or 1 if none are.
+    pub last_section_columns: Divisor,
+    /// Fills the struct so that [`Forward`] is a multiple of 16 bytes.
+    pub unused: u32,
+}

@@ -1,0 +1,72 @@
+//! Launch parameters: the plain data that the host fills in and a kernel reads.
+//!
+//! Addresses are device addresses, and 0 means "not given". Strides are in bytes. No struct has
+//! padding, so each can be copied as bytes.
+
+mod divisor;
+mod forward;
+mod problem;
+
+pub use divisor::Divisor;
+pub use forward::{Forward, Output, Schedule};
+pub use problem::{BiasType, Modifiers, Pages, Problem, ScoreView, Sequences, Window};
+
+/// The most rows that a sequence, or a whole packed batch, may have. Sums of a position and a
+/// window's reach then fit an `i32`.
+pub const MAX_ROWS: u32 = 1 << 29;
+
+/// The columns that one tensor copy moves: one 128-byte swizzle span of 16-bit elements.
+pub const PANEL_COLUMNS: u32 = 64;
+
+/// A tensor indexed by batch entry, row and head. What lies at each index is contiguous.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct View {
+    /// Where element `[0, 0, 0]` is.
+    pub address: u64,
+    /// From one batch entry, or one page, to the next.
+    pub batch_stride: u64,
+    /// From one query or key to the next.
+    pub row_stride: u64,
+    /// From one head to the next.
+    pub head_stride: u64,
+}
+
+impl View {
+    /// The address of what lies at `[batch, row, head]`.
+    pub const fn at(&self, batch: u32, row: u32, head: u32) -> u64 {
+        self.address
+            + batch as u64 * self.batch_stride
+            + row as u64 * self.row_stride
+            + head as u64 * self.head_stride
+    }
+}
+
+/// An encoded tensor map, opaque to everything but the copy engine.
+///
+/// It needs 64-byte alignment, which rustc cannot give a kernel parameter. Maps therefore come
+/// first in the parameters, whose alignment the build raises.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C, align(16))]
+pub struct TensorMap(pub [u64; 16]);
+
+/// The parameters of the `hopper` forward kernel. Every map has 128-byte swizzle, and fills what
+/// is out of bounds with zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct HopperForward {
+    /// Q as `[dim, heads, rows, batch]`, innermost first, with a box of
+    /// `[PANEL_COLUMNS, heads_per_tile, queries_per_group, 1]`.
+    pub q_map: TensorMap,
+    /// K as `[dim, chunk, rows + 1, kv_heads, batch or pages]`, with a box of
+    /// `[PANEL_COLUMNS, chunk, 1, 1, 1]`, where `chunk` is [`Pages::chunk_rows`].
+    ///
+    /// The second and third dimensions both have the row stride, and the map starts `chunk` rows
+    /// *before* the tensor. A copy at `[_, chunk - n, row + n, _, _]` thus reads the `n` rows from
+    /// `row` on and runs out of bounds, so the rest of the box is zero whatever memory holds there.
+    pub k_map: TensorMap,
+    /// V, in the same way as K.
+    pub v_map: TensorMap,
+    /// What every forward kernel takes.
+    pub forward: Forward,
+}

@@ -1,0 +1,137 @@
+//! What is to be computed, whichever kernel computes it.
+
+use super::{Divisor, MAX_ROWS, View};
+
+/// The inputs of attention, and what decides each score.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Problem {
+    /// The queries. Addresses and strides of Q, K and V are multiples of 16 bytes.
+    pub q: View,
+    /// The keys.
+    pub k: View,
+    /// The values.
+    pub v: View,
+    /// Where each sequence's queries are.
+    pub queries: Sequences,
+    /// Where each sequence's keys and values are.
+    pub keys: Sequences,
+    /// How keys are spread over pages.
+    pub pages: Pages,
+    /// What only a kernel with [`Scores::General`](crate::variants::Scores) applies.
+    pub modifiers: Modifiers,
+    /// One `f32` logit for each query head, or 0.
+    pub sinks: u64,
+    /// Which keys a query sees.
+    pub window: Window,
+    /// Query heads for each KV head.
+    pub head_ratio: Divisor,
+    /// The number of sequences.
+    pub batch: u32,
+    /// The number of query heads.
+    pub heads: u32,
+    /// The length of a query or key.
+    pub dim_qk: u32,
+    /// The length of a value.
+    pub dim_v: u32,
+    /// What each product of a query and a key is multiplied by.
+    pub scale: f32,
+    /// Fills the struct to a multiple of 8 bytes.
+    pub unused: u32,
+}
+
+/// Where each sequence lies in a tensor. The arrays hold `i32`, and kernels clamp what they read.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Sequences {
+    /// `batch + 1` row numbers: the sequences are packed end to end in batch entry 0.
+    pub starts: u64,
+    /// For each sequence, how many of its rows are in use, left padding included.
+    pub used: u64,
+    /// For each sequence, how many of its first rows to skip. Never given with pages.
+    pub left_padding: u64,
+    /// For each sequence, the batch entry (or row of the page table) that holds it.
+    pub entry_of: u64,
+    /// The tensor's batch entries, or the page table's rows; 1 when packed.
+    pub entries: u32,
+    /// The rows of one batch entry, or of all the pages in one row of the page table.
+    pub rows: u32,
+    /// Rows that count on top of `used`, since this call appended them.
+    pub appended: u32,
+    /// Lengths are cut to this, which keeps masks and biases in bounds. At most `rows`.
+    pub longest: u32,
+}
+
+/// The page table of a paged cache, in which the batch index of K and V is a page number.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Pages {
+    /// Rows of `i32` page numbers, or 0 where K and V are not paged.
+    pub table: u64,
+    /// From one row of the table to the next.
+    pub table_stride: u64,
+    /// The rows of a page.
+    pub rows: Divisor,
+    /// The number of pages; page numbers are clamped below it.
+    pub count: u32,
+    /// The rows that one copy moves: a whole key block, or with pages the greatest common divisor
+    /// of a key block's rows and a page's.
+    pub chunk_rows: Divisor,
+    /// Fills the struct to a multiple of 8 bytes.
+    pub unused: u32,
+}
+
+/// The query at position `p` sees the keys from `p - left` to `p + right`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Window {
+    /// At most [`Window::UNBOUNDED`].
+    pub left: u32,
+    /// At most [`Window::UNBOUNDED`]; 0 is causal.
+    pub right: u32,
+    /// 1 if query `i` has position `i + seq_k - seq_q`, and 0 if it has position `i`.
+    pub bottom_right: u32,
+}
+
+impl Window {
+    /// A reach that covers every key from every position.
+    pub const UNBOUNDED: u32 = 2 * MAX_ROWS;
+}
+
+/// What happens to a score after scaling, in the order of the fields.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Modifiers {
+    /// The bound of `softcap * tanh(score / softcap)`, or 0 for none.
+    pub softcap: f32,
+    /// The type of the elements of `bias`.
+    pub bias_type: BiasType,
+    /// ALiBi's `f32` slopes, by sequence and head.
+    pub slopes: View,
+    /// Added to the scores.
+    pub bias: ScoreView,
+    /// Bytes; 0 hides a key.
+    pub mask: ScoreView,
+}
+
+/// The element type of a bias.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(u32)]
+pub enum BiasType {
+    /// The type of Q.
+    #[default]
+    Element,
+    /// `f32`.
+    F32,
+}
+
+/// One element for each score, aligned only to its own size. Queries and keys count from the start
+/// of their sequence, and a stride of 0 broadcasts.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct ScoreView {
+    /// The element for key 0, by sequence, query and head.
+    pub rows: View,
+    /// From one key to the next.
+    pub key_stride: u64,
+}

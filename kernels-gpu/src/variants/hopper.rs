@@ -1,0 +1,78 @@
+//! The configuration of the `hopper` forward kernel.
+
+use core::fmt;
+
+use super::{ROW_GROUP, Resources, Scores};
+use crate::abi::PANEL_COLUMNS;
+
+configuration! {
+    /// The tile shape and pipeline of a `hopper` forward kernel.
+    pub struct Hopper {
+        /// The longest query and key; a multiple of 16.
+        pub dim_qk: u32,
+        /// The longest value; a multiple of 16.
+        pub dim_v: u32,
+        /// Query rows in a tile: one row group for each consumer warpgroup.
+        pub block_m: u32,
+        /// Keys in a block; a multiple of 16.
+        pub block_n: u32,
+        /// Buffers for K, and as many for V.
+        pub stages: u32,
+        /// Whether Q moves to registers, which halves what each first product reads from shared
+        /// memory and frees Q's buffer for the next tile.
+        pub q_in_registers: bool,
+        /// Whether the consumer warpgroups take turns on the tensor cores.
+        pub take_turns: bool,
+        /// The inner loop.
+        pub scores: Scores,
+    }
+}
+
+impl Hopper {
+    /// Shared memory set aside for barriers and the queue of work.
+    pub const CONTROL_BYTES: u32 = 1024;
+
+    /// The warpgroups that compute; one more loads.
+    pub const fn consumers(&self) -> u32 {
+        self.block_m / ROW_GROUP
+    }
+
+    /// The shared memory of Q, of all K stages and of all V stages.
+    pub const fn tile_bytes(&self) -> [u32; 3] {
+        const fn bytes(rows: u32, columns: u32) -> u32 {
+            rows * columns.next_multiple_of(PANEL_COLUMNS) * 2
+        }
+        [
+            bytes(self.block_m, self.dim_qk),
+            bytes(self.block_n, self.dim_qk) * self.stages,
+            bytes(self.block_n, self.dim_v) * self.stages,
+        ]
+    }
+
+    /// What a block needs.
+    pub const fn resources(&self) -> Resources {
+        let [q, k, v] = self.tile_bytes();
+        Resources {
+            threads: 128 * (self.consumers() + 1),
+            shared_bytes: q + k + v + Self::CONTROL_BYTES,
+            min_blocks_per_sm: 1,
+            max_registers: None,
+        }
+    }
+}
+
+impl fmt::Display for Hopper {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "d{}", self.dim_qk)?;
+        if self.dim_v != self.dim_qk {
+            write!(f, "v{}", self.dim_v)?;
+        }
+        write!(f, "_{}x{}_s{}", self.block_m, self.block_n, self.stages)?;
+        let suffixes = [
+            (self.q_in_registers, "_qreg"),
+            (self.take_turns, "_turns"),
+            (self.scores == Scores::General, "_general"),
+        ];
+        suffixes.iter().filter(|(on, _)| *on).try_for_each(|(_, suffix)| f.write_str(suffix))
+    }
+}

@@ -1,0 +1,133 @@
+//! What kernels exist: the compile-time axes, and the one table that lists the shipped variants.
+//!
+//! A variant's `Debug` form is the Rust expression for it, from which the build generates the
+//! entry point; its `Display` form is its name.
+
+/// Declares plain data that can be a const generic argument and a manifest entry.
+macro_rules! configuration {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[cfg_attr(target_arch = "nvptx64", derive(core::marker::ConstParamTy))]
+        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+        #[cfg_attr(feature = "serde", serde(rename_all = "snake_case", deny_unknown_fields))]
+        $item
+    )*};
+}
+
+mod hopper;
+mod table;
+
+use core::fmt;
+
+pub use hopper::Hopper;
+pub use table::shipped;
+
+/// The query rows that one warpgroup's matrix instructions cover.
+pub const ROW_GROUP: u32 = 64;
+
+configuration! {
+    /// One compiled kernel.
+    pub struct Variant {
+        /// The architecture that its PTX is for.
+        pub target: Target,
+        /// The type of Q, K, V and the output.
+        pub element: Element,
+        /// The kernel, with its compile-time configuration.
+        pub kernel: Kernel,
+    }
+
+    /// A kernel family and its configuration.
+    pub enum Kernel {
+        /// The forward pass by TMA and wgmma. Takes [`HopperForward`](crate::abi::HopperForward).
+        Hopper(Hopper),
+    }
+
+    /// A PTX target.
+    pub enum Target {
+        /// Ampere's instructions, which every later card also runs.
+        Sm80,
+        /// Hopper's own instructions, which no other card runs.
+        Sm90a,
+    }
+
+    /// A 16-bit floating-point type.
+    pub enum Element {
+        /// IEEE half precision.
+        F16,
+        /// bfloat16.
+        Bf16,
+    }
+
+    /// What the inner loop can do to a score.
+    pub enum Scores {
+        /// Multiply by a scale within [`Scores::PLAIN_SCALES`], and mask by position.
+        Plain,
+        /// Multiply by any scale, and apply [`Modifiers`](crate::abi::Modifiers) too.
+        General,
+    }
+}
+
+impl Scores {
+    /// The scales that plain scores can take. They are scaled after the row maximum is found,
+    /// which needs a positive factor that neither vanishes nor overflows.
+    pub const PLAIN_SCALES: core::ops::RangeInclusive<f32> = 1e-18..=1e4;
+}
+
+impl Target {
+    /// The name that rustc and ptxas know it by.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Sm80 => "sm_80",
+            Self::Sm90a => "sm_90a",
+        }
+    }
+
+    /// The most shared memory that one block can have.
+    pub const fn shared_bytes_limit(self) -> u32 {
+        match self {
+            Self::Sm80 => 163 * 1024,
+            Self::Sm90a => 227 * 1024,
+        }
+    }
+}
+
+/// What a block of a kernel needs; the build writes the bounds into the PTX.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Resources {
+    /// Threads in a block.
+    pub threads: u32,
+    /// Dynamic shared memory.
+    pub shared_bytes: u32,
+    /// How many blocks must fit on one SM, which bounds the registers of a thread.
+    pub min_blocks_per_sm: u32,
+    /// A further cap on the registers of a thread.
+    pub max_registers: Option<u32>,
+}
+
+impl Variant {
+    /// What a block needs.
+    pub const fn resources(&self) -> Resources {
+        match self.kernel {
+            Kernel::Hopper(config) => config.resources(),
+        }
+    }
+
+    /// Whether dispatch can pick it, in which case it must be free of spills and stack frames.
+    pub const fn is_dispatchable(&self) -> bool {
+        match self.kernel {
+            Kernel::Hopper(_) => true,
+        }
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let element = match self.element {
+            Element::F16 => "f16",
+            Element::Bf16 => "bf16",
+        };
+        match self.kernel {
+            Kernel::Hopper(config) => write!(f, "hopper_{element}_{config}"),
+        }
+    }
+}
