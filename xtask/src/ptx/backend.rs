@@ -2,7 +2,7 @@
 //!
 //! rustc is called directly, from the source's own folder, so that no path reaches its output.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -45,13 +45,11 @@ pub struct Compiler {
 impl Compiler {
     /// Builds what `variants` have in common.
     pub fn prepare(variants: &[Variant]) -> Result<Self> {
-        let mut compiler = Self { sysroots: HashMap::new(), fingerprint: fingerprint()? };
-        for &Variant { target, .. } in variants {
-            if !compiler.sysroots.contains_key(&target) {
-                compiler.sysroots.insert(target, sysroot(target)?);
-                compiler.build_kernel_crate(target)?;
-            }
-        }
+        let targets: HashSet<_> = variants.iter().map(|variant| variant.target).collect();
+        let sysroots = targets.iter().map(|&target| Ok((target, sysroot(target)?)));
+        let compiler =
+            Self { sysroots: sysroots.collect::<Result<_>>()?, fingerprint: fingerprint()? };
+        targets.into_iter().try_for_each(|target| compiler.build_kernel_crate(target))?;
         Ok(compiler)
     }
 

@@ -38,7 +38,7 @@ impl Ptxas {
     pub fn usage(&self, path: &Path, arch: &str) -> Result<Usage> {
         let key = files::sha256(&[&self.version, arch, &files::read(path)?]);
         let log = files::cached(&workspace::cache().join("ptxas-logs").join(key), || {
-            self.assemble(path, arch, Path::new("/dev/null"))
+            self.assemble(path, arch, &path.with_extension("cubin"))
         })?;
         Usage::parse(&log)
     }
@@ -77,7 +77,7 @@ mod tests {
     #[test]
     fn a_log_gives_registers_spills_and_complaints() {
         let usage = Usage::parse(include_str!("../../tests/data/ptxas-spilled.log")).unwrap();
-        assert_eq!((usage.registers, usage.spill_bytes, usage.stack_bytes), (0, 0, 0));
+        assert_eq!((usage.registers, usage.spill_bytes, usage.stack_bytes), (128, 1344, 536));
         assert!(usage.complaints.iter().any(|text| text.contains("serialized")));
     }
 
