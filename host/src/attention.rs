@@ -1,0 +1,216 @@
+//! The description of one attention call.
+
+use crate::{RawTensor, Tensor};
+
+/// Which position a query has among the keys, when their numbers differ.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Alignment {
+    /// The last query is at the last key, as in decoding: query `i` is at `i + seq_k - seq_q`.
+    #[default]
+    BottomRight,
+    /// The first query is at the first key, as in PyTorch: query `i` is at `i`.
+    TopLeft,
+}
+
+/// Which two elements of a head a rotary embedding turns together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RotaryLayout {
+    /// Elements `2i` and `2i + 1`, as in GPT-J.
+    Interleaved,
+    /// Elements `i` and `i + rotary_dim / 2`, as in GPT-NeoX and Llama.
+    Halves,
+}
+
+/// The options that are not tensors.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Settings<'a> {
+    pub scale: Option<f32>,
+    pub causal: bool,
+    pub alignment: Alignment,
+    pub window_left: Option<usize>,
+    pub window_right: Option<usize>,
+    pub softcap: Option<f32>,
+    pub max_seqlen_q: Option<usize>,
+    pub max_seqlen_k: Option<usize>,
+    pub rotary_layout: Option<RotaryLayout>,
+    pub splits: Option<usize>,
+    pub kernel: Option<&'a str>,
+}
+
+/// Declares the optional tensors once, so that no walk over them can miss one.
+macro_rules! optional_tensors {
+    ($($name:ident),*) => {
+        #[derive(Debug)]
+        pub(crate) struct Optional<'a, T> {
+            $(pub $name: Option<&'a T>,)*
+        }
+
+        impl<'a, T> Optional<'a, T> {
+            const NONE: Self = Self { $($name: None,)* };
+
+            fn map<U>(&self, convert: impl Fn(&'a T) -> &'a U) -> Optional<'a, U> {
+                Optional { $($name: self.$name.map(&convert),)* }
+            }
+
+            fn given(&self) -> impl Iterator<Item = (&'static str, &'a T)> + use<'a, T> {
+                let all = [$((stringify!($name), self.$name),)*];
+                all.into_iter().filter_map(|(name, tensor)| Some((name, tensor?)))
+            }
+        }
+    };
+}
+
+optional_tensors! {
+    alibi_slopes, sinks, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
+    cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin
+}
+
+/// One attention call: `softmax(scale * Q Kᵀ) V`, and the options that alter it.
+///
+/// With [`Tensor`]s, finish with [`forward`](Self::forward). With [`RawTensor`]s, finish with
+/// [`plan`](Self::plan). All checks are made there. Options combine freely, and most take either a
+/// value or an `Option` of one.
+///
+/// A score is scaled, then capped, then ALiBi and the bias are added, then masks apply. A query
+/// that sees no key gets an output of 0 and an LSE of -∞.
+#[derive(Debug)]
+#[must_use = "nothing is computed before `forward` or a launch"]
+pub struct Attention<'a, T = Tensor> {
+    pub(crate) q: &'a T,
+    pub(crate) k: &'a T,
+    pub(crate) v: &'a T,
+    pub(crate) optional: Optional<'a, T>,
+    pub(crate) settings: Settings<'a>,
+}
+
+/// Defines methods that each set the optional field of the same name.
+macro_rules! setters {
+    ($($(#[$doc:meta])* $group:ident.$name:ident: $type:ty;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, $name: impl Into<Option<$type>>) -> Self {
+            self.$group.$name = $name.into();
+            self
+        }
+    )*};
+}
+
+impl<'a, T> Attention<'a, T> {
+    /// Attention of `q`, `[batch, seq_q, heads, dim]`, over `k`, `[batch, seq_k, kv_heads, dim]`,
+    /// and `v`, `[batch, seq_k, kv_heads, dim_v]`: all `f16` or all `bf16`.
+    ///
+    /// `heads` is a multiple of `kv_heads`, and the dims are multiples of 8 up to 256. The last
+    /// dimension is contiguous; addresses and the other strides are multiples of 16 bytes.
+    pub fn new(q: &'a T, k: &'a T, v: &'a T) -> Self {
+        Self { q, k, v, optional: Optional::NONE, settings: Settings::default() }
+    }
+
+    /// Whether a query sees only the keys up to its own [position](Self::alignment).
+    pub fn causal(mut self, causal: bool) -> Self {
+        self.settings.causal = causal;
+        self
+    }
+
+    /// Where queries lie among the keys, for causal masks, windows and ALiBi.
+    pub fn alignment(mut self, alignment: Alignment) -> Self {
+        self.settings.alignment = alignment;
+        self
+    }
+
+    /// Lets the query at position `p` see the keys from `p - left` to `p + right`, both included.
+    /// `None` leaves a side unbounded.
+    pub fn window(mut self, left: impl Into<Option<usize>>, right: impl Into<Option<usize>>) -> Self {
+        (self.settings.window_left, self.settings.window_right) = (left.into(), right.into());
+        self
+    }
+
+    setters! {
+        /// What products of a query and a key are multiplied by: any finite number. By default,
+        /// `1 / sqrt(dim)`.
+        settings.scale: f32;
+        /// Replaces each score by `softcap * tanh(score / softcap)`. It must be positive.
+        settings.softcap: f32;
+        /// Subtracts `slope * |position - key|` from each score: `f32`, `[heads]` or
+        /// `[batch, heads]`.
+        optional.alibi_slopes: &'a T;
+        /// One logit for each head that joins the softmax and has no value: `f32`, `[heads]`.
+        optional.sinks: &'a T;
+        /// Hides the keys where it is false: `bool`, broadcast to `[batch, heads, seq_q, seq_k]`.
+        ///
+        /// Queries and keys count from the start of their sequence. Packed and paged sequences
+        /// must be no longer than the mask: what lies beyond it is left out.
+        optional.mask: &'a T;
+        /// Is added to the scores: `f32` or the type of `q`, shaped as a [`mask`](Self::mask) is.
+        optional.bias: &'a T;
+        /// Packs the queries: `q` and the output are `[total_q, heads, dim]`, the LSE is
+        /// `[heads, total_q]`, and sequence `b` has the rows from element `b` of this `i32`
+        /// `[batch + 1]` up to the next. Rows outside every sequence are not written.
+        optional.cu_seqlens_q: &'a T;
+        /// Packs the keys and values in the same way: they are `[total_k, kv_heads, dim]`.
+        optional.cu_seqlens_k: &'a T;
+        /// The most queries in any sequence. It guides the choice of kernel, and cuts nothing.
+        settings.max_seqlen_q: usize;
+        /// The most keys in any sequence. It guides the choice of kernel, and cuts nothing.
+        settings.max_seqlen_k: usize;
+        /// How many keys of each sequence are in use, left padding included: `i32`, `[batch]`.
+        /// What the rest of the cache holds has no effect.
+        optional.seqused_k: &'a T;
+        /// Makes `k` and `v` a paged cache, `[pages, page_size, kv_heads, dim]`, with a page size
+        /// that is a multiple of 16. Each row of this `i32` `[batch, pages_per_sequence]` lists
+        /// one sequence's pages in order.
+        optional.block_table: &'a T;
+        /// For each sequence, the entry of `k` and `v`, or the row of the block table, that holds
+        /// its keys: `i32`, `[batch]`.
+        optional.cache_batch_idx: &'a T;
+        /// How many keys to skip at the start of each sequence: `i32`, `[batch]`. Not with pages.
+        optional.left_padding: &'a T;
+        /// Splits the keys of each query into this many parts, from 1 to 256, which run side by
+        /// side. A sequence's result then does not depend on the rest of its batch, to the last
+        /// bit. By default keys are split when the GPU would otherwise be idle.
+        settings.splits: usize;
+        /// Runs the kernel of this [name](crate::Device::kernel_names), not the one that looks
+        /// fastest.
+        settings.kernel: &'a str;
+    }
+
+    /// First **writes** new keys and values, `[batch, seq_new, kv_heads, dim]`, into `k` and `v`
+    /// from row [`seqused_k`](Self::seqused_k) on, and then attends to them too.
+    ///
+    /// Rows that do not fit the cache are dropped. `seqused_k` itself is left as it was.
+    pub fn append(mut self, k_new: &'a T, v_new: &'a T) -> Self {
+        (self.optional.k_new, self.optional.v_new) = (Some(k_new), Some(v_new));
+        self
+    }
+
+    /// Rotates the first `rotary_dim` elements, a multiple of 16, of the queries and the
+    /// [appended](Self::append) keys. `cos` and `sin` have the type of `q`, and a row of
+    /// `rotary_dim / 2` for each row of the cache.
+    ///
+    /// New key `i` is at `seqused_k + i`. So is query `i` under a causal mask or a window;
+    /// otherwise every query is at `seqused_k`. `q` itself is left as it was.
+    pub fn rotary(mut self, cos: &'a T, sin: &'a T, layout: RotaryLayout) -> Self {
+        (self.optional.rotary_cos, self.optional.rotary_sin) = (Some(cos), Some(sin));
+        self.settings.rotary_layout = Some(layout);
+        self
+    }
+
+    /// Every tensor that was given, with its name.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = (&'static str, &'a T)> + use<'a, T> {
+        [("q", self.q), ("k", self.k), ("v", self.v)].into_iter().chain(self.optional.given())
+    }
+
+    pub(crate) fn to_raw(&self) -> Attention<'a, RawTensor>
+    where
+        T: AsRef<RawTensor>,
+    {
+        let [q, k, v] = [self.q, self.k, self.v].map(T::as_ref);
+        Attention { q, k, v, optional: self.optional.map(T::as_ref), settings: self.settings }
+    }
+}
+
+impl<T> Clone for Attention<'_, T> {
+    fn clone(&self) -> Self {
+        Self { optional: self.optional.map(|tensor| tensor), ..*self }
+    }
+}

@@ -1,0 +1,146 @@
+//! One kernel compiled for a GPU, and launching it.
+
+use std::ffi::{CStr, CString, c_void};
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Arc;
+
+use flashcore_kernels::variants::Element;
+
+use super::context::Context;
+use super::driver::{EncodedTensorMap, LaunchAttribute, LaunchConfig, call, code, sys};
+use crate::kernels::Kernel;
+use crate::plan::{Launch, TensorMapLayout};
+use crate::{Error, Result};
+
+/// A module and its only entry point. The context must be current for every method.
+pub(super) struct Function {
+    context: Arc<Context>,
+    module: sys::CUmodule,
+    handle: sys::CUfunction,
+}
+
+// SAFETY: the driver lets any number of threads use a module at once.
+unsafe impl Send for Function {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Function {}
+
+impl Function {
+    pub fn load(context: &Arc<Context>, kernel: &Kernel, ptx: String) -> Result<Self> {
+        let c_string = |text: String| CString::new(text).map_err(|error| kernel.load_error(error));
+        let (name, ptx) = (c_string(kernel.name.clone())?, c_string(ptx)?);
+        let _relaxed = RelaxedCapture::begin()?;
+        let module = compile(kernel, &ptx)?;
+        let mut function = Self { context: Arc::clone(context), module, handle: null_mut() };
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let shared_bytes = kernel.variant.resources().shared_bytes as i32;
+        // SAFETY: the module is loaded, and the name is NUL-terminated.
+        unsafe {
+            call!(cuModuleGetFunction(&mut function.handle, module, name.as_ptr()))
+                .map_err(|error| kernel.load_error(error))?;
+            call!(cuFuncSetAttribute(function.handle, limit, shared_bytes))?;
+        }
+        Ok(function)
+    }
+
+    /// With `may_start_early`, the kernel must itself wait for the one ahead of it in the stream.
+    ///
+    /// # Safety
+    /// As for [`Executor::run`](crate::executor::Executor::run).
+    pub unsafe fn launch(&self, launch: &Launch, may_start_early: bool, stream: *mut c_void) -> Result<()> {
+        let resources = launch.kernel.variant.resources();
+        let config = LaunchConfig {
+            grid: [launch.blocks, 1, 1],
+            block: [resources.threads, 1, 1],
+            shared_bytes: resources.shared_bytes,
+            stream: stream.cast(),
+            attributes: &LaunchAttribute::PROGRAMMATIC_STREAM_SERIALIZATION,
+            attribute_count: may_start_early.into(),
+        };
+        let encoded = launch.parameters.encode(encode_tensor_map)?;
+        let mut parameters = [encoded.bytes().as_ptr().cast_mut().cast()];
+        // SAFETY: the kernel has one parameter, of this size, which the driver copies at once.
+        unsafe { call!(cuLaunchKernelEx(&config, self.handle, parameters.as_mut_ptr(), null_mut())) }
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        // SAFETY: the device is gone, so only the default stream can still hold its kernels.
+        let _ = self.context.with(|| unsafe {
+            call!(cuStreamSynchronize(null_mut()))?;
+            call!(cuModuleUnload(self.module))
+        });
+    }
+}
+
+fn compile(kernel: &Kernel, ptx: &CStr) -> Result<sys::CUmodule> {
+    use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    let mut log = [0u8; 2048];
+    let mut keys = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr().cast(), without_provenance_mut(log.len() - 1)];
+    let (mut module, image) = (null_mut(), ptx.as_ptr().cast());
+    // SAFETY: the image is NUL-terminated, and the log has the size that the options say.
+    let status = unsafe {
+        call!(cuModuleLoadDataEx(&mut module, image, 2, keys.as_mut_ptr(), values.as_mut_ptr()))
+    };
+    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+    let log = log.trim().replace('\n', "; ");
+    match status {
+        Ok(()) => Ok(module),
+        Err(Error::Driver { code: code::UNSUPPORTED_PTX_VERSION, .. }) => {
+            Err(Error::PtxTooNew { kernel: kernel.name.clone(), log })
+        }
+        Err(error) if log.is_empty() => Err(error),
+        Err(error) => Err(kernel.load_error(format!("{error} ({log})"))),
+    }
+}
+
+fn encode_tensor_map(layout: &TensorMapLayout) -> Result<[u8; 128]> {
+    const NOT_INTERLEAVED: u32 = 0;
+    const SWIZZLE_128_BYTES: u32 = 3;
+    const L2_PROMOTION_128_BYTES: u32 = 2;
+    const FILL_WITH_ZEROS: u32 = 0;
+    let element = match layout.element {
+        Element::F16 => 6,
+        Element::Bf16 => 9,
+    };
+    let element_strides = [1; TensorMapLayout::MAX_RANK];
+    let mut map = EncodedTensorMap([0; 128]);
+    // SAFETY: each array is as long as the rank requires, and no device memory is touched.
+    unsafe {
+        call!(cuTensorMapEncodeTiled(
+            &mut map,
+            element,
+            layout.dims().len() as u32,
+            layout.base,
+            layout.dims().as_ptr(),
+            layout.strides_bytes().as_ptr(),
+            layout.box_dims().as_ptr(),
+            element_strides.as_ptr(),
+            NOT_INTERLEAVED,
+            SWIZZLE_128_BYTES,
+            L2_PROMOTION_128_BYTES,
+            FILL_WITH_ZEROS,
+        ))
+    }?;
+    Ok(map.0)
+}
+
+/// While this lives, loading a module cannot invalidate a graph capture that is under way.
+struct RelaxedCapture(sys::CUstreamCaptureMode);
+
+impl RelaxedCapture {
+    fn begin() -> Result<Self> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is valid for the exchange.
+        unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        Ok(Self(mode))
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        // SAFETY: the pointer is valid for the exchange.
+        let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut self.0)) };
+    }
+}

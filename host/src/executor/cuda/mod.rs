@@ -1,0 +1,158 @@
+//! Runs plans on a GPU.
+
+pub(crate) mod context;
+pub(crate) mod driver;
+mod function;
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cust::device::{Device, DeviceAttribute};
+use cust::error::CudaError;
+use flashcore_kernels::variants::Target;
+
+use self::context::Context;
+use self::driver::{call, check, code};
+use self::function::Function;
+use super::{Description, Executor};
+use crate::plan::{Launch, Machine, Step};
+use crate::{Arch, Error, Result};
+
+/// The first driver with tensor maps.
+const OLDEST_DRIVER: (u32, u32) = (12, 0);
+/// The first driver whose graphs can capture a launch that starts early.
+const OLDEST_DRIVER_FOR_EARLY_START: (u32, u32) = (12, 3);
+
+pub(crate) struct Gpu {
+    description: Description,
+    pub context: Arc<Context>,
+}
+
+impl Gpu {
+    pub fn open(ordinal: u32) -> Result<Self> {
+        let driver_version = start_driver(ordinal)?;
+        let count = Device::num_devices().map_err(failure_of("cuDeviceGetCount"))?;
+        if ordinal >= count {
+            return Err(Error::NoDevice { ordinal, count });
+        }
+        let device = Device::get_device(ordinal).map_err(failure_of("cuDeviceGet"))?;
+        let description = describe(device, driver_version)?;
+        Ok(Self { description, context: Arc::new(Context::retain(device)?) })
+    }
+
+    /// # Safety
+    /// As for [`Executor::run`], and the context is current.
+    unsafe fn launch(&self, launch: &Launch, stream: *mut c_void) -> Result<()> {
+        let kernel = launch.kernel;
+        let function = kernel.loaded(|ptx| Function::load(&self.context, kernel, ptx))?;
+        // Every kernel for this target executes `griddepcontrol.wait` before it touches memory.
+        let may_start_early = kernel.variant.target == Target::Sm90a
+            && self.description.driver_version >= Some(OLDEST_DRIVER_FOR_EARLY_START);
+        // SAFETY: passed on from the caller.
+        unsafe { function.launch(launch, may_start_early, stream) }
+    }
+}
+
+/// Initialises the driver, and returns its version.
+fn start_driver(ordinal: u32) -> Result<(u32, u32)> {
+    let mut number = 0;
+    // SAFETY: the flags must be 0, and the pointer is valid for the write.
+    match unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut number))) } {
+        Err(Error::Driver { code: code::STUB_LIBRARY, .. }) => Err(Error::NoDriver),
+        Err(Error::Driver { code: code::NO_DEVICE, .. }) => Err(Error::NoDevice { ordinal, count: 0 }),
+        other => other,
+    }?;
+    let version = (number as u32 / 1000, number as u32 % 1000 / 10);
+    if version < OLDEST_DRIVER { Err(Error::OldDriver { version }) } else { Ok(version) }
+}
+
+fn describe(device: Device, driver_version: (u32, u32)) -> Result<Description> {
+    let attribute = |which| {
+        let value = device.get_attribute(which).map_err(failure_of("cuDeviceGetAttribute"));
+        value.map(|value| value as u32)
+    };
+    let name = device.name().map_err(failure_of("cuDeviceGetName"))?;
+    let capability = (
+        attribute(DeviceAttribute::ComputeCapabilityMajor)?,
+        attribute(DeviceAttribute::ComputeCapabilityMinor)?,
+    );
+    let Some(arch) = arch_of(capability) else { return Err(Error::OldGpu { name, capability }) };
+    Ok(Description {
+        name,
+        machine: Machine { arch, sm_count: attribute(DeviceAttribute::MultiprocessorCount)? },
+        l2_bytes: attribute(DeviceAttribute::L2CacheSize)? as usize,
+        driver_version: Some(driver_version),
+    })
+}
+
+/// Cards after Hopper lack its instructions, and differ in their shared memory.
+fn arch_of(capability: (u32, u32)) -> Option<Arch> {
+    match capability {
+        (..8, _) => None,
+        (9, 0) => Some(Arch::Sm90a),
+        (8, 0 | 7) | (10, _) => Some(Arch::Sm80),
+        (8, 6) => Some(Arch::Sm86),
+        _ => Some(Arch::Sm89),
+    }
+}
+
+fn failure_of(call: &'static str) -> impl Fn(CudaError) -> Error {
+    move |error| check(call, error as u32).expect_err("cust has no error with code 0")
+}
+
+impl Executor for Gpu {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn address_space(&self) -> usize {
+        self.context.id()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the pointer is valid for the write.
+        match self.context.with(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }) {
+            Err(Error::Driver { code: code::OUT_OF_MEMORY, .. }) => Err(Error::OutOfMemory { bytes }),
+            other => other.map(|()| address),
+        }
+    }
+
+    fn free(&self, address: u64) -> Result<()> {
+        self.synchronize()?;
+        // SAFETY: the allocation is ours, and the work that used it has finished.
+        self.context.with(|| unsafe { call!(cuMemFree_v2(address)) })
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let to = bytes.as_mut_ptr().cast();
+        // SAFETY: the slice has this length, and the copy has finished when the call returns.
+        self.context.with(|| unsafe { call!(cuMemcpyDtoH_v2(to, address, bytes.len())) })
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let from = bytes.as_ptr().cast();
+        // SAFETY: the slice has this length, and has been read when the call returns.
+        self.context.with(|| unsafe { call!(cuMemcpyHtoD_v2(address, from, bytes.len())) })?;
+        self.synchronize()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the default stream always exists.
+        self.context.with(|| unsafe { call!(cuStreamSynchronize(null_mut())) })
+    }
+
+    unsafe fn run(&self, steps: &[Step], stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller vouches for the memory and the stream, and the context is current.
+        let queue = |step: &Step| unsafe {
+            match step {
+                Step::Zero { address, bytes } => {
+                    call!(cuMemsetD8Async(*address, 0, *bytes, stream.cast()))
+                }
+                Step::Launch(launch) => self.launch(launch, stream),
+            }
+        };
+        self.context.with(|| steps.iter().try_for_each(queue))
+    }
+}

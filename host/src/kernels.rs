@@ -1,0 +1,101 @@
+//! The kernels of one device, each loaded when it is first launched.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use flashcore_kernels::variants::{self, Variant};
+
+use crate::catalog::{Catalog, CompiledKernel};
+use crate::{Error, Result};
+
+/// A variant, its PTX, and what an executor has made of it.
+pub(crate) struct Kernel {
+    pub name: String,
+    pub variant: Variant,
+    /// Whether it may run without being asked for by name.
+    pub is_default: bool,
+    source: Source,
+    loading: Mutex<()>,
+    loaded: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+pub(crate) enum Source {
+    Catalog(CompiledKernel),
+    Text(String),
+}
+
+impl Kernel {
+    pub fn new(variant: Variant, source: Source) -> Self {
+        Self {
+            name: variant.to_string(),
+            variant,
+            is_default: variant.is_dispatchable() && variants::shipped().any(|row| row == variant),
+            source,
+            loading: Mutex::new(()),
+            loaded: OnceLock::new(),
+        }
+    }
+
+    /// Whether it computes attention, as opposed to a step before or after.
+    pub fn is_forward(&self) -> bool {
+        matches!(self.variant.kernel, variants::Kernel::Hopper(_))
+    }
+
+    pub fn ptx(&self) -> Result<String> {
+        match &self.source {
+            Source::Catalog(compiled) => compiled.ptx().map_err(|error| self.load_error(error)),
+            Source::Text(text) => Ok(text.clone()),
+        }
+    }
+
+    pub fn load_error(&self, reason: impl ToString) -> Error {
+        Error::KernelLoad { what: format!("kernel {}", self.name), reason: reason.to_string() }
+    }
+
+    /// What `load` makes of the PTX. It succeeds at most once, however many threads ask.
+    pub fn loaded<T: Any + Send + Sync>(&self, load: impl FnOnce(String) -> Result<T>) -> Result<&T> {
+        if self.loaded.get().is_none() {
+            let _turn = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+            if self.loaded.get().is_none() {
+                let loaded = load(self.ptx()?)?;
+                self.loaded.get_or_init(|| Box::new(loaded));
+            }
+        }
+        Ok(self.loaded.wait().downcast_ref().expect("a kernel belongs to one executor"))
+    }
+}
+
+/// Kernels with distinct names.
+#[derive(Clone, Default)]
+pub(crate) struct Kernels(Vec<Arc<Kernel>>);
+
+impl Kernels {
+    /// These kernels and a catalog's, which replace those of the same name.
+    pub fn with(&self, catalog: &Catalog) -> Self {
+        let mut kernels = self.clone();
+        for compiled in catalog.kernels() {
+            kernels.insert(Kernel::new(compiled.variant, Source::Catalog(compiled.clone())));
+        }
+        kernels
+    }
+
+    pub fn insert(&mut self, kernel: Kernel) {
+        match self.0.iter_mut().find(|known| known.name == kernel.name) {
+            Some(known) => *known = Arc::new(kernel),
+            None => self.0.push(Arc::new(kernel)),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Kernel> + Clone {
+        self.0.iter().map(|kernel| &**kernel)
+    }
+
+    pub fn named(&self, name: &str) -> Result<&Kernel> {
+        self.iter().find(|kernel| kernel.name == name).ok_or_else(|| {
+            let known = self.iter().filter(|kernel| kernel.is_forward());
+            let known: Vec<_> = known.map(|kernel| &*kernel.name).collect();
+            let reason = format!("is {name:?}; use one of {}", known.join(", "));
+            Error::InvalidArgument { argument: "kernel", reason }
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! What FlashCore's own tools need. **Not stable**: any release may change or remove any of it.
+
+#[cfg(feature = "cuda")]
+mod stream;
+
+use std::sync::Arc;
+
+use flashcore_kernels::variants::Variant;
+
+#[cfg(feature = "cuda")]
+pub use self::stream::{Graph, Stream};
+pub use crate::catalog::{Catalog, CatalogError, CompiledKernel};
+#[cfg(feature = "sim")]
+pub use crate::executor::sim::Simulator;
+use crate::kernels::{Kernel, Source};
+use crate::{Device, Result};
+
+/// The seed, progress and counters of a simulated device.
+///
+/// A kernel's fault is an [`Error::Simulator`](crate::Error::Simulator) that downcasts to
+/// [`flashcore_sim::LaunchError`].
+#[cfg(feature = "sim")]
+pub fn simulator(device: &Device) -> Option<&Simulator> {
+    (&*device.executor as &dyn std::any::Any).downcast_ref()
+}
+
+/// The size of the device's L2 cache.
+pub fn l2_bytes(device: &Device) -> usize {
+    device.executor.description().l2_bytes
+}
+
+/// The same device, planned for as if it had this many SMs. With few, small problems make each
+/// block work through many tiles.
+pub fn with_sm_count(device: &Device, sm_count: u32) -> Device {
+    let mut device = device.clone();
+    device.machine.sm_count = sm_count.max(1);
+    device
+}
+
+/// Every kernel that the device knows, whether or not it can run it.
+pub fn variants(device: &Device) -> impl Iterator<Item = Variant> {
+    device.kernels.iter().map(|kernel| kernel.variant)
+}
+
+/// The PTX of a kernel.
+pub fn ptx(device: &Device, name: &str) -> Result<String> {
+    device.kernels.named(name)?.ptx()
+}
+
+/// The same device and memory, with other PTX for one kernel.
+///
+/// # Safety
+/// On a GPU, as for [`Device::with_kernels`]. The simulator can be given anything.
+pub unsafe fn with_ptx(device: &Device, name: &str, ptx: String) -> Result<Device> {
+    let variant = device.kernels.named(name)?.variant;
+    let mut device = device.clone();
+    Arc::make_mut(&mut device.kernels).insert(Kernel::new(variant, Source::Text(ptx)));
+    Ok(device)
+}

@@ -1,0 +1,133 @@
+//! From what a caller gave to a problem that the kernels can trust, or to an error that names the
+//! argument at fault.
+
+mod append;
+mod argument;
+mod modifiers;
+mod results;
+mod sequences;
+
+use flashcore_kernels::abi::{Divisor, Problem, View, Window};
+use flashcore_kernels::variants::{Element, Scores};
+
+pub(crate) use self::argument::{ALIGNMENT, Argument, Rows};
+pub(crate) use self::results::{Results, not_in_place};
+use crate::attention::Settings;
+use crate::error::require;
+use crate::{Alignment, Attention, DType, Error, RawTensor, Result, Workspace};
+
+const MAX_SPLITS: usize = 256;
+
+type Call<'a> = Attention<'a, RawTensor>;
+
+/// A valid forward call.
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    /// All but `pages.chunk_rows`, which depends on the kernel.
+    pub problem: Problem,
+    pub element: Element,
+    pub scores: Scores,
+    pub results: Results,
+    /// The most queries in one sequence, as far as the host can tell.
+    pub max_queries: u32,
+    /// The most keys in one sequence, as far as the host can tell.
+    pub max_keys: u32,
+    pub splits: Option<u32>,
+    pub append: Option<flashcore_kernels::abi::Append>,
+}
+
+pub(crate) fn forward(call: &Call) -> Result<Request> {
+    let (optional, settings) = (&call.optional, &call.settings);
+    let element = Argument::new("q", call.q).element()?;
+    let [q, k, v] = inputs(call)?;
+    let layout = sequences::layout(call, &q, &k)?;
+    let mut problem = Problem {
+        q: q.view,
+        k: k.view,
+        v: v.view,
+        queries: layout.queries,
+        keys: layout.keys,
+        pages: layout.pages,
+        window: window(settings),
+        head_ratio: Divisor::new((q.heads / k.heads.max(1)).max(1)),
+        batch: layout.batch,
+        heads: q.heads,
+        dim_qk: q.dim,
+        dim_v: v.dim,
+        scale: settings.scale.unwrap_or((q.dim as f64).sqrt().recip() as f32),
+        ..Problem::default()
+    };
+    require!(problem.scale.is_finite(), "scale", "is {}; it must be finite", problem.scale);
+    if problem.keys.rows == 0 {
+        // Never read, but a tensor map needs some valid address.
+        problem.k = View { address: q.view.address, ..View::default() };
+        problem.v = problem.k;
+    }
+    problem.sinks = Argument::vector("sinks", optional.sinks, DType::F32, "[heads]", q.heads)?;
+    modifiers::apply(call, &mut problem)?;
+    let is_plain =
+        problem.modifiers == Default::default() && Scores::PLAIN_SCALES.contains(&problem.scale);
+    let hinted = |hint: Option<usize>, rows: u32| hint.unwrap_or(usize::MAX).min(rows as usize);
+    Ok(Request {
+        element,
+        scores: if is_plain { Scores::Plain } else { Scores::General },
+        results: Results::new(call.q, v.dim),
+        max_queries: hinted(settings.max_seqlen_q, problem.queries.longest) as u32,
+        max_keys: hinted(settings.max_seqlen_k, problem.keys.longest) as u32,
+        splits: settings.splits.map(splits).transpose()?,
+        append: append::check(call, &mut problem, &k)?,
+        problem,
+    })
+}
+
+/// Q, K and V, each valid and in agreement with the others.
+fn inputs(call: &Call) -> Result<[Rows; 3]> {
+    let dtype = call.q.dtype();
+    let packed_queries = call.optional.cu_seqlens_q.is_some();
+    let packed_keys = call.optional.cu_seqlens_k.is_some();
+    let q = Argument::new("q", call.q).rows(dtype, packed_queries)?;
+    let k = Argument::new("k", call.k).rows(dtype, packed_keys)?;
+    let v = Argument::new("v", call.v).rows(dtype, packed_keys)?;
+    require!(k.dim == q.dim, "k", "has head dim {}, and `q` has {}; they must agree", k.dim, q.dim);
+    require!(
+        (v.entries, v.rows, v.heads) == (k.entries, k.rows, k.heads),
+        "v",
+        "has shape {:?}, and `k` has {:?}; only the last dimension may differ",
+        call.v.shape(),
+        call.k.shape()
+    );
+    require!(
+        q.heads.is_multiple_of(k.heads),
+        "k",
+        "has {} heads, which do not divide the {} of `q`; heads are the last dimension but one",
+        k.heads,
+        q.heads
+    );
+    Ok([q, k, v])
+}
+
+fn window(settings: &Settings) -> Window {
+    let reach = |side: Option<usize>| side.unwrap_or(usize::MAX).min(Window::UNBOUNDED as usize);
+    Window {
+        left: reach(settings.window_left) as u32,
+        right: if settings.causal { 0 } else { reach(settings.window_right) as u32 },
+        bottom_right: (settings.alignment == Alignment::BottomRight).into(),
+    }
+}
+
+fn splits(count: usize) -> Result<u32> {
+    require!((1..=MAX_SPLITS).contains(&count), "splits", "is {count}; use 1 to {MAX_SPLITS}");
+    Ok(count as u32)
+}
+
+pub(crate) fn workspace(Workspace { address, bytes }: Workspace, needed: usize) -> Result<()> {
+    if bytes < needed {
+        return Err(Error::WorkspaceTooSmall { needed, given: bytes });
+    }
+    require!(
+        needed == 0 || (address != 0 && address.is_multiple_of(ALIGNMENT)),
+        "workspace",
+        "is at {address:#x}; it must be at a nonzero multiple of {ALIGNMENT} bytes"
+    );
+    Ok(())
+}

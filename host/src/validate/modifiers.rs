@@ -1,0 +1,103 @@
+//! Softcap, ALiBi, biases and masks.
+
+use flashcore_kernels::abi::{BiasType, Problem, ScoreView, View};
+
+use super::{Argument, Call};
+use crate::error::require;
+use crate::{DType, RawTensor, Result};
+
+/// Fills in the problem's modifiers, and cuts its sequences to what a mask or bias covers.
+pub(super) fn apply(call: &Call, problem: &mut Problem) -> Result<()> {
+    if let Some(softcap) = call.settings.softcap {
+        let is_usable = softcap.is_normal() && softcap > 0.0;
+        require!(is_usable, "softcap", "is {softcap:?}; it must be positive and finite");
+        problem.modifiers.softcap = softcap;
+    }
+    if let Some(slopes) = call.optional.alibi_slopes {
+        problem.modifiers.slopes = slope_view(slopes, problem)?;
+    }
+    if let Some(bias) = call.optional.bias {
+        let (dtype, element) = (bias.dtype(), call.q.dtype());
+        let is_f32 = dtype == DType::F32;
+        require!(is_f32 || dtype == element, "bias", "is {dtype}; convert it to f32 or {element}");
+        problem.modifiers.bias_type = if is_f32 { BiasType::F32 } else { BiasType::Element };
+        problem.modifiers.bias = score_view(Argument::new("bias", bias).typed(dtype)?, call, problem)?;
+    }
+    if let Some(mask) = call.optional.mask {
+        let mask = Argument::new("mask", mask).typed(DType::Bool)?;
+        problem.modifiers.mask = score_view(mask, call, problem)?;
+    }
+    Ok(())
+}
+
+fn slope_view(slopes: &RawTensor, problem: &Problem) -> Result<View> {
+    let argument = Argument::new("alibi_slopes", slopes).typed(DType::F32)?;
+    let (batch, heads) = (problem.batch as usize, problem.heads as usize);
+    let shape = slopes.shape();
+    require!(
+        shape == [heads] || shape == [batch, heads],
+        "alibi_slopes",
+        "has shape {shape:?}; it must be [heads] = [{heads}] or [batch, heads] = [{batch}, {heads}]"
+    );
+    let [.., batch_stride, head_stride] = argument.strides_bytes();
+    Ok(View { address: slopes.address(), batch_stride, row_stride: 0, head_stride })
+}
+
+fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<ScoreView> {
+    let shape = argument.tensor.shape();
+    let mut sizes = [1; 4];
+    sizes[4 - shape.len()..].copy_from_slice(shape);
+    let [batch, heads, queries, keys] = sizes;
+
+    let (given, settings) = (&call.optional, &call.settings);
+    let is_ragged_k = given.cu_seqlens_k.is_some() || given.block_table.is_some();
+    let seq_q = Extent::new(given.cu_seqlens_q.is_some(), problem.queries.rows, settings.max_seqlen_q);
+    let seq_k = Extent::new(is_ragged_k, problem.keys.rows, settings.max_seqlen_k);
+    let needed = [Extent::Exactly(problem.batch), Extent::Exactly(problem.heads), seq_q, seq_k];
+    require!(
+        needed.iter().zip([batch, heads, queries, keys]).all(|(extent, size)| extent.admits(size)),
+        argument.name,
+        "has shape {shape:?}, which does not broadcast to [batch, heads, seq_q, seq_k] = [{}]",
+        needed.map(|extent| extent.to_string()).join(", ")
+    );
+
+    for (sequences, size) in [(&mut problem.queries, queries), (&mut problem.keys, keys)] {
+        if size != 1 {
+            sequences.longest = size.min(sequences.longest as usize) as u32;
+        }
+    }
+    let [batch_stride, head_stride, row_stride, key_stride] = argument.strides_bytes();
+    let address = argument.tensor.address();
+    Ok(ScoreView { rows: View { address, batch_stride, row_stride, head_stride }, key_stride })
+}
+
+/// The size that one dimension of a mask or bias must have, unless it is broadcast.
+#[derive(Clone, Copy)]
+enum Extent {
+    Exactly(u32),
+    /// The tensor's shape does not tell how long the sequences are.
+    AtLeast(usize),
+}
+
+impl Extent {
+    fn new(is_ragged: bool, rows: u32, longest: Option<usize>) -> Self {
+        if is_ragged { Self::AtLeast(longest.unwrap_or(1).min(rows as usize)) } else { Self::Exactly(rows) }
+    }
+
+    fn admits(self, size: usize) -> bool {
+        match self {
+            _ if size == 1 => true,
+            Self::Exactly(needed) => size == needed as usize,
+            Self::AtLeast(needed) => size >= needed,
+        }
+    }
+}
+
+impl std::fmt::Display for Extent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Exactly(size) => write!(f, "{size}"),
+            Self::AtLeast(size) => write!(f, "{size} or more"),
+        }
+    }
+}
