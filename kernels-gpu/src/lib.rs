@@ -3,4 +3,5 @@
 #![cfg_attr(target_arch = "nvptx64", feature(adt_const_params, asm_experimental_arch))]
 
 pub mod abi;
+pub mod occupancy;
 pub mod variants;

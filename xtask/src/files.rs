@@ -29,6 +29,12 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
         .with_context(|| cannot("write", path))
 }
 
+/// Copies a file with its permissions, and creates the folder that it goes into.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    create_parent(to)?;
+    fs::copy(from, to).map(drop).with_context(|| cannot("copy", from))
+}
+
 /// Creates the folder that `path` is in.
 pub fn create_parent(path: &Path) -> Result<()> {
     let parent = path.parent().unwrap_or(path);

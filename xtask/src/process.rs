@@ -30,6 +30,14 @@ pub fn capture(command: &mut Command) -> Result<Printed> {
     Ok(Printed { stdout, stderr })
 }
 
+/// Runs `command` with its messages on the terminal, and returns its standard output.
+pub fn read(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot start {}", name(command)))?;
+    ensure!(output.status.success(), "{} failed ({})", name(command), output.status);
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
 /// The first program called `name` on PATH.
 pub fn on_path(name: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(name)).find(|path| path.is_file())

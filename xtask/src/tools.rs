@@ -24,6 +24,13 @@ pub const PTXAS: CudaTool = CudaTool {
     wheel: "nvidia-cuda-nvcc==13.0.88",
 };
 
+/// The disassembler. PyPI has no wheel of it for 13.0, and a later one reads the same files.
+pub const NVDISASM: CudaTool = CudaTool {
+    program: "nvdisasm",
+    conda_package: "cuda-nvdisasm=13.0.85",
+    wheel: "nvidia-cuda-nvdisasm==13.2.86",
+};
+
 impl CudaTool {
     /// The program: from PATH if it is of [`CUDA_RELEASE`], else fetched, else whatever PATH has.
     pub fn find(&self) -> Result<PathBuf> {

@@ -4,6 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::process;
+
 /// The root of the checkout.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the workspace")
@@ -21,11 +23,15 @@ pub fn cache() -> PathBuf {
     root().join(cache.unwrap_or_else(|| target().join("cache")))
 }
 
-/// A cargo command in the root of the checkout.
-pub fn cargo(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    command.current_dir(root()).args(arguments);
-    command
+/// The commit that is checked out, with `-dirty` if anything but evidence differs from it.
+pub fn commit() -> String {
+    let git = |arguments: &[&str]| {
+        process::capture(Command::new("git").current_dir(root()).args(arguments)).ok()
+    };
+    let Some(head) = git(&["rev-parse", "HEAD"]) else { return "unknown".into() };
+    let changes = git(&["status", "--porcelain", "--", ":!evidence"]);
+    let is_clean = changes.is_some_and(|changes| changes.stdout.is_empty());
+    format!("{}{}", head.stdout.trim(), if is_clean { "" } else { "-dirty" })
 }
 
 /// `path` as messages show it: relative to the checkout, if it is inside.

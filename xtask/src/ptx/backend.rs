@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use flashcore_kernels::variants::{Target, Variant};
 
 use super::polish::polish;
-use crate::{files, process, tools, workspace};
+use crate::{cargo, files, process, tools, workspace};
 
 const TRIPLE: &str = "nvptx64-nvidia-cuda";
 
@@ -115,7 +115,7 @@ pub fn lint() -> Result<()> {
         let cpu = format!("-Ctarget-cpu={}", target.name());
         let sysroot = format!("--sysroot={}", sysroot(target)?.display());
         let mut clippy =
-            workspace::cargo(&["clippy", "--package=flashcore-kernels", "--target", TRIPLE]);
+            cargo::command(&["clippy", "--package=flashcore-kernels", "--target", TRIPLE]);
         clippy.env("RUSTC_BOOTSTRAP", "1");
         clippy.env(
             "CARGO_ENCODED_RUSTFLAGS",

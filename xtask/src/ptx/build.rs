@@ -53,6 +53,14 @@ impl Build {
         passed.filter_map(|outcome| outcome.kernel.as_ref()).collect()
     }
 
+    /// Every kernel, fast or not. Fails if a variant did not compile.
+    pub fn into_kernels(self) -> Result<Vec<Kernel>> {
+        if self.outcomes.iter().any(|outcome| outcome.kernel.is_none()) {
+            self.verdict()?;
+        }
+        Ok(self.outcomes.into_iter().filter_map(|outcome| outcome.kernel).collect())
+    }
+
     /// Fails, naming every variant that did.
     pub fn verdict(&self) -> Result<()> {
         let failures: Vec<_> =

@@ -68,6 +68,13 @@ impl Folder {
         })
     }
 
+    /// The kernels that the manifest lists.
+    pub fn kernels(&self) -> Result<Vec<Kernel>> {
+        let load =
+            |entry: &Entry| Ok(Kernel { ptx: self.read(&entry.name)?, entry: entry.clone() });
+        self.entries.values().map(load).collect()
+    }
+
     /// Whether the folder has just this kernel. Register counts are not compared, since they vary
     /// with the assembler's version.
     pub fn holds(&self, kernel: &Kernel) -> bool {
@@ -135,23 +142,31 @@ impl Folder {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn kernel(row: usize, ptx: &str) -> Kernel {
+impl Kernel {
+    /// A row of the table, with `ptx` for its code.
+    pub fn example(row: usize, ptx: &str) -> Kernel {
         let variant = flashcore_kernels::variants::shipped().nth(row).unwrap();
         let (name, sha256) = (variant.to_string(), files::sha256(&[ptx]));
         let entry = Entry { name, registers: 32, spill_bytes: 0, stack_bytes: 0, variant, sha256 };
         Kernel { entry, ptx: ptx.into() }
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
 
     #[test]
     fn an_update_keeps_wanted_kernels_and_removes_the_others() {
         for encoding in [Encoding::Plain, Encoding::Xz] {
             let scratch = tempfile::tempdir().unwrap();
             let open = || Folder::open(scratch.path(), encoding);
-            let (kept, old, new, gone) =
-                (kernel(0, "a"), kernel(1, "b"), kernel(1, "c"), kernel(2, "d"));
+            let (kept, old, new, gone) = (
+                Kernel::example(0, "a"),
+                Kernel::example(1, "b"),
+                Kernel::example(1, "c"),
+                Kernel::example(2, "d"),
+            );
             let all = [&kept, &old, &gone].map(|kernel| kernel.entry.variant);
             open().update(&[&kept, &old, &gone], &all).unwrap();
             assert!(!open().holds(&new) && !open().lists_only(&all[..2]));
@@ -167,7 +182,7 @@ mod tests {
     fn damage_is_noticed_and_repaired() {
         let scratch = tempfile::tempdir().unwrap();
         let open = || Folder::open(scratch.path(), Encoding::Xz);
-        let kernel = kernel(0, "ret;");
+        let kernel = Kernel::example(0, "ret;");
         let wanted = [kernel.entry.variant];
         open().update(&[&kernel], &wanted).unwrap();
         let manifest = scratch.path().join(MANIFEST);

@@ -6,7 +6,7 @@ mod folder;
 mod gates;
 mod polish;
 pub mod ptxas;
-pub mod selection;
+mod selection;
 mod shipped;
 
 use std::path::{Path, PathBuf};
@@ -15,7 +15,9 @@ use anyhow::Result;
 use flashcore_kernels::variants::Variant;
 
 use self::build::Build;
+pub use self::folder::Kernel;
 use self::folder::{Encoding, Folder};
+pub use self::selection::by_name;
 use crate::{files, workspace};
 
 /// The options of `build-ptx`.
@@ -82,6 +84,27 @@ pub fn run(options: &Options) -> Result<()> {
         shipped::refresh(&build.passed(), &table)?;
     }
     build.verdict()
+}
+
+/// Rebuilds the shipped kernels, unless they come from today's sources.
+pub fn refresh_if_stale() -> Result<()> {
+    if shipped::is_current() {
+        eprintln!("The shipped PTX is up to date");
+        return Ok(());
+    }
+    run(&Options::default())
+}
+
+/// Builds the rows of the table that match `filters`, and ships nothing. Kernels that are too slow
+/// to ship are among the results.
+pub fn build_matching(filters: &[String]) -> Result<Vec<Kernel>> {
+    build_rows(&selection::from_table(filters)?, &selection::from_table(&[])?)?.into_kernels()
+}
+
+/// The kernels in a folder that `--out` wrote.
+pub fn read_folder(path: &Path) -> Result<Vec<Kernel>> {
+    files::read(&path.join(folder::MANIFEST))?;
+    Folder::open(path, Encoding::Plain).kernels()
 }
 
 /// The folder of the table's readable PTX.

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::backend;
 use crate::{files, process, tools, workspace};
 
 /// The assembler.
@@ -34,11 +35,20 @@ impl Ptxas {
         Ok(Self { version: tools::version(&program)?, program })
     }
 
+    /// What tells this assembler from others.
+    pub fn version(&self) -> &str {
+        &self.version
+    }
+
     /// What the PTX file at `path` uses on the architecture `arch`. The answer is cached.
     pub fn usage(&self, path: &Path, arch: &str) -> Result<Usage> {
         let key = files::sha256(&[&self.version, arch, &files::read(path)?]);
-        let log = files::cached(&workspace::cache().join("ptxas-logs").join(key), || {
-            self.assemble(path, arch, &path.with_extension("cubin"))
+        let log = files::cached(&workspace::cache().join("ptxas-logs").join(&key), || {
+            let cubin = backend::work_folder().join(format!("{key}.cubin"));
+            files::create_parent(&cubin)?;
+            let log = self.assemble(path, arch, &cubin)?;
+            files::remove(&cubin)?;
+            Ok(log)
         })?;
         Usage::parse(&log)
     }

@@ -18,16 +18,21 @@ pub fn from_table(filters: &[String]) -> Result<Vec<Variant>> {
 }
 
 /// The variant called `filter`, or else those whose names contain it.
-pub fn matching(filter: &str) -> Result<Vec<Variant>> {
-    if let Some(exact) = variants::shipped().find(|variant| variant.to_string() == filter) {
+pub fn by_name(variants: &[Variant], filter: &str) -> Result<Vec<Variant>> {
+    if let Some(&exact) = variants.iter().find(|variant| variant.to_string() == filter) {
         return Ok(vec![exact]);
     }
-    let found: Vec<_> = variants::shipped().filter(|v| v.to_string().contains(filter)).collect();
+    let found: Vec<_> =
+        variants.iter().filter(|v| v.to_string().contains(filter)).copied().collect();
     ensure!(
         !found.is_empty(),
         "no variant's name contains `{filter}`; `cargo xtask build-ptx --list` lists them"
     );
     Ok(found)
+}
+
+fn matching(filter: &str) -> Result<Vec<Variant>> {
+    by_name(&variants::shipped().collect::<Vec<_>>(), filter)
 }
 
 /// The variants that `BASE,field=a/b,field=c` describes: the first row of the table that matches

@@ -32,7 +32,15 @@ pub fn check(kernels: &[&Kernel], table: &[Variant]) -> Result<()> {
     let list: String =
         differing.iter().map(|path| format!("\n  {}", workspace::shown(path))).collect();
     ensure!(list.is_empty(), "these differ from a fresh build; run `cargo xtask build-ptx`:{list}");
+    if kernels.len() == table.len() && !is_current() {
+        eprintln!("note: `cargo xtask build-ptx` would spare fresh clones a build of the kernels");
+    }
     Ok(())
+}
+
+/// Whether the shipped kernels are known, without a build, to come from today's sources.
+pub fn is_current() -> bool {
+    matches!((files::read(&stamp_file()), stamp()), (Ok(written), Ok(due)) if written == due)
 }
 
 fn path() -> PathBuf {
