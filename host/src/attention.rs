@@ -120,7 +120,11 @@ impl<'a, T> Attention<'a, T> {
 
     /// Lets the query at position `p` see the keys from `p - left` to `p + right`, both included.
     /// `None` leaves a side unbounded.
-    pub fn window(mut self, left: impl Into<Option<usize>>, right: impl Into<Option<usize>>) -> Self {
+    pub fn window(
+        mut self,
+        left: impl Into<Option<usize>>,
+        right: impl Into<Option<usize>>,
+    ) -> Self {
         (self.settings.window_left, self.settings.window_right) = (left.into(), right.into());
         self
     }

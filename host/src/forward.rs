@@ -117,7 +117,11 @@ impl<'d> Plan<'d> {
     ) -> Result<()> {
         let output = self.forward.request.results.check(out, lse)?;
         let problem = &self.forward.request.problem;
-        validate::not_in_place(out, [problem.q.address, problem.k.address, problem.v.address])?;
+        validate::not_in_place(
+            "out",
+            Some(out),
+            [problem.q.address, problem.k.address, problem.v.address],
+        )?;
         validate::workspace(workspace, self.workspace_bytes())?;
         let steps = self.forward.steps(output, workspace.address);
         // SAFETY: the steps touch only the memory that the caller vouches for.

@@ -3,34 +3,26 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use flashcore_kernels::variants::{self, Variant};
+use flashcore_kernels::variants;
 
 use crate::catalog::{Catalog, CompiledKernel};
 use crate::{Error, Result};
 
 /// A variant, its PTX, and what an executor has made of it.
 pub(crate) struct Kernel {
-    pub name: String,
-    pub variant: Variant,
     /// Whether it may run without being asked for by name.
     pub is_default: bool,
-    source: Source,
+    compiled: CompiledKernel,
     loading: Mutex<()>,
     loaded: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
-pub(crate) enum Source {
-    Catalog(CompiledKernel),
-    Text(String),
-}
-
 impl Kernel {
-    pub fn new(variant: Variant, source: Source) -> Self {
+    pub fn new(compiled: CompiledKernel) -> Self {
+        let variant = compiled.variant;
         Self {
-            name: variant.to_string(),
-            variant,
             is_default: variant.is_dispatchable() && variants::shipped().any(|row| row == variant),
-            source,
+            compiled,
             loading: Mutex::new(()),
             loaded: OnceLock::new(),
         }
@@ -38,14 +30,7 @@ impl Kernel {
 
     /// Whether it computes attention, as opposed to a step before or after.
     pub fn is_forward(&self) -> bool {
-        matches!(self.variant.kernel, variants::Kernel::Hopper(_))
-    }
-
-    pub fn ptx(&self) -> Result<String> {
-        match &self.source {
-            Source::Catalog(compiled) => compiled.ptx().map_err(|error| self.load_error(error)),
-            Source::Text(text) => Ok(text.clone()),
-        }
+        crate::plan::Tile::of(self).is_some()
     }
 
     pub fn load_error(&self, reason: impl ToString) -> Error {
@@ -53,15 +38,26 @@ impl Kernel {
     }
 
     /// What `load` makes of the PTX. It succeeds at most once, however many threads ask.
-    pub fn loaded<T: Any + Send + Sync>(&self, load: impl FnOnce(String) -> Result<T>) -> Result<&T> {
+    pub fn loaded<T: Any + Send + Sync>(
+        &self,
+        load: impl FnOnce(String) -> Result<T>,
+    ) -> Result<&T> {
         if self.loaded.get().is_none() {
             let _turn = self.loading.lock().unwrap_or_else(PoisonError::into_inner);
             if self.loaded.get().is_none() {
-                let loaded = load(self.ptx()?)?;
+                let loaded = load(self.ptx().map_err(|error| self.load_error(error))?)?;
                 self.loaded.get_or_init(|| Box::new(loaded));
             }
         }
         Ok(self.loaded.wait().downcast_ref().expect("a kernel belongs to one executor"))
+    }
+}
+
+impl std::ops::Deref for Kernel {
+    type Target = CompiledKernel;
+
+    fn deref(&self) -> &CompiledKernel {
+        &self.compiled
     }
 }
 
@@ -74,7 +70,7 @@ impl Kernels {
     pub fn with(&self, catalog: &Catalog) -> Self {
         let mut kernels = self.clone();
         for compiled in catalog.kernels() {
-            kernels.insert(Kernel::new(compiled.variant, Source::Catalog(compiled.clone())));
+            kernels.insert(Kernel::new(compiled.clone()));
         }
         kernels
     }

@@ -74,7 +74,7 @@ impl State {
         let mut launch = sim::Launch::new(grid, block, resources.shared_bytes, parameters.bytes());
         launch.seed = self.seed;
         launch.progress = self.progress.as_deref().map(|progress| progress as _);
-        self.counters += decoded.launch(&mut self.memory, &launch).map_err(refusal)?;
+        self.counters += &decoded.launch(&mut self.memory, &launch).map_err(refusal)?;
         Ok(())
     }
 }

@@ -5,15 +5,13 @@ mod stream;
 
 use std::sync::Arc;
 
-use flashcore_kernels::variants::Variant;
-
 #[cfg(feature = "cuda")]
 pub use self::stream::{Graph, Stream};
 pub use crate::catalog::{Catalog, CatalogError, CompiledKernel};
 #[cfg(feature = "sim")]
 pub use crate::executor::sim::Simulator;
-use crate::kernels::{Kernel, Source};
-use crate::{Device, Result};
+use crate::kernels::Kernel;
+use crate::{DType, Device, Result, Tensor};
 
 /// The seed, progress and counters of a simulated device.
 ///
@@ -37,23 +35,29 @@ pub fn with_sm_count(device: &Device, sm_count: u32) -> Device {
     device
 }
 
+/// A contiguous tensor whose memory has not been touched.
+pub fn unwritten(device: &Device, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    Tensor::unwritten(device, dtype, shape)
+}
+
 /// Every kernel that the device knows, whether or not it can run it.
-pub fn variants(device: &Device) -> impl Iterator<Item = Variant> {
-    device.kernels.iter().map(|kernel| kernel.variant)
+pub fn kernels(device: &Device) -> impl Iterator<Item = &CompiledKernel> {
+    device.kernels.iter().map(|kernel| &**kernel)
 }
 
 /// The PTX of a kernel.
 pub fn ptx(device: &Device, name: &str) -> Result<String> {
-    device.kernels.named(name)?.ptx()
+    let kernel = device.kernels.named(name)?;
+    kernel.ptx().map_err(|error| kernel.load_error(error))
 }
 
 /// The same device and memory, with other PTX for one kernel.
 ///
 /// # Safety
 /// On a GPU, as for [`Device::with_kernels`]. The simulator can be given anything.
-pub unsafe fn with_ptx(device: &Device, name: &str, ptx: String) -> Result<Device> {
-    let variant = device.kernels.named(name)?.variant;
+pub unsafe fn with_ptx(device: &Device, name: &str, ptx: &str) -> Result<Device> {
+    let edited = device.kernels.named(name)?.with_ptx(ptx);
     let mut device = device.clone();
-    Arc::make_mut(&mut device.kernels).insert(Kernel::new(variant, Source::Text(ptx)));
+    Arc::make_mut(&mut device.kernels).insert(Kernel::new(edited));
     Ok(device)
 }

@@ -62,7 +62,10 @@ impl Stream {
     pub fn new(device: &Device) -> Result<Self> {
         const NON_BLOCKING: u32 = 1;
         let gpu = (&*device.executor as &dyn Any).downcast_ref::<Gpu>().ok_or_else(|| {
-            Error::Unsupported { argument: "device", reason: "is simulated and has no streams".into() }
+            Error::Unsupported {
+                argument: "device",
+                reason: "is simulated and has no streams".into(),
+            }
         })?;
         owned!(&gpu.context, cuStreamCreate(NON_BLOCKING), cuStreamDestroy_v2).map(Self)
     }

@@ -1,8 +1,8 @@
 //! New keys and values for a cache, and their rotary embedding.
 
-use flashcore_kernels::abi::{Append, Divisor, Problem, Rotary, Window};
+use flashcore_kernels::abi::{Append, Problem, Rotary, Window};
 
-use super::{Argument, Call, Rows};
+use super::{Argument, Call, Rows, sweep};
 use crate::error::require;
 use crate::{Result, RotaryLayout};
 
@@ -33,13 +33,19 @@ pub(super) fn check(call: &Call, problem: &mut Problem, k: &Rows) -> Result<Opti
     let k_new = new_view("k_new", k_new, problem.dim_qk)?;
     let v_new = new_view("v_new", v_new, problem.dim_v)?;
     problem.keys.appended = new_rows;
+    let rotary = rotary(call, problem)?;
+    let rotated_rows = if rotary.dim == 0 { 0 } else { problem.queries.rows };
+    let vectors =
+        |name, rows, heads, dim| sweep(name, [problem.batch, rows, heads, dim / Append::VECTOR]);
     Ok(Some(Append {
         problem: *problem,
         k_new,
         v_new,
-        rotary: rotary(call, problem)?,
-        kv_heads: Divisor::new(k.heads.max(1)),
-        ..Append::default()
+        q_rotated: Default::default(),
+        rotary,
+        keys: vectors("k_new", new_rows, k.heads, problem.dim_qk)?,
+        values: vectors("v_new", new_rows, k.heads, problem.dim_v)?,
+        queries: vectors("q", rotated_rows, problem.heads, problem.dim_qk)?,
     }))
 }
 

@@ -64,7 +64,8 @@ impl<'a> Argument<'a> {
         let (given, address) = (self.tensor.dtype(), self.tensor.address());
         require!(given == dtype, self.name, "is {given}; convert it to {dtype}");
         require!(
-            self.tensor.is_empty() || (address != 0 && address.is_multiple_of(dtype.bytes() as u64)),
+            self.tensor.is_empty()
+                || (address != 0 && address.is_multiple_of(dtype.bytes() as u64)),
             self.name,
             "is at {address:#x}, where no {dtype} can be"
         );
@@ -73,7 +74,11 @@ impl<'a> Argument<'a> {
 
     pub fn shaped(self, meaning: &str, shape: &[usize]) -> Result<Self> {
         let given = self.tensor.shape();
-        require!(given == shape, self.name, "has shape {given:?}; it must be {meaning} = {shape:?}");
+        require!(
+            given == shape,
+            self.name,
+            "has shape {given:?}; it must be {meaning} = {shape:?}"
+        );
         Ok(self)
     }
 
@@ -117,7 +122,9 @@ impl<'a> Argument<'a> {
             "is not aligned to {ALIGNMENT} bytes; pass a contiguous copy"
         );
         require!(
-            outer.iter().all(|&bytes| bytes.is_multiple_of(ALIGNMENT) && bytes < STRIDE_BYTES_LIMIT),
+            outer
+                .iter()
+                .all(|&bytes| bytes.is_multiple_of(ALIGNMENT) && bytes < STRIDE_BYTES_LIMIT),
             Unsupported(self.name),
             "has strides {:?}, not all aligned to {ALIGNMENT} bytes and below 2^40; pass a \
              contiguous copy",

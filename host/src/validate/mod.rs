@@ -7,7 +7,7 @@ mod modifiers;
 mod results;
 mod sequences;
 
-use flashcore_kernels::abi::{Divisor, Problem, View, Window};
+use flashcore_kernels::abi::{Divisor, Problem, Sweep, View, Window};
 use flashcore_kernels::variants::{Element, Scores};
 
 pub(crate) use self::argument::{ALIGNMENT, Argument, Rows};
@@ -16,7 +16,7 @@ use crate::attention::Settings;
 use crate::error::require;
 use crate::{Alignment, Attention, DType, Error, RawTensor, Result, Workspace};
 
-const MAX_SPLITS: usize = 256;
+pub(crate) const MAX_SPLITS: u32 = 256;
 
 type Call<'a> = Attention<'a, RawTensor>;
 
@@ -116,8 +116,25 @@ fn window(settings: &Settings) -> Window {
 }
 
 fn splits(count: usize) -> Result<u32> {
-    require!((1..=MAX_SPLITS).contains(&count), "splits", "is {count}; use 1 to {MAX_SPLITS}");
+    require!(
+        (1..=MAX_SPLITS as usize).contains(&count),
+        "splits",
+        "is {count}; use 1 to {MAX_SPLITS}"
+    );
     Ok(count as u32)
+}
+
+/// Numbers the vectors of `argument`, given as `[entries, rows, heads, vectors]`.
+pub(crate) fn sweep(argument: &'static str, shape: [u32; 4]) -> Result<Sweep> {
+    const MAX_VECTORS: u32 = 1 << 30;
+    let count = shape.into_iter().fold(1, u32::saturating_mul);
+    require!(
+        count <= MAX_VECTORS,
+        Unsupported(argument),
+        "is too large for one call; cut the batch"
+    );
+    let [_, rows, heads, vectors] = shape.map(|size| Divisor::new(size.max(1)));
+    Ok(Sweep { count, rows, heads, vectors })
 }
 
 pub(crate) fn workspace(Workspace { address, bytes }: Workspace, needed: usize) -> Result<()> {

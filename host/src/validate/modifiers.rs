@@ -21,7 +21,8 @@ pub(super) fn apply(call: &Call, problem: &mut Problem) -> Result<()> {
         let is_f32 = dtype == DType::F32;
         require!(is_f32 || dtype == element, "bias", "is {dtype}; convert it to f32 or {element}");
         problem.modifiers.bias_type = if is_f32 { BiasType::F32 } else { BiasType::Element };
-        problem.modifiers.bias = score_view(Argument::new("bias", bias).typed(dtype)?, call, problem)?;
+        problem.modifiers.bias =
+            score_view(Argument::new("bias", bias).typed(dtype)?, call, problem)?;
     }
     if let Some(mask) = call.optional.mask {
         let mask = Argument::new("mask", mask).typed(DType::Bool)?;
@@ -51,7 +52,8 @@ fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<
 
     let (given, settings) = (&call.optional, &call.settings);
     let is_ragged_k = given.cu_seqlens_k.is_some() || given.block_table.is_some();
-    let seq_q = Extent::new(given.cu_seqlens_q.is_some(), problem.queries.rows, settings.max_seqlen_q);
+    let seq_q =
+        Extent::new(given.cu_seqlens_q.is_some(), problem.queries.rows, settings.max_seqlen_q);
     let seq_k = Extent::new(is_ragged_k, problem.keys.rows, settings.max_seqlen_k);
     let needed = [Extent::Exactly(problem.batch), Extent::Exactly(problem.heads), seq_q, seq_k];
     require!(
@@ -81,7 +83,11 @@ enum Extent {
 
 impl Extent {
     fn new(is_ragged: bool, rows: u32, longest: Option<usize>) -> Self {
-        if is_ragged { Self::AtLeast(longest.unwrap_or(1).min(rows as usize)) } else { Self::Exactly(rows) }
+        if is_ragged {
+            Self::AtLeast(longest.unwrap_or(1).min(rows as usize))
+        } else {
+            Self::Exactly(rows)
+        }
     }
 
     fn admits(self, size: usize) -> bool {

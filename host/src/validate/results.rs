@@ -29,14 +29,16 @@ impl Results {
 
     /// Checks tensors that are to be written.
     pub fn check(&self, out: &RawTensor, lse: Option<&RawTensor>) -> Result<Output> {
-        let lse = lse.map(|lse| self.lse_view(Argument::new("lse", lse).writable()?)).transpose()?;
+        let lse =
+            lse.map(|lse| self.lse_view(Argument::new("lse", lse).writable()?)).transpose()?;
         let out = self.out_view(Argument::new("out", out).writable()?)?;
         Ok(Output { out, lse: lse.unwrap_or_default(), ..Output::default() })
     }
 
     pub fn out_view(&self, out: Argument) -> Result<View> {
         let is_packed = self.is_packed();
-        let meaning = if is_packed { "[total_q, heads, dim_v]" } else { "[batch, seq_q, heads, dim_v]" };
+        let meaning =
+            if is_packed { "[total_q, heads, dim_v]" } else { "[batch, seq_q, heads, dim_v]" };
         Ok(out.shaped(meaning, &self.out_shape)?.rows(self.dtype, is_packed)?.view)
     }
 
@@ -53,10 +55,15 @@ impl Results {
 }
 
 /// Refuses the commonest overlap between an output and an input: being the same tensor.
-pub(crate) fn not_in_place(out: &RawTensor, inputs: impl IntoIterator<Item = u64>) -> Result<()> {
+pub(crate) fn not_in_place(
+    name: &'static str,
+    output: Option<&RawTensor>,
+    inputs: impl IntoIterator<Item = u64>,
+) -> Result<()> {
+    let written = output.filter(|output| !output.is_empty()).map(RawTensor::address);
     require!(
-        out.is_empty() || inputs.into_iter().all(|address| address != out.address()),
-        "out",
+        inputs.into_iter().all(|address| Some(address) != written),
+        name,
         "starts where an input does; give it memory of its own"
     );
     Ok(())

@@ -27,7 +27,8 @@ pub(super) fn layout(call: &Call, q: &Rows, k: &Rows) -> Result<Layout> {
         }
         None => q.entries,
     };
-    let starts = |name, tensor| Argument::vector(name, tensor, DType::I32, "[batch + 1]", batch + 1);
+    let starts =
+        |name, tensor| Argument::vector(name, tensor, DType::I32, "[batch + 1]", batch + 1);
     let per_sequence = |name, tensor| Argument::vector(name, tensor, DType::I32, "[batch]", batch);
 
     let (pages, cache) = match given.block_table {
@@ -36,14 +37,24 @@ pub(super) fn layout(call: &Call, q: &Rows, k: &Rows) -> Result<Layout> {
     };
     let holder = if given.block_table.is_some() { "block_table" } else { "k" };
     if given.cache_batch_idx.is_some() {
-        require!(cache.entries > 0 || batch == 0, holder, "has no entry for `cache_batch_idx` to name");
+        require!(
+            cache.entries > 0 || batch == 0,
+            holder,
+            "has no entry for `cache_batch_idx` to name"
+        );
     } else if given.cu_seqlens_k.is_none() {
         let entries = cache.entries;
-        require!(entries == batch, holder, "has a batch of {entries}, and the queries have {batch}");
+        require!(
+            entries == batch,
+            holder,
+            "has a batch of {entries}, and the queries have {batch}"
+        );
     }
 
-    let queries =
-        Sequences { starts: starts("cu_seqlens_q", given.cu_seqlens_q)?, ..whole(q.entries, q.rows) };
+    let queries = Sequences {
+        starts: starts("cu_seqlens_q", given.cu_seqlens_q)?,
+        ..whole(q.entries, q.rows)
+    };
     let keys = Sequences {
         starts: starts("cu_seqlens_k", given.cu_seqlens_k)?,
         used: per_sequence("seqused_k", given.seqused_k)?,

@@ -2,6 +2,7 @@
 
 /// Divides by a multiplication and a shift. Exact for dividends below 2³¹.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Divisor {
     value: u32,

@@ -4,6 +4,7 @@ use super::{Divisor, Problem, View};
 
 /// A problem, where its result goes, and how its work is shared out.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Forward {
     /// What to compute.
@@ -16,6 +17,7 @@ pub struct Forward {
 
 /// The results, indexed as Q is. With split keys they are partial, for the combine kernel to finish.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Output {
     /// Rows of the element type; with split keys, rows of `f32`, each normalised by its own sum.
@@ -38,6 +40,7 @@ pub struct Output {
 /// run of columns whose keys and values fit in L2 together. Items are numbered by section, then by
 /// tile from the last (under a causal mask, the longest) to the first, then by column, then by split.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Schedule {
     /// A `u32` that is 0 at launch, from which persistent blocks draw items as they become free.

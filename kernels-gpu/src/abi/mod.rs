@@ -3,13 +3,19 @@
 //! Addresses are device addresses, and 0 means "not given". Strides are in bytes. No struct has
 //! padding, so each can be copied as bytes.
 
+mod append;
+mod combine;
 mod divisor;
 mod forward;
 mod problem;
+mod sweep;
 
+pub use append::{Append, Rotary};
+pub use combine::{Combine, Merge};
 pub use divisor::Divisor;
 pub use forward::{Forward, Output, Schedule};
 pub use problem::{BiasType, Modifiers, Pages, Problem, ScoreView, Sequences, Window};
+pub use sweep::Sweep;
 
 /// The most rows that a sequence, or a whole packed batch, may have. Sums of a position and a
 /// window's reach then fit an `i32`.
@@ -20,6 +26,7 @@ pub const PANEL_COLUMNS: u32 = 64;
 
 /// A tensor indexed by batch entry, row and head. What lies at each index is contiguous.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::Pod, bytemuck::Zeroable))]
 #[repr(C)]
 pub struct View {
     /// Where element `[0, 0, 0]` is.
@@ -47,12 +54,14 @@ impl View {
 /// It needs 64-byte alignment, which rustc cannot give a kernel parameter. Maps therefore come
 /// first in the parameters, whose alignment the build raises.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C, align(16))]
 pub struct TensorMap(pub [u64; 16]);
 
 /// The parameters of the `hopper` forward kernel. Every map has 128-byte swizzle, and fills what
 /// is out of bounds with zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct HopperForward {
     /// Q as `[dim, heads, rows, batch]`, innermost first, with a box of

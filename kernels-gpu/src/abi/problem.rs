@@ -4,6 +4,7 @@ use super::{Divisor, MAX_ROWS, View};
 
 /// The inputs of attention, and what decides each score.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Problem {
     /// The queries. Addresses and strides of Q, K and V are multiples of 16 bytes.
@@ -42,6 +43,7 @@ pub struct Problem {
 
 /// Where each sequence lies in a tensor. The arrays hold `i32`, and kernels clamp what they read.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Sequences {
     /// `batch + 1` row numbers: the sequences are packed end to end in batch entry 0.
@@ -64,6 +66,7 @@ pub struct Sequences {
 
 /// The page table of a paged cache, in which the batch index of K and V is a page number.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Pages {
     /// Rows of `i32` page numbers, or 0 where K and V are not paged.
@@ -83,6 +86,7 @@ pub struct Pages {
 
 /// The query at position `p` sees the keys from `p - left` to `p + right`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Window {
     /// At most [`Window::UNBOUNDED`].
@@ -100,6 +104,7 @@ impl Window {
 
 /// What happens to a score after scaling, in the order of the fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct Modifiers {
     /// The bound of `softcap * tanh(score / softcap)`, or 0 for none.
@@ -116,6 +121,7 @@ pub struct Modifiers {
 
 /// The element type of a bias.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(u32)]
 pub enum BiasType {
     /// The type of Q.
@@ -128,6 +134,7 @@ pub enum BiasType {
 /// One element for each score, aligned only to its own size. Queries and keys count from the start
 /// of their sequence, and a stride of 0 broadcasts.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct ScoreView {
     /// The element for key 0, by sequence, query and head.

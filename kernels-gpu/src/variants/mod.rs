@@ -40,6 +40,12 @@ configuration! {
     pub enum Kernel {
         /// The forward pass by TMA and wgmma. Takes [`HopperForward`](crate::abi::HopperForward).
         Hopper(Hopper),
+        /// Finishes a forward pass with split keys. Takes [`Combine`](crate::abi::Combine).
+        Combine,
+        /// Joins finished results by their LSE. Takes [`Merge`](crate::abi::Merge).
+        Merge,
+        /// Adds keys and values to a cache. Takes [`Append`](crate::abi::Append).
+        Append,
     }
 
     /// A PTX target.
@@ -104,18 +110,25 @@ pub struct Resources {
     pub max_registers: Option<u32>,
 }
 
+impl Resources {
+    /// What a kernel needs that goes over its tensors once, by a [`Sweep`](crate::abi::Sweep).
+    pub const SWEEP: Self =
+        Self { threads: 128, shared_bytes: 0, min_blocks_per_sm: 1, max_registers: None };
+}
+
 impl Variant {
     /// What a block needs.
     pub const fn resources(&self) -> Resources {
         match self.kernel {
             Kernel::Hopper(config) => config.resources(),
+            Kernel::Combine | Kernel::Merge | Kernel::Append => Resources::SWEEP,
         }
     }
 
     /// Whether dispatch can pick it, in which case it must be free of spills and stack frames.
     pub const fn is_dispatchable(&self) -> bool {
         match self.kernel {
-            Kernel::Hopper(_) => true,
+            Kernel::Hopper(_) | Kernel::Combine | Kernel::Merge | Kernel::Append => true,
         }
     }
 }
@@ -128,6 +141,9 @@ impl fmt::Display for Variant {
         };
         match self.kernel {
             Kernel::Hopper(config) => write!(f, "hopper_{element}_{config}"),
+            Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),
+            Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
+            Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),
         }
     }
 }

@@ -118,7 +118,8 @@ pub(crate) fn check(call: &'static str, code: u32) -> Result<()> {
 #[cold]
 fn describe(code: u32) -> String {
     if code == code::SYSTEM_DRIVER_MISMATCH {
-        return "libcuda and the kernel module differ in version; reboot, or reinstall the driver".into();
+        return "libcuda and the kernel module differ in version; reboot, or reinstall the driver"
+            .into();
     }
     let mut text = std::ptr::null();
     // SAFETY: on success the driver points `text` at a static C string.

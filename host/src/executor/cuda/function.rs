@@ -46,7 +46,12 @@ impl Function {
     ///
     /// # Safety
     /// As for [`Executor::run`](crate::executor::Executor::run).
-    pub unsafe fn launch(&self, launch: &Launch, may_start_early: bool, stream: *mut c_void) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        launch: &Launch,
+        may_start_early: bool,
+        stream: *mut c_void,
+    ) -> Result<()> {
         let resources = launch.kernel.variant.resources();
         let config = LaunchConfig {
             grid: [launch.blocks, 1, 1],
@@ -59,7 +64,9 @@ impl Function {
         let encoded = launch.parameters.encode(encode_tensor_map)?;
         let mut parameters = [encoded.bytes().as_ptr().cast_mut().cast()];
         // SAFETY: the kernel has one parameter, of this size, which the driver copies at once.
-        unsafe { call!(cuLaunchKernelEx(&config, self.handle, parameters.as_mut_ptr(), null_mut())) }
+        unsafe {
+            call!(cuLaunchKernelEx(&config, self.handle, parameters.as_mut_ptr(), null_mut()))
+        }
     }
 }
 

@@ -60,7 +60,9 @@ fn start_driver(ordinal: u32) -> Result<(u32, u32)> {
     // SAFETY: the flags must be 0, and the pointer is valid for the write.
     match unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut number))) } {
         Err(Error::Driver { code: code::STUB_LIBRARY, .. }) => Err(Error::NoDriver),
-        Err(Error::Driver { code: code::NO_DEVICE, .. }) => Err(Error::NoDevice { ordinal, count: 0 }),
+        Err(Error::Driver { code: code::NO_DEVICE, .. }) => {
+            Err(Error::NoDevice { ordinal, count: 0 })
+        }
         other => other,
     }?;
     let version = (number as u32 / 1000, number as u32 % 1000 / 10);
@@ -114,7 +116,9 @@ impl Executor for Gpu {
         let mut address = 0;
         // SAFETY: the pointer is valid for the write.
         match self.context.with(|| unsafe { call!(cuMemAlloc_v2(&mut address, bytes)) }) {
-            Err(Error::Driver { code: code::OUT_OF_MEMORY, .. }) => Err(Error::OutOfMemory { bytes }),
+            Err(Error::Driver { code: code::OUT_OF_MEMORY, .. }) => {
+                Err(Error::OutOfMemory { bytes })
+            }
             other => other.map(|()| address),
         }
     }

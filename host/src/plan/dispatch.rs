@@ -1,0 +1,201 @@
+//! Which kernel runs a problem, and how its work is cut up: whatever a small model of their cost
+//! expects to finish first.
+
+use arrayvec::ArrayVec;
+use flashcore_kernels::variants::{self, ROW_GROUP, Scores};
+
+use super::workload::{Workload, queries_per_tile};
+use super::{Machine, hopper};
+use crate::kernels::{Kernel, Kernels};
+use crate::validate::{MAX_SPLITS, Request};
+use crate::{Error, Result};
+
+/// Keys are split only while tiles would fill less than this share of the SMs.
+const FULL_ENOUGH: f32 = 0.8;
+/// A split with fewer key blocks than this would be mostly overhead.
+const MIN_BLOCKS_PER_SPLIT: u32 = 3;
+/// The latency of the kernel that combines splits.
+const COMBINE_CYCLES: f32 = 3000.0;
+/// The partial results that one SM writes and reads back in a cycle.
+const PARTIAL_ELEMENTS_PER_CYCLE: f32 = 2.0;
+
+/// What dispatch knows of a forward kernel, whatever its family.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tile {
+    pub dim_qk: u32,
+    pub dim_v: u32,
+    pub scores: Scores,
+    pub block_m: u32,
+    pub block_n: u32,
+    /// The time for one block of keys.
+    pub cycles_per_block: u32,
+    /// The time to start and finish a work item.
+    pub cycles_per_item: u32,
+}
+
+impl Tile {
+    pub fn of(kernel: &Kernel) -> Option<Self> {
+        match &kernel.variant.kernel {
+            variants::Kernel::Hopper(config) => Some(hopper::tile(config)),
+            _ => None,
+        }
+    }
+
+    /// Orders the dim buckets by size.
+    fn bucket(&self) -> u32 {
+        self.dim_qk + self.dim_v
+    }
+}
+
+/// A kernel, and the run-time choices that affect its speed and its rounding.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice<'d> {
+    pub kernel: &'d Kernel,
+    pub tile: Tile,
+    pub heads_per_tile: u32,
+    pub splits: u32,
+}
+
+/// Chooses for a problem that is not empty.
+pub(super) fn choose<'d>(
+    request: &Request,
+    machine: Machine,
+    kernels: &'d Kernels,
+    forced: Option<&'d Kernel>,
+) -> Result<Choice<'d>> {
+    let load = match request.splits {
+        Some(_) => Workload::regardless_of_batch(request),
+        None => Workload::of(request),
+    };
+    let candidates = match forced {
+        Some(kernel) => [(kernel, check_forced(kernel, request, machine)?)].into_iter().collect(),
+        None => candidates(request, machine, kernels),
+    };
+    let best_use = |(kernel, tile): (&'d Kernel, Tile)| {
+        let heads_per_tile = heads_per_tile(&load, tile.block_m);
+        let model = Model::new(&load, tile, heads_per_tile, machine);
+        let splits = request.splits.unwrap_or_else(|| model.best_splits());
+        (model.cycles(splits), Choice { kernel, tile, heads_per_tile, splits })
+    };
+    let fastest = candidates.into_iter().map(best_use).min_by(|a, b| a.0.total_cmp(&b.0));
+    fastest.map(|(_, choice)| choice).ok_or_else(|| Error::Unsupported {
+        argument: "device",
+        reason: format!("is {}, for which no kernel runs this problem", machine.arch),
+    })
+}
+
+pub(super) fn check_forced(kernel: &Kernel, request: &Request, machine: Machine) -> Result<Tile> {
+    fit(kernel, request, machine)
+        .map_err(|reason| Error::UnsuitableKernel { kernel: kernel.name.clone(), reason })
+}
+
+/// The kernel's tile if it can run the request, and otherwise why not.
+fn fit(kernel: &Kernel, request: &Request, machine: Machine) -> Result<Tile, &'static str> {
+    if kernel.variant.element != request.element {
+        return Err("it is for the other element type");
+    }
+    let tile = Tile::of(kernel).ok_or("it is no attention kernel")?;
+    if tile.dim_qk < request.problem.dim_qk || tile.dim_v < request.problem.dim_v {
+        Err("its head dim is too small")
+    } else if (tile.scores, request.scores) == (Scores::Plain, Scores::General) {
+        Err("it applies no score modifiers, and only ordinary positive scales")
+    } else if !machine.arch.runs(&kernel.variant) {
+        Err("it is for another architecture")
+    } else {
+        Ok(tile)
+    }
+}
+
+/// For each tile height, the default kernels of the smallest dim bucket that fits.
+fn candidates<'d>(
+    request: &Request,
+    machine: Machine,
+    kernels: &'d Kernels,
+) -> ArrayVec<(&'d Kernel, Tile), 16> {
+    let mut best = ArrayVec::<(_, Tile), _>::new();
+    for kernel in kernels.iter().filter(|kernel| kernel.is_default) {
+        let Ok(tile) = fit(kernel, request, machine) else { continue };
+        let beats = |a: &Tile, b: &Tile| a.block_m == b.block_m && a.bucket() < b.bucket();
+        if tile.scores == request.scores && !best.iter().any(|(_, rival)| beats(rival, &tile)) {
+            best.retain(|(_, rival)| !beats(&tile, rival));
+            best.push((kernel, tile));
+        }
+    }
+    best
+}
+
+/// The divisor of the head ratio that gives the fewest tiles. Among equals, more heads mean fewer
+/// queries, whose keys differ less under a mask; with no mask one head reads Q in longer runs.
+fn heads_per_tile(load: &Workload, block_m: u32) -> u32 {
+    let divisors =
+        (1..=load.head_ratio.min(ROW_GROUP)).filter(|&n| load.head_ratio.is_multiple_of(n));
+    let tiles = |&heads: &u32| load.tiles(block_m, heads);
+    let best = if load.is_uneven() {
+        divisors.rev().min_by_key(tiles)
+    } else {
+        divisors.min_by_key(tiles)
+    };
+    best.unwrap_or(1)
+}
+
+/// The time that one kernel takes on one workload, as a function of the splits.
+struct Model {
+    tile: Tile,
+    tiles: u64,
+    sm_count: u32,
+    mean_blocks: u32,
+    most_blocks: u32,
+    /// The elements of the output.
+    elements: f32,
+}
+
+impl Model {
+    fn new(load: &Workload, tile: Tile, heads_per_tile: u32, machine: Machine) -> Self {
+        let (mean_keys, most_keys) =
+            load.keys_visited(queries_per_tile(tile.block_m, heads_per_tile));
+        Self {
+            tile,
+            tiles: load.tiles(tile.block_m, heads_per_tile),
+            sm_count: machine.sm_count,
+            mean_blocks: mean_keys.div_ceil(tile.block_n),
+            most_blocks: most_keys.div_ceil(tile.block_n),
+            elements: [load.sequences, load.queries, load.heads, tile.dim_v]
+                .map(|n| n as f32)
+                .iter()
+                .product(),
+        }
+    }
+
+    fn cycles(&self, splits: u32) -> f32 {
+        let item = |blocks: u32| {
+            blocks.div_ceil(splits) as f32 * self.tile.cycles_per_block as f32
+                + self.tile.cycles_per_item as f32
+        };
+        let sm_count = self.sm_count as f32;
+        let waves = self.tiles as f32 * splits as f32 / sm_count;
+        // Equal items run in whole waves. Unequal ones, taken longest first, even out.
+        let attention = if self.mean_blocks == self.most_blocks {
+            waves.ceil() * item(self.most_blocks)
+        } else {
+            (waves * item(self.mean_blocks)).max(item(self.most_blocks))
+        };
+        let traffic = self.elements * splits as f32 / (PARTIAL_ELEMENTS_PER_CYCLE * sm_count);
+        if splits == 1 { attention } else { attention + COMBINE_CYCLES + traffic }
+    }
+
+    /// Tries no split, and the splits that just fill one wave or a few.
+    fn best_splits(&self) -> u32 {
+        let most = (self.most_blocks / MIN_BLOCKS_PER_SPLIT).min(MAX_SPLITS);
+        if most <= 1 || self.tiles as f32 >= FULL_ENOUGH * self.sm_count as f32 {
+            return 1;
+        }
+        let filling = |waves: u32| {
+            let splits = (waves * self.sm_count / self.tiles as u32).clamp(1, most);
+            // Fewer will do if the longest is then no longer.
+            self.most_blocks.div_ceil(self.most_blocks.div_ceil(splits))
+        };
+        let options = [1, filling(1), filling(2), filling(3), filling(4)];
+        let timed = options.map(|splits| (self.cycles(splits), splits));
+        timed.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1, |(_, splits)| splits)
+    }
+}

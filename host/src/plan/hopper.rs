@@ -1,0 +1,94 @@
+//! What is particular to the `hopper` family: its speed and its tensor maps.
+
+use flashcore_kernels::abi::{Divisor, Forward, PANEL_COLUMNS, Problem, View};
+use flashcore_kernels::variants::{Element, Hopper};
+
+use super::dispatch::Tile;
+use super::step::{Axis, Parameters, TensorMapLayout};
+use crate::Result;
+use crate::error::require;
+
+/// Multiply-adds that an SM's tensor cores do in a cycle.
+const PRODUCTS_PER_CYCLE: u32 = 2048;
+/// Scores whose softmax a lone warpgroup gets through in a cycle. With several, one's softmax
+/// hides behind the products of the others.
+const SCORES_PER_CYCLE: u32 = 11;
+/// From a tile's first load to its first product, and from its last product to its last store.
+const LATENCY_CYCLES: u32 = 1000;
+
+pub(super) fn tile(config: &Hopper) -> Tile {
+    let &Hopper { dim_qk, dim_v, block_m, block_n, scores, .. } = config;
+    let products = block_m * block_n * (dim_qk + dim_v) / PRODUCTS_PER_CYCLE;
+    let softmax = block_m * block_n / (SCORES_PER_CYCLE * config.consumers());
+    Tile {
+        dim_qk,
+        dim_v,
+        scores,
+        block_m,
+        block_n,
+        cycles_per_block: products + softmax,
+        cycles_per_item: LATENCY_CYCLES + block_m * dim_v / 16,
+    }
+}
+
+/// Sets the rows of one copy of K or V, and checks that their maps can start that far before them.
+pub(super) fn prepare(config: &Hopper, problem: &mut Problem) -> Result<()> {
+    let Problem { k, v, pages, .. } = problem;
+    let is_paged = pages.table != 0;
+    let chunk = if is_paged { gcd(config.block_n, pages.rows.get()) } else { config.block_n };
+    pages.chunk_rows = Divisor::new(chunk);
+    for (name, view) in [("k", k), ("v", v)] {
+        require!(
+            view.address > u64::from(chunk) * view.row_stride,
+            Unsupported(name),
+            "has rows {} bytes apart, too far for its address; pass a contiguous copy",
+            view.row_stride
+        );
+    }
+    Ok(())
+}
+
+fn gcd(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+pub(super) fn parameters(element: Element, forward: Forward) -> Parameters {
+    let problem = &forward.problem;
+    let maps = [
+        query_map(element, &forward),
+        cache_map(element, problem, &problem.k, problem.dim_qk),
+        cache_map(element, problem, &problem.v, problem.dim_v),
+    ];
+    Parameters::Hopper { maps, forward }
+}
+
+fn axis(size: u32, stride_bytes: u64, copied: u32) -> Axis {
+    Axis { size: size.max(1), stride_bytes, copied }
+}
+
+fn query_map(element: Element, Forward { problem, schedule, .. }: &Forward) -> TensorMapLayout {
+    let q = &problem.q;
+    let axes = [
+        axis(problem.dim_qk, 2, PANEL_COLUMNS),
+        axis(problem.heads, q.head_stride, schedule.heads_per_tile.get()),
+        axis(problem.queries.rows, q.row_stride, schedule.queries_per_group),
+        axis(problem.queries.entries, q.batch_stride, 1),
+    ];
+    TensorMapLayout::new(element, q.address, &axes)
+}
+
+/// The map of K or V; [`HopperForward`](flashcore_kernels::abi::HopperForward) explains its shape.
+fn cache_map(element: Element, problem: &Problem, view: &View, dim: u32) -> TensorMapLayout {
+    let Problem { keys, pages, .. } = problem;
+    let (entries, rows) =
+        if pages.table == 0 { (keys.entries, keys.rows) } else { (pages.count, pages.rows.get()) };
+    let chunk = pages.chunk_rows.get();
+    let axes = [
+        axis(dim, 2, PANEL_COLUMNS),
+        axis(chunk, view.row_stride, chunk),
+        axis(rows + 1, view.row_stride, 1),
+        axis(problem.head_ratio.quotient(problem.heads), view.head_stride, 1),
+        axis(entries, view.batch_stride, 1),
+    ];
+    TensorMapLayout::new(element, view.address - u64::from(chunk) * view.row_stride, &axes)
+}

@@ -1,0 +1,183 @@
+//! From a valid request and a description of the device to launches. Nothing here touches a device.
+
+mod append;
+mod combine;
+mod dispatch;
+mod hopper;
+mod schedule;
+mod step;
+mod workload;
+
+use arrayvec::ArrayVec;
+use flashcore_kernels::abi::{Forward, Output, Schedule, View};
+use flashcore_kernels::variants::{self, Element};
+
+use self::combine::CombinePlan;
+use self::dispatch::Choice;
+pub(crate) use self::dispatch::Tile;
+pub(crate) use self::step::{Launch, Parameters, Step, TensorMapLayout};
+use self::workload::Workload;
+use crate::kernels::{Kernel, Kernels};
+use crate::validate::{ALIGNMENT, Request};
+use crate::{Arch, Error, Result};
+
+/// What planning knows of a device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Machine {
+    pub arch: Arch,
+    pub sm_count: u32,
+}
+
+impl Machine {
+    /// The variant of a kernel with no configuration that suits this machine best.
+    pub fn find(
+        self,
+        kernels: &Kernels,
+        family: variants::Kernel,
+        element: Element,
+    ) -> Result<&Kernel> {
+        let suits = |kernel: &&Kernel| {
+            let variant = &kernel.variant;
+            (variant.kernel, variant.element) == (family, element) && self.arch.runs(variant)
+        };
+        let newest = kernels.iter().filter(suits).max_by_key(|kernel| kernel.variant.target as u8);
+        newest.ok_or_else(|| Error::Unsupported {
+            argument: "device",
+            reason: format!("is {}, for which there is no {family:?} kernel", self.arch),
+        })
+    }
+}
+
+/// A forward pass, all but the addresses of its outputs and its workspace.
+///
+/// The workspace holds the rotated queries, the partial results and the counter, in that order.
+pub(crate) struct ForwardPlan<'d> {
+    pub request: Request,
+    append: Option<&'d Kernel>,
+    /// None if there is no query.
+    attend: Option<Attend<'d>>,
+}
+
+/// The attention kernel's launch, and what it needs before and after.
+struct Attend<'d> {
+    choice: Choice<'d>,
+    schedule: Schedule,
+    blocks: u32,
+    has_counter: bool,
+    combine: Option<CombinePlan<'d>>,
+}
+
+impl<'d> ForwardPlan<'d> {
+    pub fn new(
+        mut request: Request,
+        machine: Machine,
+        kernels: &'d Kernels,
+        forced: Option<&'d Kernel>,
+    ) -> Result<Self> {
+        let has_new_rows =
+            request.append.as_ref().is_some_and(|append| append::threads(append) > 0);
+        let append =
+            has_new_rows.then(|| machine.find(kernels, variants::Kernel::Append, request.element));
+        let problem = &request.problem;
+        let attend = if [problem.batch, problem.heads, problem.queries.rows].contains(&0) {
+            forced.map(|kernel| dispatch::check_forced(kernel, &request, machine)).transpose()?;
+            None
+        } else {
+            let choice = dispatch::choose(&request, machine, kernels, forced)?;
+            Some(Attend::new(&mut request, choice, machine, kernels)?)
+        };
+        Ok(Self { request, append: append.transpose()?, attend })
+    }
+
+    pub fn choice(&self) -> Option<&Choice<'d>> {
+        self.attend.as_ref().map(|attend| &attend.choice)
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        (self.rotated_bytes() + self.attend.as_ref().map_or(0, Attend::workspace_bytes)) as usize
+    }
+
+    pub fn steps(&self, output: Output, workspace: u64) -> ArrayVec<Step<'d>, 4> {
+        let mut steps = ArrayVec::new();
+        let mut problem = self.request.problem;
+        let scratch = workspace + self.rotated_bytes();
+        // The memset goes first, so that each kernel follows the last directly and can start early.
+        let counter = self.attend.as_ref().and_then(|attend| attend.counter(scratch));
+        steps.extend(counter.map(|address| Step::Zero { address, bytes: size_of::<u32>() }));
+        if let (Some(kernel), Some(append)) = (self.append, &self.request.append) {
+            problem.q = append::queries(append, workspace);
+            steps.push(Step::Launch(append::launch(kernel, append, problem.q)));
+        }
+        if let Some(attend) = &self.attend {
+            let schedule = Schedule { counter: counter.unwrap_or(0), ..attend.schedule };
+            let partial =
+                attend.combine.as_ref().map_or(output, |combine| combine.partial(scratch));
+            steps.push(Step::Launch(attend.launch(Forward { problem, output: partial, schedule })));
+            if let Some(combine) = &attend.combine {
+                steps.push(Step::Launch(combine.launch(&self.request, partial, output)));
+            }
+        }
+        steps
+    }
+
+    fn rotated_bytes(&self) -> u64 {
+        self.request.append.as_ref().map_or(0, append::workspace_bytes)
+    }
+}
+
+impl<'d> Attend<'d> {
+    /// Also adapts the request to the chosen kernel.
+    fn new(
+        request: &mut Request,
+        choice: Choice<'d>,
+        machine: Machine,
+        kernels: &'d Kernels,
+    ) -> Result<Self> {
+        request.scores = choice.tile.scores;
+        if let variants::Kernel::Hopper(config) = &choice.kernel.variant.kernel {
+            hopper::prepare(config, &mut request.problem)?;
+        }
+        let load = Workload::of(request);
+        let schedule = schedule::number_items(request, &load, &choice)?;
+        let combine = (choice.splits > 1).then(|| {
+            let kernel = machine.find(kernels, variants::Kernel::Combine, request.element)?;
+            CombinePlan::new(kernel, request, choice.splits)
+        });
+        Ok(Self {
+            choice,
+            schedule,
+            blocks: schedule.items.min(machine.sm_count),
+            has_counter: schedule::needs_counter(&load, schedule.items, machine.sm_count),
+            combine: combine.transpose()?,
+        })
+    }
+
+    fn partial_bytes(&self) -> u64 {
+        self.combine.as_ref().map_or(0, CombinePlan::workspace_bytes)
+    }
+
+    fn workspace_bytes(&self) -> u64 {
+        self.partial_bytes() + if self.has_counter { ALIGNMENT } else { 0 }
+    }
+
+    fn counter(&self, workspace: u64) -> Option<u64> {
+        self.has_counter.then(|| workspace + self.partial_bytes())
+    }
+
+    fn launch(&self, forward: Forward) -> Launch<'d> {
+        let kernel = self.choice.kernel;
+        let parameters = hopper::parameters(kernel.variant.element, forward);
+        Launch { kernel, blocks: self.blocks, parameters }
+    }
+}
+
+/// A tensor with no gaps, that has `head_bytes` for each head.
+fn contiguous(address: u64, rows: u32, heads: u32, head_bytes: u64) -> View {
+    let row_stride = u64::from(heads) * head_bytes;
+    View {
+        address,
+        batch_stride: u64::from(rows) * row_stride,
+        row_stride,
+        head_stride: head_bytes,
+    }
+}

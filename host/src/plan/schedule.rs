@@ -1,0 +1,67 @@
+//! The order in which a persistent grid works through its items.
+
+use flashcore_kernels::abi::{Divisor, Schedule};
+use flashcore_kernels::variants::ROW_GROUP;
+
+use super::dispatch::Choice;
+use super::workload::{Workload, queries_per_tile};
+use crate::Result;
+use crate::error::require;
+use crate::validate::Request;
+
+const MAX_ITEMS: u32 = 1 << 30;
+/// The keys and values that stay in L2 while a section is worked on.
+const SECTION_BYTES: u64 = 32 << 20;
+/// With no more items an SM than this, a fixed order balances well enough to save a memset.
+const DEALT_ITEMS_PER_SM: u32 = 4;
+
+/// Numbers the items. The counter's address is left for the launch to fill in.
+pub(super) fn number_items(
+    request: &Request,
+    load: &Workload,
+    choice: &Choice,
+) -> Result<Schedule> {
+    let problem = &request.problem;
+    let (queries, heads_per_tile) = (&problem.queries, choice.heads_per_tile);
+    let queries_per_tile = queries_per_tile(choice.tile.block_m, heads_per_tile);
+    let tiles_per_column = match queries.starts {
+        0 => queries.rows.div_ceil(queries_per_tile),
+        _ => queries.rows / queries_per_tile + problem.batch,
+    };
+    let columns_per_entry = problem.heads / heads_per_tile;
+    let columns = columns_per_entry.saturating_mul(queries.entries);
+    let items = columns.saturating_mul(tiles_per_column).saturating_mul(choice.splits);
+    require!(items <= MAX_ITEMS, Unsupported("q"), "makes over {MAX_ITEMS} tiles; cut the batch");
+
+    let section_columns =
+        if load.is_uneven() { columns_in_l2(request, heads_per_tile, columns) } else { 1 };
+    Ok(Schedule {
+        items,
+        splits: Divisor::new(choice.splits),
+        heads_per_tile: Divisor::new(heads_per_tile),
+        queries_per_group: ROW_GROUP / heads_per_tile,
+        queries_per_tile: Divisor::new(queries_per_tile),
+        columns_per_entry: Divisor::new(columns_per_entry),
+        tiles_per_column,
+        section_columns: Divisor::new(section_columns),
+        section_tiles: Divisor::new(section_columns * tiles_per_column),
+        full_sections: columns / section_columns,
+        last_section_columns: Divisor::new((columns % section_columns).max(1)),
+        ..Schedule::default()
+    })
+}
+
+/// The columns of a section: whole KV heads, shared out evenly among the fewest sections.
+fn columns_in_l2(request: &Request, heads_per_tile: u32, columns: u32) -> u32 {
+    let problem = &request.problem;
+    let columns_per_kv_head = problem.head_ratio.get() / heads_per_tile;
+    let kv_heads = columns / columns_per_kv_head;
+    let kv_head_bytes = u64::from(request.max_keys) * u64::from(problem.dim_qk + problem.dim_v) * 2;
+    let fitting = (SECTION_BYTES / kv_head_bytes.max(1)).max(1) as u32;
+    kv_heads.div_ceil(kv_heads.div_ceil(fitting)) * columns_per_kv_head
+}
+
+/// Whether blocks should draw items from a counter as they become free.
+pub(super) fn needs_counter(load: &Workload, items: u32, sm_count: u32) -> bool {
+    load.is_uneven() && items > DEALT_ITEMS_PER_SM.saturating_mul(sm_count)
+}

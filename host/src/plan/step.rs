@@ -1,0 +1,122 @@
+//! What a plan tells an executor to do.
+
+use flashcore_kernels::abi::{Append, Combine, Forward, HopperForward, Merge};
+use flashcore_kernels::variants::Element;
+
+use crate::Result;
+use crate::kernels::Kernel;
+
+#[expect(clippy::large_enum_variant, reason = "a launch must not allocate")]
+pub(crate) enum Step<'d> {
+    Zero { address: u64, bytes: usize },
+    Launch(Launch<'d>),
+}
+
+/// A launch of a one-dimensional grid. The kernel's variant says what each block needs.
+pub(crate) struct Launch<'d> {
+    pub kernel: &'d Kernel,
+    pub blocks: u32,
+    pub parameters: Parameters,
+}
+
+impl<'d> Launch<'d> {
+    /// A launch of at least `threads` threads.
+    pub fn of_threads(kernel: &'d Kernel, threads: u64, parameters: Parameters) -> Self {
+        let blocks = threads.div_ceil(kernel.variant.resources().threads.into()) as u32;
+        Self { kernel, blocks, parameters }
+    }
+}
+
+/// A kernel's one parameter, with its tensor maps still to be encoded.
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a launch must not allocate")]
+pub(crate) enum Parameters {
+    Hopper { maps: [TensorMapLayout; 3], forward: Forward },
+    Combine(Combine),
+    Merge(Merge),
+    Append(Append),
+}
+
+/// The bytes of a kernel's parameter.
+pub(crate) struct Encoded(arrayvec::ArrayVec<u8, 1024>);
+
+impl Encoded {
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn push(&mut self, bytes: &[u8]) {
+        self.0.try_extend_from_slice(bytes).expect("`HopperForward` is the largest parameter");
+    }
+}
+
+const _: () = assert!(size_of::<HopperForward>() == 3 * 128 + size_of::<Forward>());
+
+impl Parameters {
+    pub fn encode(
+        &self,
+        encode_map: impl Fn(&TensorMapLayout) -> Result<[u8; 128]>,
+    ) -> Result<Encoded> {
+        let (maps, rest): (&[_], _) = match self {
+            Self::Hopper { maps, forward } => (maps, bytemuck::bytes_of(forward)),
+            Self::Combine(combine) => (&[], bytemuck::bytes_of(combine)),
+            Self::Merge(merge) => (&[], bytemuck::bytes_of(merge)),
+            Self::Append(append) => (&[], bytemuck::bytes_of(append)),
+        };
+        let mut encoded = Encoded(Default::default());
+        for map in maps {
+            encoded.push(&encode_map(map)?);
+        }
+        encoded.push(rest);
+        Ok(encoded)
+    }
+}
+
+/// One dimension of a tensor map.
+#[derive(Clone, Copy)]
+pub(super) struct Axis {
+    pub size: u32,
+    pub stride_bytes: u64,
+    /// How many indices one copy covers.
+    pub copied: u32,
+}
+
+/// A tensor map with 128-byte swizzle and zeros out of bounds. Dimensions go innermost first.
+#[derive(Debug)]
+pub(crate) struct TensorMapLayout {
+    pub element: Element,
+    pub base: u64,
+    rank: usize,
+    dims: [u64; Self::MAX_RANK],
+    strides_bytes: [u64; Self::MAX_RANK],
+    box_dims: [u32; Self::MAX_RANK],
+}
+
+impl TensorMapLayout {
+    pub const MAX_RANK: usize = 5;
+
+    pub(super) fn new(element: Element, base: u64, axes: &[Axis]) -> Self {
+        let padded: [_; Self::MAX_RANK] = std::array::from_fn(|at| axes[at.min(axes.len() - 1)]);
+        Self {
+            element,
+            base,
+            rank: axes.len(),
+            dims: padded.map(|axis| axis.size.into()),
+            strides_bytes: padded.map(|axis| axis.stride_bytes),
+            box_dims: padded.map(|axis| axis.copied),
+        }
+    }
+
+    pub fn dims(&self) -> &[u64] {
+        &self.dims[..self.rank]
+    }
+
+    /// The stride of each dimension but the innermost, which is contiguous.
+    pub fn strides_bytes(&self) -> &[u64] {
+        &self.strides_bytes[1..self.rank]
+    }
+
+    pub fn box_dims(&self) -> &[u32] {
+        &self.box_dims[..self.rank]
+    }
+}

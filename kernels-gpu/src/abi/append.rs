@@ -1,0 +1,55 @@
+//! The parameters of the kernel that adds keys and values to a cache.
+
+use super::{Problem, Sweep, View};
+
+/// The parameters of the `append` kernel. Its threads are numbered through the new keys, then the
+/// new values, then the queries.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct Append {
+    /// The cache, and the queries before their rotation.
+    pub problem: Problem,
+    /// The keys to rotate and write, from row `problem.keys.used` on.
+    pub k_new: View,
+    /// The values to write.
+    pub v_new: View,
+    /// Where the rotated queries go.
+    pub q_rotated: View,
+    /// How to rotate.
+    pub rotary: Rotary,
+    /// `k_new`, in vectors of [`Append::VECTOR`] elements.
+    pub keys: Sweep,
+    /// `v_new`, likewise.
+    pub values: Sweep,
+    /// The queries, likewise; none without a rotary embedding.
+    pub queries: Sweep,
+}
+
+impl Append {
+    /// The elements of a row that one thread moves.
+    pub const VECTOR: u32 = 8;
+}
+
+/// A rotary embedding. Its tables have the type and the alignment of Q.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct Rotary {
+    /// A row of `dim / 2` cosines for each position.
+    pub cos: u64,
+    /// From one row of `cos` to the next.
+    pub cos_stride: u64,
+    /// The sines, likewise.
+    pub sin: u64,
+    /// From one row of `sin` to the next.
+    pub sin_stride: u64,
+    /// The rows of each table; positions are clamped below it.
+    pub positions: u32,
+    /// How many of a head's first elements turn: a multiple of 16, and 0 for no embedding.
+    pub dim: u32,
+    /// 1 if element `2i` turns with `2i + 1`, and 0 if element `i` turns with `i + dim / 2`.
+    pub interleaved: u32,
+    /// 1 if each query has a position of its own, and 0 if all have that of the first new key.
+    pub query_step: u32,
+}

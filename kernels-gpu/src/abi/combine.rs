@@ -1,0 +1,53 @@
+//! The parameters of the kernels that join attention over separate sets of keys.
+
+use super::{Output, Problem, Sweep, View};
+
+/// The parameters of the `combine` kernel, which finishes a forward pass with split keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct Combine {
+    /// What the forward kernel computed.
+    pub problem: Problem,
+    /// What it wrote.
+    pub partial: Output,
+    /// Where the finished results go.
+    pub output: Output,
+    /// The output, in vectors of [`Combine::VECTOR`] elements.
+    pub sweep: Sweep,
+    /// The number of partial results for each row.
+    pub splits: u32,
+    /// `2^team_bits` lanes of a warp share out the splits of one vector.
+    pub team_bits: u32,
+    /// The `unit` of [`Output::lse`].
+    pub unit: f32,
+    /// Fills the struct to a multiple of 8 bytes.
+    pub unused: u32,
+}
+
+impl Combine {
+    /// The elements of a row that one thread works on, here and in [`Merge`].
+    pub const VECTOR: u32 = 4;
+    /// The splits that a thread reads at once.
+    pub const SPLITS_AT_ONCE: u32 = 4;
+}
+
+/// The parameters of the `merge` kernel, which joins finished results by their LSE.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct Merge {
+    /// The rows of each part. Those after the last part have address 0.
+    pub outs: [View; Merge::MAX_PARTS],
+    /// The LSE of each part.
+    pub lses: [View; Merge::MAX_PARTS],
+    /// Where the result goes.
+    pub output: Output,
+    /// The output, in vectors of [`Combine::VECTOR`] elements.
+    pub sweep: Sweep,
+}
+
+impl Merge {
+    /// The most results that one launch joins.
+    pub const MAX_PARTS: usize = 8;
+}
