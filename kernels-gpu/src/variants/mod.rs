@@ -3,11 +3,10 @@
 //! A variant's `Debug` form is the Rust expression for it, from which the build generates the
 //! entry point; its `Display` form is its name.
 
-/// Declares plain data that can be a const generic argument and a manifest entry.
+/// Declares plain data that can be part of a manifest entry.
 macro_rules! configuration {
     ($($item:item)*) => {$(
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[cfg_attr(target_arch = "nvptx64", derive(core::marker::ConstParamTy))]
         #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
         #[cfg_attr(feature = "serde", serde(rename_all = "snake_case", deny_unknown_fields))]
         $item

@@ -40,7 +40,7 @@ const HOPPER: &[Hopper] = &[
     Hopper { stages: 3, ..hopper(128, 64, 128) },
     Hopper { stages: 3, ..hopper(256, 64, 64) },
     // Score modifiers and unusual scales.
-    Hopper { scores: Scores::General, ..hopper(64, 128, 128) },
+    Hopper { scores: Scores::General, ..hopper(64, 128, 96) },
     Hopper { scores: Scores::General, ..hopper(128, 128, 96) },
     Hopper { scores: Scores::General, ..hopper(256, 128, 48) },
 ];

@@ -1,0 +1,89 @@
+//! Writing a tile's results, straight from registers.
+//!
+//! Each row has an address of its own, so packed sequences, packed heads and tails need nothing
+//! special, and no shared memory is held back from the next tile.
+
+use super::softmax::OnlineSoftmax;
+use super::{QueryRow, Work};
+use crate::abi::{Forward, Problem, View};
+use crate::isa::Half;
+use crate::isa::global::Word;
+use crate::isa::warp::sync_warp;
+use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
+
+/// All that is needed to write a thread's two rows, once their last product is in.
+#[must_use]
+pub struct Epilogue<'a> {
+    params: &'a Forward,
+    factors: Rows<f32>,
+    addresses: Rows<u64>,
+    is_live: Rows<bool>,
+}
+
+impl<'a> Epilogue<'a> {
+    /// Writes the live rows' LSE, or with split keys their totals, and prepares for their output.
+    pub(super) fn new(
+        params: &'a Forward,
+        work: &Work,
+        rows: Rows<QueryRow>,
+        softmax: OnlineSoftmax,
+    ) -> Self {
+        let Forward { problem, output, schedule } = params;
+        let address = |view: &View, split_stride: u64, row: QueryRow| {
+            view.at(work.queries.entry, work.queries.start + row.query, row.head)
+                + work.split as u64 * split_stride
+        };
+        let totals = softmax.finish();
+        let factors = per_row(|row| {
+            let ((factor, total), row) = (totals[row], rows[row]);
+            let writes = row.is_live & (Place::first_column() == 0) & (output.lse.address != 0);
+            let lse_address = address(&output.lse, output.lse_split_stride, row);
+            if schedule.splits.get() > 1 {
+                if writes {
+                    // SAFETY: a live row lies within the output, and one lane of its quad writes.
+                    unsafe { [total.largest, total.sum].store(lse_address) }
+                }
+                return factor;
+            }
+            let (share, lse) = total.share_and_lse(problem.sink(row.head));
+            if writes {
+                // SAFETY: as above.
+                unsafe { lse.store(lse_address) }
+            }
+            factor * share
+        });
+        sync_warp();
+        Self {
+            params,
+            factors,
+            addresses: per_row(|row| address(&output.out, output.out_split_stride, rows[row])),
+            is_live: per_row(|row| rows[row].is_live),
+        }
+    }
+
+    /// Normalises `out`, the sum of all weights times values, and writes its live rows. The whole
+    /// warp must call it.
+    pub fn store<E: Half, N: Extent>(self, mut out: Accumulator<N>) {
+        let Forward { problem, schedule, .. } = self.params;
+        let columns = per_row(|row| if self.is_live[row] { problem.dim_v } else { 0 });
+        out.scale_rows(self.factors);
+        // SAFETY: a live row lies within the output, and belongs to this quad alone.
+        unsafe {
+            if schedule.splits.get() > 1 {
+                out.store(self.addresses, columns);
+            } else {
+                out.store_rounded::<E>(self.addresses, columns);
+            }
+        }
+        // Without this, ptxas takes the lanes to be apart in whatever loop follows, and slows it.
+        sync_warp();
+    }
+}
+
+impl Problem {
+    /// The sink logit of a query head, if there are sinks.
+    pub fn sink(&self, head: u32) -> Option<f32> {
+        // SAFETY: the host checked that there is one for each head.
+        (self.sinks != 0).then(|| unsafe { f32::load(self.sinks + 4 * head as u64) })
+    }
+}

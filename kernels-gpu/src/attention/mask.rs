@@ -1,0 +1,56 @@
+//! Masking by position: causal, windows, and the end of the keys.
+
+use core::ops::Range;
+
+use super::{QueryRow, Work};
+use crate::abi::Window;
+use crate::isa::warp::warp_vote_any;
+use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
+
+impl Window {
+    /// The keys that a query at `position` sees, whether or not they exist.
+    pub fn keys_seen_from(&self, position: i32) -> Range<i32> {
+        position - self.left as i32..position + self.right as i32 + 1
+    }
+}
+
+/// The keys that each of a thread's rows sees.
+pub struct VisibleKeys {
+    begin: Rows<i32>,
+    end: Rows<i32>,
+}
+
+impl VisibleKeys {
+    pub fn new(window: &Window, work: &Work, rows: Rows<QueryRow>) -> Self {
+        let seen = per_row(|row| window.keys_seen_from(work.position(window, rows[row].query)));
+        Self {
+            begin: per_row(|row| seen[row].start),
+            end: per_row(|row| seen[row].end.min(work.key_end as i32)),
+        }
+    }
+
+    /// Sets the scores of all other keys to -∞, in the block from `first_key` on. Most blocks have
+    /// none, and cost one vote.
+    pub fn hide_others<N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32) {
+        let first_key = first_key as i32;
+        // The second row's query is never before the first row's.
+        let cuts_left = self.begin[1] > first_key;
+        let cuts_right = self.end[0] < first_key + N::LEN as i32;
+        if !warp_vote_any(cuts_left | cuts_right) {
+            return;
+        }
+        let own_first_key = first_key + Place::first_column() as i32;
+        let end = per_row(|row| self.end[row] - own_first_key);
+        scores.for_each(|at, score| hide_if(at.column_offset() as i32 >= end[at.row], score));
+        if warp_vote_any(cuts_left) {
+            let begin = per_row(|row| self.begin[row] - own_first_key);
+            scores
+                .for_each(|at, score| hide_if((at.column_offset() as i32) < begin[at.row], score));
+        }
+    }
+}
+
+/// Makes a key's weight 0, whatever its `score` was.
+pub fn hide_if(hidden: bool, score: &mut f32) {
+    *score = if hidden { f32::NEG_INFINITY } else { *score };
+}

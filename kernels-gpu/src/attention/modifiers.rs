@@ -1,0 +1,166 @@
+//! What general scores go through: the scale, softcap, ALiBi, a bias and a mask, in that order.
+
+use super::mask::hide_if;
+use super::{QueryRow, Work};
+use crate::abi::{BiasType, Problem, ScoreView};
+use crate::isa::Half;
+use crate::isa::global::{self, Word};
+use crate::isa::math::{fma, recip, tanh, unpack};
+use crate::isa::warp::{lane_id, warp_vote_any};
+use crate::tile::{Accumulator, Extent, Place, Rows, per_row, quad_transpose};
+
+/// The modifiers, as they apply to a thread's two rows.
+pub struct RowModifiers<'a> {
+    problem: &'a Problem,
+    sequence: u32,
+    rows: Rows<QueryRow>,
+    positions: Rows<i32>,
+    key_end: u32,
+}
+
+impl<'a> RowModifiers<'a> {
+    pub fn new(problem: &'a Problem, work: &Work, rows: Rows<QueryRow>) -> Self {
+        let positions = per_row(|row| work.position(&problem.window, rows[row].query));
+        Self { problem, sequence: work.sequence, rows, positions, key_end: work.key_end }
+    }
+
+    /// Turns the products with the keys from `first_key` on into scores. What it leaves for keys
+    /// past the end means nothing. The whole warp must call it.
+    pub fn apply<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32) {
+        let Problem { scale, modifiers, .. } = self.problem;
+        if modifiers.softcap == 0.0 {
+            scores.scale_rows([*scale; 2]);
+        } else {
+            let inner = scale * recip(modifiers.softcap);
+            scores.for_each(|_, score| *score = modifiers.softcap * tanh(*score * inner));
+        }
+        if modifiers.slopes.address != 0 {
+            self.add_alibi(scores, first_key);
+        }
+        if let Some(bias) = self.block_of::<N>(&modifiers.bias, first_key) {
+            match modifiers.bias_type {
+                BiasType::Element => bias.add_halves::<E, N>(scores),
+                BiasType::F32 => bias.add_floats(scores),
+            }
+        }
+        if let Some(mask) = self.block_of::<N>(&modifiers.mask, first_key) {
+            mask.hide_zeros(scores);
+        }
+    }
+
+    fn add_alibi<N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32) {
+        let slopes = &self.problem.modifiers.slopes;
+        // SAFETY: the host checked that there is a slope for each sequence and head.
+        let slopes =
+            per_row(|row| unsafe { f32::load(slopes.at(self.sequence, 0, self.rows[row].head)) });
+        let distances = per_row(|row| {
+            (self.positions[row] - (first_key + Place::first_column()) as i32) as f32
+        });
+        scores.for_each(|at, score| {
+            *score =
+                fma(-slopes[at.row], (distances[at.row] - at.column_offset() as f32).abs(), *score);
+        });
+    }
+
+    /// The part of a bias or mask for the block from `first_key` on, if there is any.
+    fn block_of<N: Extent>(&self, view: &ScoreView, first_key: u32) -> Option<ScoreBlock> {
+        if view.rows.address == 0 || first_key >= self.key_end {
+            return None;
+        }
+        let skipped_bytes = first_key as u64 * view.key_stride;
+        let block = ScoreBlock {
+            rows: per_row(|row| {
+                view.rows.at(self.sequence, self.rows[row].query, self.rows[row].head)
+                    + skipped_bytes
+            }),
+            key_stride: view.key_stride,
+            keys: self.key_end - first_key,
+        };
+        block.prefetch_next::<N>();
+        Some(block)
+    }
+}
+
+/// A thread's two rows of a bias or mask, from the first key of a block on.
+///
+/// A whole block of aligned, contiguous rows is read in wide loads; any other, element by element.
+struct ScoreBlock {
+    rows: Rows<u64>,
+    key_stride: u64,
+    /// How many keys may be read; at least 1.
+    keys: u32,
+}
+
+impl ScoreBlock {
+    fn add_halves<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>) {
+        if N::LEN % 32 != 0 || !self.is_dense::<N>(2) {
+            return scores
+                .for_each(|at, score| *score += unpack::<E>(self.element::<u16>(at) as u32)[0]);
+        }
+        // Each lane of a quad loads 8 of 32 keys; then they trade pairs.
+        let mut loaded = N::splat([[0; 4]; 2]);
+        for span in 0..N::BLOCKS / 2 {
+            loaded[span] = per_row(|row| self.word(row, 64 * span as u32 + lane_id() % 4 * 16));
+        }
+        for span in 0..N::BLOCKS / 2 {
+            loaded[span] = per_row(|row| quad_transpose(loaded[span][row]));
+        }
+        scores.for_each(|Place { row, index }, score| {
+            let index = index as usize;
+            *score += unpack::<E>(loaded[index / 8][row][index / 2 % 4])[index % 2];
+        });
+    }
+
+    fn add_floats<N: Extent>(&self, scores: &mut Accumulator<N>) {
+        if !self.is_dense::<N>(4) {
+            return scores.for_each(|at, score| *score += self.element::<f32>(at));
+        }
+        scores.for_each(|at, score| {
+            let pair: [f32; 2] =
+                self.word(at.row, 4 * (Place::first_column() + at.column_offset() / 8 * 8));
+            *score += pair[at.index as usize % 2];
+        });
+    }
+
+    fn hide_zeros<N: Extent>(&self, scores: &mut Accumulator<N>) {
+        if !self.is_dense::<N>(1) {
+            return scores.for_each(|at, score| hide_if(self.element::<u8>(at) == 0, score));
+        }
+        // All lanes of a quad load the same 16 keys, and pick their own bytes.
+        let first = Place::first_column();
+        scores.for_each(|at, score| {
+            let keys: [u32; 4] = self.word(at.row, at.column_offset() / 16 * 16);
+            let octet = at.index as usize / 2 % 2;
+            let word = if first < 4 { keys[2 * octet] } else { keys[2 * octet + 1] };
+            hide_if(word & 0xff << (8 * (first % 4 + at.index % 2)) == 0, score);
+        });
+    }
+
+    /// Whether wide loads can read the block, in every lane.
+    fn is_dense<N: Extent>(&self, element_bytes: u64) -> bool {
+        let misaligned = warp_vote_any(!(self.rows[0] | self.rows[1]).is_multiple_of(16));
+        self.key_stride == element_bytes && self.keys >= N::LEN && !misaligned
+    }
+
+    /// The bytes from `offset` on in a row of a [dense](Self::is_dense) block.
+    fn word<W: Word>(&self, row: usize, offset: u32) -> W {
+        // SAFETY: the whole block is readable, and its rows are aligned.
+        unsafe { W::load(self.rows[row] + offset as u64) }
+    }
+
+    /// The element for a score, or the last one where the keys end before it.
+    fn element<W: Word>(&self, at: Place) -> W {
+        let key = (Place::first_column() + at.column_offset()).min(self.keys - 1);
+        // SAFETY: the key is one of those that may be read.
+        unsafe { W::load(self.rows[at.row] + key as u64 * self.key_stride) }
+    }
+
+    /// Starts bringing the next block into L2, a quarter of each row by each lane of the quad.
+    fn prefetch_next<N: Extent>(&self) {
+        let key = (N::LEN + lane_id() % 4 * (N::LEN / 4)).min(self.keys - 1);
+        for row in 0..2 {
+            // SAFETY: the key is one of those that may be read.
+            unsafe { global::prefetch(self.rows[row] + key as u64 * self.key_stride) }
+        }
+    }
+}

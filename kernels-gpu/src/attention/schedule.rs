@@ -1,0 +1,197 @@
+//! From the number of a work item to its queries and keys; [`Schedule`] defines the numbering.
+
+use super::Span;
+use crate::abi::{Forward, Problem, Schedule, Window};
+use crate::isa::{global, thread, warp};
+use crate::tile::uniform;
+use crate::variants::ROW_GROUP;
+
+/// One tile of query rows, and the keys to go through for it.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Work {
+    /// The sequence's number in the batch.
+    pub sequence: u32,
+    /// The tile's first query head.
+    pub first_head: u32,
+    /// The tile's first query, counted within the sequence.
+    pub first_query: u32,
+    /// Which part of the keys this is.
+    pub split: u32,
+    /// All of the sequence's queries; never empty.
+    pub queries: Span,
+    /// The first key to visit, counted within the sequence.
+    pub key_begin: u32,
+    /// All of the sequence's keys.
+    pub keys: Span,
+    /// One past the last key to visit; at least `key_begin`.
+    pub key_end: u32,
+}
+
+/// What one row of a tile computes.
+#[derive(Clone, Copy)]
+pub struct QueryRow {
+    /// Its query within the sequence. An idle row repeats the last one.
+    pub query: u32,
+    /// Its query head.
+    pub head: u32,
+    /// Whether it has a result to write.
+    pub is_live: bool,
+}
+
+impl Work {
+    /// The work of `item`, for blocks of `block_n` keys. A packed batch has some items with none.
+    pub fn of_item(params: &Forward, item: u32, block_n: u32) -> Option<Self> {
+        let Forward { problem, schedule, .. } = params;
+        let (tile, split) = schedule.splits.div_rem(item);
+        let (column, tile) = schedule.column_and_tile(tile);
+        let (entry, head_group) = schedule.columns_per_entry.div_rem(column);
+        let (sequence, tile) = if problem.queries.starts == 0 {
+            (entry, tile)
+        } else {
+            schedule.find_packed(problem, tile)
+        };
+
+        let queries = problem.queries.span(sequence);
+        let first_query = tile.saturating_mul(schedule.queries_per_tile.get());
+        if first_query >= queries.len {
+            return None;
+        }
+        let first_head = head_group * schedule.heads_per_tile.get();
+        let keys = problem.keys.span(sequence);
+        let mut work = Self {
+            sequence,
+            first_head,
+            first_query,
+            split,
+            queries,
+            keys,
+            key_begin: 0,
+            key_end: 0,
+        };
+        work.cover_visible_keys(params);
+        work.keep_own_split(schedule, block_n);
+        Some(work)
+    }
+
+    /// The KV head that all the tile's rows read.
+    pub fn kv_head(&self, problem: &Problem) -> u32 {
+        problem.head_ratio.quotient(self.first_head)
+    }
+
+    /// Where `query` stands among the keys.
+    pub fn position(&self, window: &Window, query: u32) -> i32 {
+        let shift = if window.bottom_right != 0 {
+            self.keys.len as i32 - self.queries.len as i32
+        } else {
+            0
+        };
+        query as i32 + shift
+    }
+
+    /// What the tile's `row` computes.
+    pub fn row(&self, schedule: &Schedule, row: u32) -> QueryRow {
+        let (in_group, head) = schedule.heads_per_tile.div_rem(row % ROW_GROUP);
+        let query = self.first_query + row / ROW_GROUP * schedule.queries_per_group + in_group;
+        QueryRow {
+            query: query.min(self.queries.len - 1),
+            head: self.first_head + head,
+            is_live: in_group < schedule.queries_per_group && query < self.queries.len,
+        }
+    }
+
+    /// Sets the key range to what any of the tile's queries can see.
+    fn cover_visible_keys(&mut self, Forward { problem, schedule, .. }: &Forward) {
+        let window = &problem.window;
+        let last_query =
+            (self.first_query + schedule.queries_per_tile.get()).min(self.queries.len) - 1;
+        let clamp = |key: i32| (key.max(0) as u32).min(self.keys.len);
+        let mut begin = clamp(window.keys_seen_from(self.position(window, self.first_query)).start);
+        let end = clamp(window.keys_seen_from(self.position(window, last_query)).end);
+        if problem.pages.table != 0 {
+            // No copy may straddle two pages.
+            begin -= problem.pages.chunk_rows.div_rem(begin).1;
+        }
+        (self.key_begin, self.key_end) = (begin, end);
+    }
+
+    /// Narrows the key range to this split's share of its blocks.
+    fn keep_own_split(&mut self, schedule: &Schedule, block_n: u32) {
+        let (share, spare) =
+            schedule.splits.div_rem((self.key_end - self.key_begin).div_ceil(block_n));
+        let start_of = |split: u32| {
+            (self.key_begin + (split * share + split.min(spare)) * block_n).min(self.key_end)
+        };
+        (self.key_begin, self.key_end) = (start_of(self.split), start_of(self.split + 1));
+    }
+}
+
+impl Schedule {
+    /// The column of the `nth` tile in the order of work, and the tile's index in that column.
+    fn column_and_tile(&self, nth: u32) -> (u32, u32) {
+        let (section, nth) = self.section_tiles.div_rem(nth);
+        // Choosing between the divisors instead would index the parameters, and copy them to the stack.
+        let (in_full, in_last) =
+            (self.section_columns.div_rem(nth), self.last_section_columns.div_rem(nth));
+        let (from_last, column) = if section < self.full_sections { in_full } else { in_last };
+        (section * self.section_columns.get() + column, self.tiles_per_column - 1 - from_last)
+    }
+
+    /// The sequence that a packed column's `tile` belongs to, and the tile's index in that sequence.
+    ///
+    /// Sequence `s` owns the tiles from `start / queries_per_tile + s` on. That is enough for each,
+    /// with at most one to spare, and needs no running total of tiles.
+    fn find_packed(&self, problem: &Problem, tile: u32) -> (u32, u32) {
+        let first_tile = |sequence| {
+            self.queries_per_tile.quotient(problem.queries.packed_start(sequence)) + sequence
+        };
+        let (mut low, mut high) = (0, problem.batch);
+        while high - low > 1 {
+            let middle = (low + high) / 2;
+            if first_tile(middle) <= tile { low = middle } else { high = middle }
+        }
+        // Before the first sequence's start this wraps, to a tile that no sequence has.
+        (low, tile.wrapping_sub(first_tile(low)))
+    }
+}
+
+/// The items that fall to one block of a persistent grid. A whole warp must draw them together.
+pub struct Items<'a> {
+    schedule: &'a Schedule,
+    drawn: u32,
+}
+
+impl<'a> Items<'a> {
+    /// Starts with the item that has the block's own index.
+    pub fn new(schedule: &'a Schedule) -> Self {
+        Self { schedule, drawn: 0 }
+    }
+
+    /// Whether the next draw reads device memory.
+    fn next_is_on_device(&self) -> bool {
+        self.drawn > 0 && self.schedule.counter != 0
+    }
+}
+
+impl Iterator for Items<'_> {
+    type Item = u32;
+
+    fn next(&mut self) -> Option<u32> {
+        let (block, blocks) = (thread::block_idx_x(), thread::grid_dim_x());
+        let item = if self.next_is_on_device() {
+            let taken = if warp::lane_id() == 0 {
+                // SAFETY: the host set the counter aside for this.
+                unsafe { global::fetch_add(self.schedule.counter, 1) }
+            } else {
+                0
+            };
+            blocks + uniform(taken)
+        } else {
+            // Dealing to and fro evens out items whose cost falls steadily.
+            self.drawn * blocks
+                + if self.drawn.is_multiple_of(2) { block } else { blocks - 1 - block }
+        };
+        self.drawn += 1;
+        (item < self.schedule.items).then_some(item)
+    }
+}

@@ -1,0 +1,40 @@
+//! Turns a row of the variant table into a PTX entry point.
+
+/// Defines the kernel `$name` for a variant, given in its `Debug` form.
+#[macro_export]
+macro_rules! entry {
+    ($name:ident, Variant { target: $target:ident, element: $element:ident, kernel: $family:ident $(($config:expr))? }) => {
+        #[allow(unused_imports)]
+        use $crate::{
+            abi, forward,
+            tile::Blocks,
+            variants::{Scores::*, *},
+        };
+        type E = $crate::isa::$element;
+        $crate::declare_dynamic_shared_mem!();
+        $crate::entry!(@$family $name $(, $config)?);
+    };
+
+    (@Hopper $name:ident, $config:expr) => {
+        struct Compiled;
+        impl forward::hopper::Config for Compiled {
+            const TILE: Hopper = $config;
+            type Element = E;
+            type Keys = Blocks<{ Self::TILE.block_n as usize / 16 }>;
+            type DimQk = Blocks<{ Self::TILE.dim_qk as usize / 16 }>;
+            type DimV = Blocks<{ Self::TILE.dim_v as usize / 16 }>;
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::HopperForward) {
+            let maps = $crate::parameter_address!($name);
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { forward::hopper::run::<Compiled>(&params.forward, maps) }
+        }
+    };
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    crate::isa::thread::trap()
+}

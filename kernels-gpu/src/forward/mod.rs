@@ -1,0 +1,3 @@
+//! The forward kernels.
+
+pub mod hopper;

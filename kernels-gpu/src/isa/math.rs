@@ -1,0 +1,47 @@
+//! Floating-point arithmetic that `core` lacks, or would make slower.
+
+use super::{Half, pure};
+use crate::variants::Element;
+
+pure! {
+    /// `2^x`, within two units in the last place. Subnormal results become 0.
+    pub fn exp2(x: f32) -> f32 = "ex2.approx.ftz.f32 {}, {};";
+    /// The base-2 logarithm, approximately.
+    pub fn log2(x: f32) -> f32 = "lg2.approx.ftz.f32 {}, {};";
+    /// `1 / x`, within one unit in the last place.
+    pub fn recip(x: f32) -> f32 = "rcp.approx.ftz.f32 {}, {};";
+    /// The hyperbolic tangent, with a relative error of at most 2⁻¹¹.
+    pub fn tanh(x: f32) -> f32 = "tanh.approx.f32 {}, {};";
+    /// `a * b + c`, rounded once.
+    pub fn fma(a: f32, b: f32, c: f32) -> f32 = "fma.rn.f32 {}, {}, {}, {};";
+    /// The larger of the two; a NaN counts as missing.
+    pub fn max(a: f32, b: f32) -> f32 = "max.f32 {}, {}, {};";
+
+    fn pack_f16(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};";
+    fn pack_bf16(low: f32, high: f32) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};";
+}
+
+/// Rounds two numbers to a pair of `E`.
+pub fn pack<E: Half>([low, high]: [f32; 2]) -> u32 {
+    match E::ELEMENT {
+        Element::F16 => pack_f16(low, high),
+        Element::Bf16 => pack_bf16(low, high),
+    }
+}
+
+/// The two numbers in a pair of `E`.
+pub fn unpack<E: Half>(pair: u32) -> [f32; 2] {
+    match E::ELEMENT {
+        Element::F16 => [widen_f16(pair as u16), widen_f16((pair >> 16) as u16)],
+        Element::Bf16 => [f32::from_bits(pair << 16), f32::from_bits(pair & 0xffff_0000)],
+    }
+}
+
+fn widen_f16(bits: u16) -> f32 {
+    let result;
+    // SAFETY: the instruction touches only registers.
+    unsafe {
+        core::arch::asm!("cvt.f32.f16 {}, {};", lateout(reg32) result, in(reg16) bits, options(pure, nomem, nostack));
+    }
+    result
+}

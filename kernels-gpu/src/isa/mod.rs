@@ -1,0 +1,65 @@
+//! One wrapper for each PTX instruction: the only assembly in the project.
+//!
+//! Shared-memory addresses are `u32`, and global ones `u64`. Rust has no predicate registers, so a
+//! wrapper may also convert its instruction's predicate from or to an integer.
+
+pub mod barrier;
+pub mod global;
+pub mod math;
+pub mod shared;
+pub mod thread;
+pub mod tma;
+pub mod warp;
+pub mod wgmma;
+
+use crate::variants::Element;
+
+/// A 16-bit floating-point type. Values travel in pairs, the first in the low half of a `u32`.
+pub trait Half: Copy {
+    /// Which of the two it is.
+    const ELEMENT: Element;
+}
+
+/// IEEE half precision.
+#[derive(Clone, Copy)]
+pub struct F16;
+
+/// bfloat16.
+#[derive(Clone, Copy)]
+pub struct Bf16;
+
+impl Half for F16 {
+    const ELEMENT: Element = Element::F16;
+}
+
+impl Half for Bf16 {
+    const ELEMENT: Element = Element::Bf16;
+}
+
+/// Wraps instructions that compute one 32-bit value from others.
+macro_rules! pure {
+    ($($(#[$doc:meta])* $visibility:vis fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = $text:literal;)*) => {$(
+        $(#[$doc])*
+        $visibility fn $name($($arg: $type),*) -> $result {
+            let result;
+            // SAFETY: the instruction touches only its register operands.
+            unsafe {
+                core::arch::asm!($text, lateout(reg32) result, $(in(reg32) $arg,)* options(pure, nomem, nostack));
+            }
+            result
+        }
+    )*};
+}
+use pure;
+
+/// Wraps instructions that order or wait, and take no address.
+macro_rules! ordering {
+    ($($(#[$doc:meta])* pub fn $name:ident$(<const $constant:ident>)?($($arg:ident),*) = $text:literal;)*) => {$(
+        $(#[$doc])*
+        pub fn $name$(<const $constant: u32>)?($($arg: u32),*) {
+            // SAFETY: the instruction accesses no memory of its own.
+            unsafe { core::arch::asm!($text, $(const $constant,)? $(in(reg32) $arg,)* options(nostack)) }
+        }
+    )*};
+}
+use ordering;

@@ -1,0 +1,61 @@
+//! Shared memory.
+
+use core::arch::asm;
+
+use super::pure;
+
+/// Declares the symbol behind [`dynamic_shared_mem`]; once in each PTX module.
+#[macro_export]
+macro_rules! declare_dynamic_shared_mem {
+    () => {
+        core::arch::global_asm!(".extern .shared .align 1024 .b8 dynamic_shared_mem[];");
+    };
+}
+
+pure! {
+    /// The start of the block's dynamic shared memory, a multiple of 1,024.
+    pub fn dynamic_shared_mem() -> u32 = "mov.u32 {}, dynamic_shared_mem;";
+}
+
+/// Loads 16 bytes.
+///
+/// # Safety
+/// They must be aligned, and no other thread may be writing them.
+pub unsafe fn load(address: u32) -> [u32; 4] {
+    let (a, b, c, d);
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+            lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d,
+            in(reg32) address, options(nostack));
+    }
+    [a, b, c, d]
+}
+
+/// Stores 16 bytes.
+///
+/// # Safety
+/// They must be aligned, and no other thread may be accessing them.
+pub unsafe fn store(address: u32, [a, b, c, d]: [u32; 4]) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("st.shared.v4.b32 [{}], {{{}, {}, {}, {}}};",
+            in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
+    }
+}
+
+/// Loads four 8×8 matrices of 16-bit elements. Lane `8 * m + r` gives the address of row `r` of
+/// matrix `m`; lane `4 * r + c` gets pair `c` of row `r` of each. The whole warp must call it.
+///
+/// # Safety
+/// As for [`load`], in every lane.
+pub unsafe fn load_matrices(row_address: u32) -> [u32; 4] {
+    let (a, b, c, d);
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{{}, {}, {}, {}}}, [{}];",
+            lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d,
+            in(reg32) row_address, options(nostack));
+    }
+    [a, b, c, d]
+}

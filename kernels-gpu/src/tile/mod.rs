@@ -1,0 +1,79 @@
+//! Typed tiles in registers and shared memory, and the products and pipelines between them.
+//!
+//! Nothing here knows of attention. A tile's shape is part of its type, in blocks of 16.
+
+mod pipeline;
+mod product;
+mod registers;
+mod shared;
+
+pub use pipeline::{Empty, Full, Mailbox, Ring, Turns};
+pub use product::{InFlight, LeftOperand};
+pub use registers::{Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose};
+pub use shared::{Arena, Buffer, SharedTile};
+
+use core::ops::IndexMut;
+
+use crate::isa::wgmma::{self, Descriptor, Left};
+use crate::isa::{Half, thread, warp};
+
+/// The length of one side of a tile.
+///
+/// As a type rather than a number, it can size an array from within a kernel's configuration.
+pub trait Extent: Copy {
+    /// The length in blocks of 16.
+    const BLOCKS: usize;
+    /// The length in elements.
+    const LEN: u32 = 16 * Self::BLOCKS as u32;
+
+    /// One `T` for each block.
+    type Array<T: Copy>: Copy + IndexMut<usize, Output = T>;
+
+    /// An array that holds `value` throughout.
+    fn splat<T: Copy>(value: T) -> Self::Array<T>;
+
+    /// [`wgmma::multiply`] at this width.
+    ///
+    /// # Safety
+    /// As for that function.
+    unsafe fn wgmma<E: Half, const B_BY_DEPTH: u32>(
+        d: &mut Self::Array<[f32; 8]>,
+        a: Left,
+        b: Descriptor,
+        accumulate: bool,
+    );
+}
+
+/// `16 * N` elements.
+#[derive(Clone, Copy)]
+pub struct Blocks<const N: usize>;
+
+impl<const N: usize> Extent for Blocks<N> {
+    const BLOCKS: usize = N;
+    type Array<T: Copy> = [T; N];
+
+    fn splat<T: Copy>(value: T) -> [T; N] {
+        [value; N]
+    }
+
+    unsafe fn wgmma<E: Half, const B_BY_DEPTH: u32>(
+        d: &mut [[f32; 8]; N],
+        a: Left,
+        b: Descriptor,
+        accumulate: bool,
+    ) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { wgmma::multiply::<E, N, B_BY_DEPTH>(d, a, b, accumulate) }
+    }
+}
+
+/// `value`, which all lanes of the warp must agree on, in a form that lets ptxas keep it and what
+/// follows from it in uniform registers.
+pub fn uniform(value: u32) -> u32 {
+    warp::warp_shuffle_idx(value, 0)
+}
+
+/// This warp's index in its block. The whole warp must call it.
+pub fn warp_index() -> u32 {
+    uniform(thread::thread_idx_x() / 32)
+}

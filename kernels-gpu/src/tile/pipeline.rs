@@ -1,0 +1,203 @@
+//! How warps hand buffers, messages and the tensor cores to one another.
+
+use core::marker::PhantomData;
+use core::ops::Deref;
+
+use super::{Arena, Buffer};
+use crate::isa::barrier::{self, MBarrier};
+use crate::isa::{shared, warp};
+
+/// Buffers that one warp fills, and several read, round and round.
+///
+/// Every warp has a copy of its own, which counts the stages that it has passed.
+#[derive(Clone, Copy)]
+pub struct Ring<B> {
+    buffers: u32,
+    barriers: u32,
+    stages: u32,
+    passed: u32,
+    buffer: PhantomData<B>,
+}
+
+impl<B: Buffer> Ring<B> {
+    /// Lays out a ring of `stages`. Its barriers have an arena of their own, since between tiles
+    /// they would waste 1,024 bytes on alignment.
+    pub fn new(buffers: &mut Arena, barriers: &mut Arena, stages: u32) -> Self {
+        Self {
+            buffers: buffers.reserve(stages * B::BYTES, B::ALIGN),
+            barriers: barriers.reserve(stages * 2 * MBarrier::BYTES, MBarrier::BYTES),
+            stages,
+            passed: 0,
+            buffer: PhantomData,
+        }
+    }
+
+    /// Stage `stage` alone, as a ring of its own.
+    pub fn lone_stage(self, stage: u32) -> Self {
+        let (buffers, barriers) = self.addresses(stage);
+        Self { buffers, barriers, stages: 1, ..self }
+    }
+
+    /// Prepares the barriers for this many reading warps. One thread calls it, and the block
+    /// synchronises before the ring is used.
+    pub fn init(&self, reading_warps: u32) {
+        for stage in 0..self.stages {
+            let (_, filled, freed) = self.stage(stage);
+            filled.init(1);
+            freed.init(reading_warps);
+        }
+    }
+
+    /// Waits until all readers have released the next stage, so that it may be overwritten.
+    pub fn acquire(&mut self) -> Empty<B> {
+        let ((buffer, filled, freed), lap) = self.advance();
+        while !freed.try_wait(lap ^ 1) {}
+        Empty { buffer, filled }
+    }
+
+    /// Waits until the next stage has been filled, so that it may be read.
+    pub fn receive(&mut self) -> Full<B> {
+        let ((buffer, filled, freed), lap) = self.advance();
+        while !filled.try_wait(lap) {}
+        Full { buffer, freed }
+    }
+
+    /// The next stage, and the parity of the lap that it belongs to.
+    fn advance(&mut self) -> ((B, MBarrier, MBarrier), u32) {
+        let passed = self.passed;
+        self.passed += 1;
+        (self.stage(passed % self.stages), passed / self.stages % 2)
+    }
+
+    fn stage(&self, stage: u32) -> (B, MBarrier, MBarrier) {
+        let (buffer, barriers) = self.addresses(stage);
+        // SAFETY: `new` reserved these bytes for this stage.
+        unsafe { (B::at(buffer), MBarrier::at(barriers), MBarrier::at(barriers + MBarrier::BYTES)) }
+    }
+
+    fn addresses(&self, stage: u32) -> (u32, u32) {
+        (self.buffers + stage * B::BYTES, self.barriers + stage * 2 * MBarrier::BYTES)
+    }
+}
+
+/// A stage that its holder must fill.
+#[must_use]
+pub struct Empty<B> {
+    buffer: B,
+    filled: MBarrier,
+}
+
+impl<B> Empty<B> {
+    /// Hands the stage to the readers once copies have brought `bytes`. Returns where to copy to,
+    /// and the barrier that the copies report to. The whole warp must call it.
+    pub fn expect(self, bytes: u32) -> (B, MBarrier) {
+        if warp::lane_id() == 0 {
+            self.filled.arrive_expecting(bytes);
+        }
+        warp::sync_warp();
+        (self.buffer, self.filled)
+    }
+}
+
+/// A stage that its holder may read, and must release once.
+#[must_use]
+pub struct Full<B> {
+    buffer: B,
+    freed: MBarrier,
+}
+
+impl<B> Full<B> {
+    /// Tells the filler that this warp has finished reading. The whole warp must call it, and if
+    /// its lanes read by ordinary loads, must have synchronised since.
+    pub fn release(self) {
+        self.release_if(true);
+    }
+
+    /// [`release`](Self::release), for a loop that cannot give the stage up: `last` must hold in
+    /// exactly one call, after which the stage must not be read.
+    pub fn release_if(&self, last: bool) {
+        self.freed.arrive_if(last & (warp::lane_id() == 0));
+    }
+}
+
+impl<B> Deref for Full<B> {
+    type Target = B;
+
+    fn deref(&self) -> &B {
+        &self.buffer
+    }
+}
+
+/// Room for a message of `N` times four words.
+#[derive(Clone, Copy)]
+pub struct Mailbox<const N: usize>(u32);
+
+impl<const N: usize> Buffer for Mailbox<N> {
+    const BYTES: u32 = 16 * N as u32;
+    const ALIGN: u32 = 16;
+
+    unsafe fn at(address: u32) -> Self {
+        Self(address)
+    }
+}
+
+impl<const N: usize> Empty<Mailbox<N>> {
+    /// Hands lane 0's `message` to the readers. The whole warp must call it.
+    pub fn send(self, message: [[u32; 4]; N]) {
+        if warp::lane_id() == 0 {
+            for i in 0..N {
+                // SAFETY: the stage is ours to fill.
+                unsafe { shared::store(self.buffer.0 + 16 * i as u32, message[i]) }
+            }
+            self.filled.arrive_if(true);
+        }
+        warp::sync_warp();
+    }
+}
+
+impl<const N: usize> Full<Mailbox<N>> {
+    /// The message. The whole warp must call it.
+    pub fn read(&self) -> [[u32; 4]; N] {
+        let mut message = [[0; 4]; N];
+        for i in 0..N {
+            // SAFETY: the stage has been filled, and stays so until it is released.
+            message[i] = unsafe { shared::load(self.buffer.0 + 16 * i as u32) };
+        }
+        warp::sync_warp();
+        message
+    }
+}
+
+/// Lets warpgroups use the tensor cores in rotation, so that one multiplies while the others do
+/// their scalar work. It uses the named barriers from 1 on. Whole warpgroups call its functions.
+pub struct Turns {
+    group: u32,
+    groups: u32,
+}
+
+impl Turns {
+    /// The warpgroup that waits for a turn, and the one that passes it.
+    const THREADS: u32 = 256;
+
+    /// Joins a rotation in which `group` 0 goes first.
+    pub fn join(group: u32, groups: u32) -> Self {
+        let turns = Self { group, groups };
+        if group == groups - 1 {
+            turns.pass();
+        }
+        turns
+    }
+
+    /// Waits for this warpgroup's turn.
+    pub fn take(&self) {
+        barrier::sync(1 + self.group, Self::THREADS);
+    }
+
+    /// Gives the next warpgroup its turn.
+    pub fn pass(&self) {
+        barrier::arrive(
+            if self.group == self.groups - 1 { 1 } else { 2 + self.group },
+            Self::THREADS,
+        );
+    }
+}

@@ -1,0 +1,116 @@
+//! Tiles in shared memory, and the division of that memory.
+
+use core::marker::PhantomData;
+
+use super::{Extent, Operand};
+use crate::abi::PANEL_COLUMNS;
+use crate::isa::wgmma::Descriptor;
+use crate::isa::{Half, shared, warp};
+
+/// Something that occupies shared memory.
+pub trait Buffer: Copy {
+    /// Its size, a multiple of its alignment.
+    const BYTES: u32;
+    /// What its address must be a multiple of; at most 1,024.
+    const ALIGN: u32;
+
+    /// # Safety
+    /// The bytes at `address` must be aligned, and serve nothing else.
+    unsafe fn at(address: u32) -> Self;
+}
+
+/// Hands out the block's shared memory from the front. Every thread makes the same requests, and
+/// the compiler folds the answers into constants.
+pub struct Arena {
+    used_bytes: u32,
+    capacity_bytes: u32,
+}
+
+impl Arena {
+    /// # Safety
+    /// The block must have `capacity_bytes` of dynamic shared memory, and only this arena.
+    pub unsafe fn new(capacity_bytes: u32) -> Self {
+        Self { used_bytes: 0, capacity_bytes }
+    }
+
+    /// Moves the last `bytes` into an arena of their own.
+    pub fn split_off(&mut self, bytes: u32) -> Self {
+        let capacity_bytes = self.capacity_bytes;
+        self.capacity_bytes -= bytes;
+        Self { used_bytes: self.capacity_bytes, capacity_bytes }
+    }
+
+    /// Sets `bytes` aside, and returns their address.
+    ///
+    /// # Panics
+    /// If they do not fit. The build rejects any kernel that can panic.
+    pub fn reserve(&mut self, bytes: u32, align: u32) -> u32 {
+        let offset = self.used_bytes.next_multiple_of(align);
+        self.used_bytes = offset + bytes;
+        assert!(self.used_bytes <= self.capacity_bytes);
+        shared::dynamic_shared_mem() + offset
+    }
+}
+
+/// `R` rows by `C` columns of `E`, as the copy engine writes and the tensor cores read them.
+///
+/// The tile is cut into *panels* of 64 columns, stored one after another. In a panel's row `r`, the
+/// 16-byte piece `i` is at place `i ^ (r % 8)`, which spreads a column over all the banks.
+#[derive(Clone, Copy)]
+pub struct SharedTile<E, R, C> {
+    address: u32,
+    shape: PhantomData<(E, R, C)>,
+}
+
+impl<E: Half, R: Extent, C: Extent> Buffer for SharedTile<E, R, C> {
+    const BYTES: u32 = Self::PANELS * Self::PANEL_BYTES;
+    const ALIGN: u32 = 8 * Self::ROW_BYTES;
+
+    unsafe fn at(address: u32) -> Self {
+        Self { address, shape: PhantomData }
+    }
+}
+
+impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
+    /// The number of panels.
+    pub const PANELS: u32 = C::LEN.div_ceil(PANEL_COLUMNS);
+    /// The size of one row of one panel.
+    pub const ROW_BYTES: u32 = 2 * PANEL_COLUMNS;
+    const PANEL_BYTES: u32 = R::LEN * Self::ROW_BYTES;
+
+    /// Where an element would be without the swizzle.
+    fn offset(row: u32, column: u32) -> u32 {
+        column / PANEL_COLUMNS * Self::PANEL_BYTES
+            + row * Self::ROW_BYTES
+            + column % PANEL_COLUMNS * 2
+    }
+
+    /// Where a panel's `row` starts.
+    pub fn panel_row(self, panel: u32, row: u32) -> u32 {
+        self.address + Self::offset(row, panel * PANEL_COLUMNS)
+    }
+
+    /// Where an element is.
+    pub fn element(self, row: u32, column: u32) -> u32 {
+        self.address + (Self::offset(row, column) ^ (row % 8 * 16))
+    }
+
+    /// How the tensor cores address the tile, from the corner of a row and a column block on.
+    pub(super) fn descriptors(self) -> impl Fn(usize, usize) -> Descriptor {
+        let origin = Descriptor::new(self.address, Self::PANEL_BYTES);
+        move |row, column| origin.advance(Self::offset(16 * row as u32, 16 * column as u32))
+    }
+
+    /// Loads the 16 rows from `first_row` on into registers. The whole warp must call it.
+    pub fn load_rows(self, first_row: u32) -> Operand<E, C> {
+        let lane = warp::lane_id();
+        let mut blocks = C::splat([0; 4]);
+        for block in 0..C::BLOCKS {
+            let address = self.element(first_row + lane % 16, 16 * block as u32 + lane / 16 * 8);
+            // SAFETY: the address is that of a 16-byte piece of this tile.
+            blocks[block] = unsafe { shared::load_matrices(address) };
+        }
+        warp::sync_warp();
+        Operand(blocks, PhantomData)
+    }
+}
