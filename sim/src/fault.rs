@@ -90,3 +90,46 @@ impl fmt::Display for FaultKind {
         })
     }
 }
+
+/// A fault as the code that finds it knows it. The block adds where it happened.
+#[derive(Debug)]
+pub(crate) struct Violation {
+    pub kind: FaultKind,
+    pub detail: String,
+    pub lane: Option<usize>,
+}
+
+pub(crate) type Checked<T = ()> = Result<T, Box<Violation>>;
+
+/// Returns a [`Violation`] of the given kind, with a formatted detail.
+macro_rules! violation {
+    ($kind:ident, $($detail:tt)+) => {
+        return Err(Box::new($crate::fault::Violation {
+            kind: $crate::FaultKind::$kind,
+            detail: format!($($detail)+),
+            lane: None,
+        }))
+    };
+}
+pub(crate) use violation;
+
+/// Names the lane that caused a violation.
+pub(crate) trait InLane {
+    fn in_lane(self, lane: usize) -> Self;
+}
+
+impl<T> InLane for Checked<T> {
+    fn in_lane(self, lane: usize) -> Self {
+        self.map_err(|mut violation| {
+            violation.lane.get_or_insert(lane);
+            violation
+        })
+    }
+}
+
+pub(crate) fn check_alignment(what: &str, address: u64, bytes: u32) -> Checked {
+    if address & u64::from(bytes - 1) != 0 {
+        violation!(Misaligned, "{what} {address:#x} is not a multiple of {bytes}");
+    }
+    Ok(())
+}

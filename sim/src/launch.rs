@@ -1,11 +1,21 @@
-//! A decoded kernel, and running its grid.
+//! A decoded kernel, and the arguments of a launch.
 
-use crate::{Counters, LaunchError, Memory, ParseError};
+use std::fmt;
+
+use crate::decode::Program;
+use crate::machine::SHARED_START;
+use crate::{Counters, LaunchError, Memory, ParseError, grid, parse};
+
+const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
+const MAX_THREADS: u32 = 1024;
+/// Hopper's limit, the highest of any card.
+const MAX_SHARED_BYTES: u64 = 227 * 1024;
+const MAX_LOCAL_BYTES: u32 = 512 * 1024;
 
 /// One kernel of a PTX module, decoded once and run any number of times.
-#[derive(Debug)]
 pub struct Kernel {
-    name: String,
+    program: Program,
 }
 
 /// The arguments of one launch.
@@ -29,34 +39,78 @@ pub struct Launch<'a> {
 impl<'a> Launch<'a> {
     /// A launch with seed 0 that reports no progress.
     pub fn new(grid: [u32; 3], block: [u32; 3], shared_bytes: u32, parameters: &'a [u8]) -> Self {
-        Self {
-            grid,
-            block,
-            shared_bytes,
-            parameters,
-            seed: 0,
-            progress: None,
-        }
+        Self { grid, block, shared_bytes, parameters, seed: 0, progress: None }
+    }
+
+    pub(crate) fn threads(&self) -> u32 {
+        self.block.iter().product()
     }
 }
 
 impl Kernel {
     /// Decodes the `.entry` called `name` in the module `ptx`.
-    pub fn parse(_ptx: &str, name: &str) -> Result<Self, ParseError> {
-        Ok(Self {
-            name: name.to_owned(),
-        })
+    ///
+    /// An instruction or a modifier that the simulator does not know is an error that names it.
+    pub fn parse(ptx: &str, name: &str) -> Result<Self, ParseError> {
+        Ok(Self { program: Program::decode(name, &parse::entry(ptx, name)?)? })
     }
 
     /// The name of the entry.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.program.name
     }
 
-    /// Runs every block of the grid, on all cores.
-    pub fn launch(&self, _memory: &mut Memory, _launch: &Launch) -> Result<Counters, LaunchError> {
-        Err(LaunchError::Invalid(
-            "the interpreter is not written yet".into(),
-        ))
+    /// Runs every block of the grid, on all cores. Blocks start in the order of their index.
+    ///
+    /// If several blocks fault, the error is that of the first.
+    pub fn launch(&self, memory: &mut Memory, launch: &Launch) -> Result<Counters, LaunchError> {
+        self.validate(launch).map_err(LaunchError::Invalid)?;
+        grid::run(&self.program, memory, launch).map_err(LaunchError::Fault)
+    }
+
+    fn validate(&self, launch: &Launch) -> Result<(), String> {
+        let Program { layout, bounds, .. } = self.program;
+        for (what, size, max) in
+            [("grid", launch.grid, MAX_GRID), ("block", launch.block, MAX_BLOCK)]
+        {
+            if (0..3).any(|axis| !(1..=max[axis]).contains(&size[axis])) {
+                return Err(format!("the {what} {size:?} is empty or exceeds {max:?}"));
+            }
+        }
+        let max_threads = bounds.max_threads.unwrap_or(MAX_THREADS).min(MAX_THREADS);
+        if launch.threads() > max_threads {
+            return Err(format!(
+                "the block {:?} has more than {max_threads} threads",
+                launch.block
+            ));
+        }
+        if let Some(required) = bounds.required_block.filter(|&required| required != launch.block) {
+            return Err(format!(
+                "the block is {:?}, but the kernel requires {required:?}",
+                launch.block
+            ));
+        }
+        let shared_bytes =
+            u64::from(layout.dynamic_shared - SHARED_START) + u64::from(launch.shared_bytes);
+        if shared_bytes > MAX_SHARED_BYTES {
+            return Err(format!("{shared_bytes} bytes of shared memory exceed {MAX_SHARED_BYTES}"));
+        }
+        if layout.local_bytes > MAX_LOCAL_BYTES {
+            return Err(format!(
+                "{} bytes of local memory exceed {MAX_LOCAL_BYTES}",
+                layout.local_bytes
+            ));
+        }
+        let (given, needed) = (launch.parameters.len(), layout.parameter_bytes as usize);
+        if given < needed {
+            return Err(format!("the parameters take {needed} bytes, but {given} were given"));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernel").field("name", &self.name()).finish_non_exhaustive()
     }
 }

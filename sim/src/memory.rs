@@ -1,7 +1,10 @@
 //! Global memory: separate allocations, far apart, whose pages exist once written.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use crate::fault::{Checked, violation};
 
 /// High enough that an address cut to 32 bits points nowhere.
 const FIRST_ADDRESS: u64 = 0x7f00_0000_0000;
@@ -48,9 +51,7 @@ impl Memory {
             return Err(MemoryError::TooLarge(bytes));
         }
         let address = FIRST_ADDRESS + self.slots.len() as u64 * SLOT_BYTES;
-        let pages = (0..bytes.div_ceil(PAGE_BYTES))
-            .map(|_| OnceLock::new())
-            .collect();
+        let pages = (0..bytes.div_ceil(PAGE_BYTES)).map(|_| OnceLock::new()).collect();
         self.slots.push(Some(Allocation { bytes, pages }));
         Ok(address)
     }
@@ -66,50 +67,34 @@ impl Memory {
 
     /// Copies from the device.
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), MemoryError> {
-        self.for_each_page(
-            address,
-            bytes.len() as u64,
-            |allocation, offset, done, length| {
-                let bytes = &mut bytes[done..done + length];
-                match allocation.pages[(offset / PAGE_BYTES) as usize].get() {
-                    Some(page) => read_page(page, (offset % PAGE_BYTES) as usize, bytes),
-                    None => bytes.fill(0),
-                }
-            },
-        )
+        self.for_each_page(address, bytes.len() as u64, |allocation, offset, done, length| {
+            let bytes = &mut bytes[done..done + length];
+            match allocation.pages[(offset / PAGE_BYTES) as usize].get() {
+                Some(page) => read_page(page, (offset % PAGE_BYTES) as usize, bytes),
+                None => bytes.fill(0),
+            }
+        })
     }
 
     /// Copies to the device.
     pub fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), MemoryError> {
-        self.store(address, bytes)
+        self.for_each_page(address, bytes.len() as u64, |allocation, offset, done, length| {
+            allocation.write(offset, &bytes[done..done + length]);
+        })
     }
 
     /// Sets `bytes` bytes to `value`.
     pub fn fill(&mut self, address: u64, bytes: u64, value: u8) -> Result<(), MemoryError> {
         let pattern = vec![value; bytes.min(PAGE_BYTES) as usize];
         self.for_each_page(address, bytes, |allocation, offset, _, length| {
-            if value != 0
-                || allocation.pages[(offset / PAGE_BYTES) as usize]
-                    .get()
-                    .is_some()
-            {
+            if value != 0 || allocation.pages[(offset / PAGE_BYTES) as usize].get().is_some() {
                 allocation.write(offset, &pattern[..length]);
             }
         })
     }
 
-    /// [`Self::write`] for blocks, which run side by side.
-    pub(crate) fn store(&self, address: u64, bytes: &[u8]) -> Result<(), MemoryError> {
-        self.for_each_page(
-            address,
-            bytes.len() as u64,
-            |allocation, offset, done, length| {
-                allocation.write(offset, &bytes[done..done + length]);
-            },
-        )
-    }
-
     /// The allocation that holds the whole range, and the range's offset in it.
+    #[inline(always)]
     fn locate(&self, address: u64, bytes: u64) -> Result<(&Allocation, u64), MemoryError> {
         let (slot, offset) = split(address);
         match self.slots.get(slot) {
@@ -137,6 +122,58 @@ impl Memory {
             done += length;
         }
         Ok(())
+    }
+}
+
+/// Accesses by running blocks. Each lies within one aligned run of 16 bytes.
+impl Memory {
+    #[inline(always)]
+    pub(crate) fn load(&self, address: u64, bytes: u32) -> Checked<u128> {
+        let (allocation, offset) = self.access(address, bytes)?;
+        let Some(page) = allocation.pages[(offset / PAGE_BYTES) as usize].get() else {
+            return Ok(0);
+        };
+        let start = (offset % PAGE_BYTES) as usize;
+        let words = &page[start / 4..(start + bytes as usize).div_ceil(4)];
+        let bits = words.iter().rfold(0, |bits, word| bits << 32 | u128::from(word.load(Relaxed)));
+        Ok(bits >> (start % 4 * 8) & u128::MAX >> (128 - 8 * bytes))
+    }
+
+    pub(crate) fn store(&self, address: u64, bytes: u32, bits: u128) -> Checked {
+        let (allocation, offset) = self.access(address, bytes)?;
+        allocation.write(offset, &bits.to_le_bytes()[..bytes as usize]);
+        Ok(())
+    }
+
+    /// Changes an aligned word atomically, and returns what it held.
+    pub(crate) fn update(&self, address: u64, change: impl Fn(u32) -> u32) -> Checked<u32> {
+        let (allocation, offset) = self.access(address, 4)?;
+        Ok(allocation.page(offset)[(offset % PAGE_BYTES / 4) as usize]
+            .update(SeqCst, SeqCst, change))
+    }
+
+    pub(crate) fn check_bounds(&self, address: u64, bytes: u32) -> Checked {
+        self.access(address, bytes).map(drop)
+    }
+
+    #[inline(always)]
+    fn access(&self, address: u64, bytes: u32) -> Checked<(&Allocation, u64)> {
+        self.locate(address, bytes.into()).or_else(|_| self.out_of_bounds(address, bytes))
+    }
+
+    #[cold]
+    fn out_of_bounds<T>(&self, address: u64, bytes: u32) -> Checked<T> {
+        let (nearest, past_middle) = split(address.wrapping_add(SLOT_BYTES / 2));
+        let offset = past_middle as i64 - (SLOT_BYTES / 2) as i64;
+        let place = match self.slots.get(nearest) {
+            Some(Some(found)) => format!(
+                "at offset {offset} of allocation {nearest}, which has {} bytes",
+                found.bytes
+            ),
+            Some(None) => format!("at offset {offset} of allocation {nearest}, which was freed"),
+            None => "near no allocation".into(),
+        };
+        violation!(OutOfBounds, "{bytes} bytes at global address {address:#x} are {place}")
     }
 }
 

@@ -1,0 +1,90 @@
+//! Deals the blocks of a grid to the cores, in the order of their index.
+
+use std::collections::BTreeSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use crate::decode::Program;
+use crate::machine::Multiprocessor;
+use crate::{Counters, Fault, Launch, Memory};
+
+/// What all blocks of a launch share.
+pub struct Grid<'a> {
+    pub program: &'a Program,
+    pub memory: &'a Memory,
+    pub launch: &'a Launch<'a>,
+    blocks: u64,
+    queue: Mutex<Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    next: u64,
+    running: BTreeSet<u64>,
+    counters: Counters,
+    /// The fault of the lowest block, so that the report does not depend on timing.
+    fault: Option<(u64, Box<Fault>)>,
+}
+
+pub fn run(program: &Program, memory: &Memory, launch: &Launch) -> Result<Counters, Box<Fault>> {
+    let blocks = launch.grid.iter().map(|&extent| u64::from(extent)).product();
+    let grid = Grid { program, memory, launch, blocks, queue: Mutex::default() };
+    let cores = thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    thread::scope(|scope| {
+        for _ in 1..cores.min(blocks) {
+            scope.spawn(|| grid.work());
+        }
+        grid.work();
+    });
+    let Queue { counters, fault, .. } = std::mem::take(&mut *grid.queue());
+    fault.map_or(Ok(counters), |(_, fault)| Err(fault))
+}
+
+impl Grid<'_> {
+    /// Whether a block that started before this one may yet write to global memory.
+    pub fn runs_block_before(&self, index: u64) -> bool {
+        self.queue().running.first().is_some_and(|&first| first < index)
+    }
+
+    fn work(&self) {
+        let mut multiprocessor = Multiprocessor::new(self);
+        while let Some(index) = self.start_block() {
+            self.finish_block(index, multiprocessor.run(index));
+        }
+    }
+
+    fn start_block(&self) -> Option<u64> {
+        let mut queue = self.queue();
+        let index = queue.next;
+        (index < self.blocks && queue.fault.is_none()).then(|| {
+            queue.next += 1;
+            queue.running.insert(index);
+            index
+        })
+    }
+
+    fn finish_block(&self, index: u64, result: Result<Counters, Box<Fault>>) {
+        let mut queue = self.queue();
+        queue.running.remove(&index);
+        match result {
+            Ok(counters) => {
+                queue.counters += &counters;
+                if let Some(progress) = self.launch.progress {
+                    progress(queue.counters.blocks, self.blocks);
+                }
+            }
+            Err(_) if queue.fault.as_ref().is_some_and(|(first, _)| *first < index) => {}
+            Err(fault) => queue.fault = Some((index, fault)),
+        }
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The x, y and z of a linear index.
+pub fn coordinates(index: u64, extents: [u32; 3]) -> [u32; 3] {
+    let [x, y, _] = extents.map(u64::from);
+    [index % x, index / x % y, index / (x * y)].map(|coordinate| coordinate as u32)
+}

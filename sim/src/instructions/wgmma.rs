@@ -1,0 +1,241 @@
+//! `wgmma`: four warps multiply 64 rows of A by one B in shared memory.
+//!
+//! The four issue each product together, as on a GPU. So once one of them has waited for it,
+//! none of them reads its operands any more, and one thread may release a buffer for all.
+
+use super::mma::{self, Columns, DEPTH, ROWS, Rows};
+use super::{action, effect, no_effect, unsupported};
+use crate::Swizzle;
+use crate::decode::{Convergence, Decoded, Decoder};
+use crate::fault::{Checked, violation};
+use crate::float16::Format;
+use crate::lanes::{ALL_LANES, array_of, vectorized};
+use crate::machine::{
+    Access, CHUNK_BYTES, Flow, Gate, Predicate, Register, Role, SharedMemory, Step,
+    WARPS_PER_GROUP, Wait,
+};
+
+/// The product that a warpgroup is issuing.
+#[derive(Default)]
+pub struct Warpgroup {
+    pub gate: Gate,
+    /// The line and the descriptor of B, as the first warp to arrive had them.
+    issued: (u32, u64),
+    /// B, which that warp read for all.
+    columns: Vec<Columns>,
+}
+
+/// A matrix in shared memory: 8 x 8 blocks whose rows of 16 bytes run along k, or across it if transposed.
+#[derive(Clone, Copy)]
+struct Matrix {
+    start: u32,
+    leading_bytes: u32,
+    stride_bytes: u32,
+    swizzle: Swizzle,
+    transposed: bool,
+    format: Format,
+}
+
+impl Matrix {
+    fn new(descriptor: u64, transposed: bool, format: Format) -> Checked<Self> {
+        if descriptor >> 49 & 7 != 0 {
+            violation!(
+                InvalidOperand,
+                "the simulator does not model the base offset of descriptor {descriptor:#x}"
+            );
+        }
+        let [start, leading_bytes, stride_bytes] =
+            [0, 16, 32].map(|at| ((descriptor >> at) as u32 & 0x3fff) << 4);
+        let swizzle = [Swizzle::None, Swizzle::Bytes128, Swizzle::Bytes64, Swizzle::Bytes32]
+            [(descriptor >> 62) as usize];
+        Ok(Self { start, leading_bytes, stride_bytes, swizzle, transposed, format })
+    }
+
+    /// The unswizzled address of a block, by its place along m or n, and along k.
+    fn block_address(self, across: u32, along: u32) -> u32 {
+        let Self { start, leading_bytes, stride_bytes, .. } = self;
+        let per_span = self.swizzle.span_bytes() / CHUNK_BYTES;
+        start
+            + match (self.swizzle, self.transposed) {
+                (Swizzle::None, _) => across * stride_bytes + along * leading_bytes,
+                (_, false) => across * stride_bytes + along * CHUNK_BYTES,
+                (_, true) => {
+                    across / per_span * leading_bytes
+                        + across % per_span * CHUNK_BYTES
+                        + along * stride_bytes
+                }
+            }
+    }
+
+    /// Eight rows of A or columns of B.
+    fn read(self, shared: &mut SharedMemory, across: usize, access: &Access) -> Checked<Columns> {
+        let mut result = Columns::default();
+        for along in 0..DEPTH / 8 {
+            let start = self.block_address(across as u32, along as u32);
+            let mut block = [[0; 8]; 8];
+            for (row, elements) in block.iter_mut().enumerate() {
+                let address = self.swizzle.apply(start + row as u32 * self.swizzle.span_bytes());
+                let value = shared.read(address, CHUNK_BYTES, access)?;
+                *elements = value.halves();
+                if value.undefined != 0 {
+                    let spoiled = |at: &usize| value.undefined >> (2 * at) & 3 != 0;
+                    let places =
+                        (0..8).filter(spoiled).map(|at| if self.transposed { at } else { row });
+                    places.for_each(|place| result.undefined |= 1 << place);
+                }
+            }
+            if self.transposed {
+                block = array_of(|row| array_of(|column| block[column][row]));
+            }
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (values, elements) in result.values.iter_mut().zip(&block) {
+                        let widened: [f32; 8] = array_of(
+                            #[inline(always)]
+                            |k| self.format.widen(elements[k].into()),
+                        );
+                        values[8 * along..8 * along + 8].copy_from_slice(&widened);
+                    }
+                },
+            );
+        }
+        Ok(result)
+    }
+}
+
+enum OperandA {
+    Fragment(Vec<Register>),
+    Descriptor(Register),
+}
+
+struct Product {
+    format: Format,
+    accumulators: Vec<Register>,
+    a: OperandA,
+    b: Register,
+    accumulates: Predicate,
+    negates: bool,
+    a_transposed: bool,
+    b_transposed: bool,
+}
+
+pub fn multiply(d: &mut Decoder) -> Decoded {
+    d.ignore(&["mma_async", "sync", "aligned"]);
+    d.convergence = Convergence::Whole;
+    let width =
+        d.modifier(|shape| shape.strip_prefix("m64n")?.strip_suffix("k16")?.parse::<usize>().ok());
+    let Some(width) = width.filter(|width| (8..=256).contains(width) && width.is_multiple_of(8))
+    else {
+        return unsupported();
+    };
+    let (format, accumulators) = (mma::operand_format(d)?, d.destination_vector(width / 2)?);
+    // One product may follow another on the same accumulators without a wait.
+    d.skip_in_flight_check();
+    let a = if d.is_vector(0) {
+        OperandA::Fragment(d.source_vector(4)?)
+    } else {
+        OperandA::Descriptor(d.source()?)
+    };
+    let (b, accumulates, negates) = (d.source()?, d.predicate()?, d.immediate()? != d.immediate()?);
+    let a_transposed = matches!(a, OperandA::Descriptor(_)) && d.immediate()? != 0;
+    let b_transposed = d.immediate()? != 0;
+    let product =
+        Product { format, accumulators, a, b, accumulates, negates, a_transposed, b_transposed };
+    action(move |step| product.issue(step))
+}
+
+impl Product {
+    fn issue(&self, step: &mut Step) -> Checked<Flow> {
+        let stamp = step.warp.wgmmas.issue(step.line);
+        self.read_b(step)?;
+        let mut a = self.read_a(step)?;
+        if self.negates {
+            a.values.as_flattened_mut().iter_mut().for_each(|value| *value = -*value);
+        }
+        step.check_defined(step.warp.registers.undefined(self.accumulates.slot), "scale-d")?;
+        let addends = match step.warp.registers.holds(self.accumulates) {
+            0 => None,
+            ALL_LANES => Some(&self.accumulators[..]),
+            lanes => violation!(Divergence, "scale-d holds only in lanes {lanes:#010x}"),
+        };
+        mma::count_flops(step, 2 * self.accumulators.len());
+        let Warpgroup { gate, columns, .. } = &mut step.block.warpgroups[step.warp.group()];
+        let registers = &mut step.warp.registers;
+        mma::multiply_add(registers, &a, columns, addends, &self.accumulators);
+        self.accumulators
+            .iter()
+            .for_each(|it| registers.holders[it.low] = (stamp, Role::Accumulator));
+        if let OperandA::Fragment(fragment) = &self.a {
+            fragment.iter().for_each(|it| registers.holders[it.low] = (stamp, Role::Operand));
+        }
+        let openings = gate.openings;
+        gate.arrived |= 1 << step.warp.index;
+        gate.open_at(WARPS_PER_GROUP as u32);
+        step.block.events += 1;
+        Ok(Flow::Yield(Wait::Warpgroup { openings }))
+    }
+
+    fn read_a(&self, step: &mut Step) -> Checked<Rows> {
+        let descriptor = match &self.a {
+            OperandA::Fragment(fragment) => {
+                return Ok(Rows::from_fragment(&step.warp.registers, fragment, self.format));
+            }
+            OperandA::Descriptor(descriptor) => step.uniform(*descriptor, "the descriptor of A")?,
+        };
+        let matrix = Matrix::new(descriptor, self.a_transposed, self.format)?;
+        let access = Access { stamp: step.warp.wgmmas.latest, clock: &step.warp.clock };
+        let top = step.warp.index % WARPS_PER_GROUP * ROWS / 8;
+        let shared = &mut step.block.shared;
+        let halves = [matrix.read(shared, top, &access)?, matrix.read(shared, top + 1, &access)?];
+        Ok(Rows {
+            values: array_of(|k| array_of(|row| halves[row / 8].values[row % 8][k])),
+            undefined: u16::from_le_bytes([halves[0].undefined, halves[1].undefined]),
+        })
+    }
+
+    /// Reads B for the warpgroup if this warp is the first to arrive. Later ones must agree with it.
+    fn read_b(&self, step: &mut Step) -> Checked {
+        let (line, descriptor) = (step.line, step.uniform(self.b, "the descriptor of B")?);
+        let (group, blocks) =
+            (&mut step.block.warpgroups[step.warp.group()], self.accumulators.len() / 4);
+        if group.gate.arrived != 0 {
+            if group.issued != (line, descriptor) || group.columns.len() != blocks {
+                let (line, theirs) = group.issued;
+                violation!(
+                    Divergence,
+                    "B is {descriptor:#x} here, but another warp of the warpgroup has {theirs:#x} on line {line}"
+                );
+            }
+            return Ok(());
+        }
+        let matrix = Matrix::new(descriptor, self.b_transposed, self.format)?;
+        let access = Access { stamp: step.warp.wgmmas.latest, clock: &step.warp.clock };
+        group.issued = (line, descriptor);
+        group.columns.clear();
+        for across in 0..blocks {
+            group.columns.push(matrix.read(&mut step.block.shared, across, &access)?);
+        }
+        Ok(())
+    }
+}
+
+/// `wgmma.fence`, `commit_group` and `wait_group`.
+pub fn synchronize(d: &mut Decoder) -> Decoded {
+    d.ignore(&["sync", "aligned"]);
+    d.convergence = Convergence::Whole;
+    match d.require(&["fence", "commit_group", "wait_group"])? {
+        "fence" => no_effect(),
+        "commit_group" => effect(|step| {
+            step.warp.wgmmas.commit();
+            Ok(())
+        }),
+        _ => {
+            let pending = d.immediate()? as usize;
+            effect(move |step| {
+                step.warp.wgmmas.wait(pending, &mut step.warp.clock);
+                Ok(())
+            })
+        }
+    }
+}

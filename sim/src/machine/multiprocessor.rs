@@ -1,0 +1,261 @@
+//! Runs one block after another: gives warps their turns, and finds deadlocks.
+
+use std::time::Duration;
+
+use super::barriers::{Barrier, NAMED_BARRIERS};
+use super::clock::Clock;
+use super::mbarriers::Mbarriers;
+use super::shared::SharedMemory;
+use super::step::Wait;
+use super::warp::{Position, WARPS_PER_GROUP, Warp};
+use crate::decode::{Preset, Special};
+use crate::fault::Violation;
+use crate::grid::{Grid, coordinates};
+use crate::instructions::Warpgroup;
+use crate::lanes::{ALL_LANES, WARP_SIZE, array_of, each, mask_where};
+use crate::{Counters, Fault, FaultKind};
+
+/// A block in which nothing has happened for this many rounds is spinning for ever.
+const DEADLOCK_ROUNDS: u32 = 2000;
+/// A warpgroup gets up to 2 to this power of turns in a row, so that it can run far ahead of others.
+const MAX_BURST_LOG2: u64 = 6;
+
+/// What the warps of a block share.
+pub struct Block<'g> {
+    pub grid: &'g Grid<'g>,
+    pub shared: SharedMemory,
+    pub barriers: [Barrier; NAMED_BARRIERS],
+    pub mbarriers: Mbarriers,
+    pub warpgroups: Vec<Warpgroup>,
+    pub live_warps: u32,
+    /// What the warps that have exited knew.
+    pub exited: Clock,
+    /// What the warps that made atomic or volatile accesses to shared memory knew.
+    pub flags: Clock,
+    /// Registers for each lane of one warp that `setmaxnreg` has freed.
+    pub spare_registers: u32,
+    /// Counts everything that might end another warp's wait.
+    pub events: u64,
+    pub counters: Counters,
+}
+
+pub struct Multiprocessor<'g> {
+    block: Block<'g>,
+    index: u64,
+    warps: Vec<Warp>,
+    random: Random,
+}
+
+impl<'g> Multiprocessor<'g> {
+    pub fn new(grid: &'g Grid<'g>) -> Self {
+        let warp_count = (grid.launch.threads() as usize).div_ceil(WARP_SIZE);
+        let block = Block {
+            grid,
+            shared: SharedMemory::new(
+                grid.program.layout.dynamic_shared + grid.launch.shared_bytes,
+            ),
+            barriers: Default::default(),
+            mbarriers: Mbarriers::default(),
+            warpgroups: (0..warp_count.div_ceil(WARPS_PER_GROUP))
+                .map(|_| Warpgroup::default())
+                .collect(),
+            live_warps: 0,
+            exited: Clock::default(),
+            flags: Clock::default(),
+            spare_registers: 0,
+            events: 0,
+            counters: Counters::default(),
+        };
+        let warps = (0..warp_count).map(|index| Warp::new(index, grid.program)).collect();
+        let mut multiprocessor = Self { block, index: 0, warps, random: Random(0) };
+        multiprocessor.write_presets(|_| true);
+        multiprocessor
+    }
+
+    pub fn run(&mut self, index: u64) -> Result<Counters, Box<Fault>> {
+        self.start(index);
+        let mut idle_rounds = 0;
+        while self.block.live_warps > 0 {
+            if self.run_round()? {
+                idle_rounds = 0;
+            } else if self.may_wait_for_earlier_block() {
+                std::thread::sleep(Duration::from_micros(50));
+            } else if idle_rounds == DEADLOCK_ROUNDS {
+                return Err(self.deadlock());
+            } else {
+                idle_rounds += 1;
+            }
+        }
+        Ok(self.block.counters.clone())
+    }
+
+    fn start(&mut self, index: u64) {
+        let (launch, block) = (self.block.grid.launch, &mut self.block);
+        block.shared.reset();
+        block.barriers = Default::default();
+        block.mbarriers = Mbarriers::default();
+        block.warpgroups.iter_mut().for_each(|group| group.gate = Default::default());
+        (block.exited, block.flags) = Default::default();
+        (block.live_warps, block.spare_registers) = (self.warps.len() as u32, 0);
+        block.counters = Counters { blocks: 1, ..Counters::default() };
+        for warp in &mut self.warps {
+            let threads_left = launch.threads() as usize - warp.index * WARP_SIZE;
+            warp.start(mask_where(|lane| lane < threads_left));
+        }
+        self.index = index;
+        self.random = Random(Random(launch.seed).next() ^ index);
+        self.write_presets(|preset| matches!(preset, Preset::Special(Special::Block(_))));
+    }
+
+    fn write_presets(&mut self, wanted: impl Fn(Preset) -> bool) {
+        let Grid { program, launch, .. } = self.block.grid;
+        let block = coordinates(self.index, launch.grid);
+        for &(slot, preset) in program.presets.iter().filter(|(_, preset)| wanted(*preset)) {
+            for warp in &mut self.warps {
+                let words = array_of(|lane| match preset {
+                    Preset::Constant(word) => word,
+                    Preset::Special(Special::Thread(axis)) => {
+                        thread(warp, lane, launch.block)[axis]
+                    }
+                    Preset::Special(Special::BlockDim(axis)) => launch.block[axis],
+                    Preset::Special(Special::Block(axis)) => block[axis],
+                    Preset::Special(Special::GridDim(axis)) => launch.grid[axis],
+                    Preset::Special(Special::Lane) => lane as u32,
+                    Preset::Special(Special::Warp) => warp.index as u32,
+                    Preset::Special(Special::DynamicSharedBytes) => launch.shared_bytes,
+                });
+                warp.registers.write(slot, ALL_LANES, &words, 0);
+            }
+        }
+    }
+
+    /// Gives every warp at least one turn, and says whether anything happened.
+    fn run_round(&mut self) -> Result<bool, Box<Fault>> {
+        let events = self.block.events;
+        for group in self.random.order(self.block.warpgroups.len()) {
+            let first = group * WARPS_PER_GROUP;
+            for _ in 0..1 << (self.random.next() % (MAX_BURST_LOG2 + 1)) {
+                let events = self.block.events;
+                for warp in self.random.order(WARPS_PER_GROUP.min(self.warps.len() - first)) {
+                    self.give_turn(first + warp)?;
+                }
+                if self.block.events == events {
+                    break;
+                }
+            }
+        }
+        Ok(self.block.events != events)
+    }
+
+    fn give_turn(&mut self, index: usize) -> Result<(), Box<Fault>> {
+        let (warp, block) = (&mut self.warps[index], &mut self.block);
+        match warp.wait {
+            Some((Wait::Barrier { id, openings }, _)) => {
+                if block.barriers[id].gate.openings == openings {
+                    return Ok(());
+                }
+                warp.clock.join(&block.barriers[id].released);
+            }
+            Some((Wait::Warpgroup { openings }, _))
+                if block.warpgroups[warp.group()].gate.openings == openings =>
+            {
+                return Ok(());
+            }
+            _ => {}
+        }
+        warp.wait = None;
+        warp.take_turn(block)
+            .map_err(|(violation, position)| self.fault(index, position, *violation))
+    }
+
+    fn may_wait_for_earlier_block(&self) -> bool {
+        let polls = |warp: &Warp| matches!(warp.wait, Some((Wait::Flag { global: true, .. }, _)));
+        self.warps.iter().any(polls) && self.block.grid.runs_block_before(self.index)
+    }
+
+    fn deadlock(&mut self) -> Box<Fault> {
+        let waits: Vec<_> =
+            self.warps.iter().filter_map(|warp| Some((warp.index, warp.wait?))).collect();
+        let mut causes: Vec<(Vec<usize>, String)> = Vec::new();
+        for &(warp, (wait, (instruction, _))) in &waits {
+            let line = self.block.grid.program.instructions[instruction].line;
+            let cause = format!("on line {line} for {}", self.describe(warp, wait));
+            match causes.iter_mut().find(|(_, known)| *known == cause) {
+                Some((warps, _)) => warps.push(warp),
+                None => causes.push((vec![warp], cause)),
+            }
+        }
+        let causes: Vec<_> =
+            causes.iter().map(|(warps, cause)| format!("warps {warps:?} wait {cause}")).collect();
+        let (warp, (_, position)) = waits[0];
+        self.fault(
+            warp,
+            position,
+            Violation { kind: FaultKind::Deadlock, detail: causes.join("; "), lane: None },
+        )
+    }
+
+    fn describe(&mut self, warp: usize, wait: Wait) -> String {
+        match wait {
+            Wait::Barrier { id, .. } => {
+                let Barrier { gate, threads, .. } = &self.block.barriers[id];
+                let arrived: Vec<_> = each(gate.arrived).collect();
+                let needed =
+                    threads.map_or(self.block.live_warps, |threads| threads / WARP_SIZE as u32);
+                format!("barrier {id} (it needs {needed} warps, and has {arrived:?})")
+            }
+            Wait::Warpgroup { .. } => format!("the rest of warpgroup {}", warp / WARPS_PER_GROUP),
+            Wait::Mbarrier { address } => self
+                .block
+                .mbarriers
+                .at(address)
+                .map_or_else(|gone| gone.detail, |found| found.to_string()),
+            Wait::Flag { address, .. } => format!("a change at address {address:#x}"),
+            Wait::Registers => "registers that no warp frees".into(),
+        }
+    }
+
+    fn fault(
+        &self,
+        warp: usize,
+        (instruction, lane): Position,
+        violation: Violation,
+    ) -> Box<Fault> {
+        let Grid { program, launch, .. } = self.block.grid;
+        Box::new(Fault {
+            kind: violation.kind,
+            kernel: program.name.clone(),
+            line: program.instructions[instruction].line,
+            instruction: program.instructions[instruction].mnemonic.clone(),
+            block: coordinates(self.index, launch.grid),
+            thread: thread(&self.warps[warp], violation.lane.unwrap_or(lane), launch.block),
+            detail: violation.detail,
+        })
+    }
+}
+
+fn thread(warp: &Warp, lane: usize, block: [u32; 3]) -> [u32; 3] {
+    coordinates((warp.index * WARP_SIZE + lane) as u64, block)
+}
+
+/// SplitMix64, written out so that a seed means the same schedule in every version.
+struct Random(u64);
+
+impl Random {
+    fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    /// The numbers below `count`, which is at most 8, shuffled.
+    fn order(&mut self, count: usize) -> impl Iterator<Item = usize> + use<> {
+        let (mut order, draws) = ([0; 8], self.next().to_le_bytes());
+        for (number, draw) in draws.into_iter().enumerate().take(count) {
+            order[number] = number;
+            order.swap(number, usize::from(draw) % (number + 1));
+        }
+        order.into_iter().take(count)
+    }
+}
