@@ -32,6 +32,18 @@ macro_rules! entry {
             unsafe { forward::hopper::run::<Compiled>(&params.forward, maps) }
         }
     };
+
+    (@Combine $name:ident) => { $crate::entry!(@sweep $name, combine, Combine); };
+    (@Merge $name:ident) => { $crate::entry!(@sweep $name, merge, Merge); };
+    (@Append $name:ident) => { $crate::entry!(@sweep $name, append, Append); };
+
+    (@sweep $name:ident, $module:ident, $params:ident) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::$params) {
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { forward::$module::run::<E>(&params) }
+        }
+    };
 }
 
 #[panic_handler]

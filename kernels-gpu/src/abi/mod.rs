@@ -47,6 +47,11 @@ impl View {
             + row as u64 * self.row_stride
             + head as u64 * self.head_stride
     }
+
+    /// The address of one vector of type `V` among those that lie at `[batch, row, head]`.
+    pub const fn vector_at<V>(&self, [batch, row, head, vector]: [u32; 4]) -> u64 {
+        self.at(batch, row, head) + vector as u64 * size_of::<V>() as u64
+    }
 }
 
 /// An encoded tensor map, opaque to everything but the copy engine.

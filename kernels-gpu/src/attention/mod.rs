@@ -10,11 +10,13 @@
 mod epilogue;
 mod mask;
 mod modifiers;
+mod partial;
 mod schedule;
 mod sequence;
 mod softmax;
 
 pub use epilogue::Epilogue;
+pub use partial::Partial;
 pub use schedule::{Items, QueryRow, Work};
 pub use sequence::Span;
 pub use softmax::RowTotal;

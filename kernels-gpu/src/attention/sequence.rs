@@ -26,6 +26,11 @@ impl Sequences {
         read_clamped(self.starts, sequence, self.rows)
     }
 
+    /// How many rows of a cache `sequence` had in use before this call. `used` must be given.
+    pub fn used_before_append(&self, sequence: u32) -> u32 {
+        read_clamped(self.used, sequence, self.rows)
+    }
+
     /// Finds `sequence`, which must be below the batch size.
     pub fn span(&self, sequence: u32) -> Span {
         let (mut entry, mut start, mut len) = (sequence, 0, self.rows);

@@ -115,7 +115,7 @@ impl RowTotal {
     }
 }
 
-fn exp(x: f32) -> f32 {
+pub(super) fn exp(x: f32) -> f32 {
     exp2(x * LOG2_E)
 }
 

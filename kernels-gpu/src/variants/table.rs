@@ -4,7 +4,9 @@ use super::{Element, Hopper, Kernel, Scores, Target, Variant};
 
 /// Every variant that the library ships.
 pub fn shipped() -> impl Iterator<Item = Variant> {
-    HOPPER.iter().flat_map(|&config| in_both_types(Target::Sm90a, Kernel::Hopper(config)))
+    let forward = HOPPER.iter().map(|&config| Kernel::Hopper(config));
+    let kernels = forward.chain([Kernel::Combine, Kernel::Merge, Kernel::Append]);
+    kernels.flat_map(|kernel| in_both_types(Target::Sm90a, kernel))
 }
 
 fn in_both_types(target: Target, kernel: Kernel) -> [Variant; 2] {

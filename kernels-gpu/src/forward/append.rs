@@ -1,0 +1,103 @@
+//! The kernel that writes new keys and values into a cache, and applies a rotary embedding to
+//! those keys and to the queries. Each thread moves one vector.
+
+use crate::abi::{Append, Problem, Rotary, View};
+use crate::attention::Span;
+use crate::isa::global::Word;
+use crate::isa::math::{fma, pack, unpack};
+use crate::isa::{Half, thread};
+
+/// Eight elements, in pairs.
+type Vector = [u32; 4];
+
+/// The body of the kernel.
+///
+/// # Safety
+/// The addresses in `params` must be valid for its sizes.
+pub unsafe fn run<E: Half>(params: &Append) {
+    let Append { problem, k_new, v_new, q_rotated, rotary, keys, values, queries } = params;
+    thread::allow_next_kernel();
+    thread::wait_for_earlier_kernels();
+
+    let key = super::sweep_number();
+    let value = key.wrapping_sub(keys.count);
+    let query = value.wrapping_sub(values.count);
+    if key < keys.count {
+        let place @ [sequence, new_row, ..] = keys.locate(key);
+        let row = problem.keys.used_before_append(sequence) + new_row;
+        store_in_cache(problem, &problem.k, place, row, rotary.rotated::<E>(k_new, place, row));
+    } else if value < values.count {
+        let place @ [sequence, new_row, ..] = values.locate(value);
+        let row = problem.keys.used_before_append(sequence) + new_row;
+        store_in_cache(problem, &problem.v, place, row, load(v_new, place));
+    } else if query < queries.count {
+        let place @ [sequence, row, ..] = queries.locate(query);
+        let position = problem.keys.used_before_append(sequence) + row * rotary.query_step;
+        let rotated = rotary.rotated::<E>(&problem.q, place, position);
+        // SAFETY: the copy has the shape of the queries, and no other thread has this place.
+        unsafe { rotated.store(q_rotated.vector_at::<Vector>(place)) }
+    }
+}
+
+fn load(view: &View, place: [u32; 4]) -> Vector {
+    // SAFETY: every place comes from the sweep over its tensor, or is a partner in the same head.
+    unsafe { Vector::load(view.vector_at::<Vector>(place)) }
+}
+
+/// Writes to a `row` of the sequence's cache, left padding included, unless there is no such row.
+fn store_in_cache(problem: &Problem, cache: &View, place: [u32; 4], row: u32, elements: Vector) {
+    let [sequence, _, head, vector] = place;
+    if row < problem.keys.rows {
+        let whole =
+            Span { entry: problem.keys.span(sequence).entry, start: 0, len: problem.keys.rows };
+        let (entry, row) = problem.pages.locate(whole, row);
+        // SAFETY: the entry or page is clamped, and the row is within it.
+        unsafe { elements.store(cache.vector_at::<Vector>([entry, row, head, vector])) }
+    }
+}
+
+impl Rotary {
+    /// The vector at `place` in `view`, turned as far as `position` asks.
+    fn rotated<E: Half>(&self, view: &View, place: [u32; 4], position: u32) -> Vector {
+        let [entry, row, head, vector] = place;
+        let own = load(view, place);
+        let half = self.dim / 2 / Append::VECTOR;
+        if vector >= 2 * half {
+            own
+        } else if self.interleaved != 0 {
+            let [cos, sin] =
+                self.angles::<[u32; 2]>(position, vector).map(|pairs| pairs.map(unpack::<E>));
+            core::array::from_fn(|at| {
+                let ([x, y], cos, sin) =
+                    (unpack::<E>(own[at]), cos[at / 2][at % 2], sin[at / 2][at % 2]);
+                pack::<E>([turn(x, y, cos, -sin), turn(y, x, cos, sin)])
+            })
+        } else {
+            let (partner, sign) =
+                if vector < half { (vector + half, -1.0) } else { (vector - half, 1.0) };
+            let other = load(view, [entry, row, head, partner]);
+            let [cos, sin] = self.angles::<Vector>(position, vector.min(partner));
+            core::array::from_fn(|at| {
+                let [own, other, cos, sin] =
+                    [own[at], other[at], cos[at], sin[at]].map(unpack::<E>);
+                pack::<E>(
+                    [0, 1].map(|side| turn(own[side], other[side], cos[side], sign * sin[side])),
+                )
+            })
+        }
+    }
+
+    /// The `nth` word of a position's cosines, and of its sines.
+    fn angles<W: Word>(&self, position: u32, nth: u32) -> [W; 2] {
+        let (position, offset) =
+            (position.min(self.positions - 1) as u64, nth as u64 * size_of::<W>() as u64);
+        let rows = [self.cos + position * self.cos_stride, self.sin + position * self.sin_stride];
+        // SAFETY: the position is clamped, and the word is among the first `dim / 2` elements.
+        rows.map(|row| unsafe { W::load(row + offset) })
+    }
+}
+
+/// One coordinate of a rotated pair.
+fn turn(own: f32, other: f32, cos: f32, sin: f32) -> f32 {
+    fma(own, cos, other * sin)
+}
