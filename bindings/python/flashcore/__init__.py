@@ -1,0 +1,28 @@
+"""Exact attention for NVIDIA GPUs, with the signatures of PyTorch and of flash-attn 2."""
+
+from ._flash_attn import flash_attn_func, flash_attn_varlen_func
+from ._kvcache import flash_attn_with_kvcache
+from ._merge import merge_attention_states
+from ._native import __version__
+from ._sdpa import scaled_dot_product_attention
+from ._stacked import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from ._transformers import register_transformers
+
+__all__ = [
+    "__version__",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "merge_attention_states",
+    "register_transformers",
+    "scaled_dot_product_attention",
+]

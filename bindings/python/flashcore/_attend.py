@@ -1,0 +1,67 @@
+"""The one way from the public signatures to a launch: directly, or through an operator.
+
+PyTorch's dispatcher costs more than a small launch, so it is used only when something watches.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _launch, _operators
+from ._options import Append, Options
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None = None
+) -> Tensor:
+    """The output alone, which spares a direct launch the LSE."""
+    if _is_watched(q, k, v, options, append):
+        return _call_operator(q, k, v, options, append)[0]
+    return _launch.forward(q, k, v, None, options, append)
+
+
+def attend_with_lse(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None = None
+) -> tuple[Tensor, Tensor]:
+    if _is_watched(q, k, v, options, append):
+        return _call_operator(q, k, v, options, append)
+    lse = _launch.empty_lse(q, options)
+    return _launch.forward(q, k, v, lse, options, append), lse
+
+
+def require_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.ndim != rank:
+        raise ValueError(f"{name} must be {layout}, but its shape is {tuple(tensor.shape)}")
+
+
+def _is_watched(q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None) -> bool:
+    """Whether a compiler, a tracer, a tensor subclass or autograd needs to see the call."""
+    return (
+        torch.compiler.is_compiling()
+        or not (type(q) is type(k) is type(v) is Tensor)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_tracing_state() is not None
+        or _needs_gradient(q, k, v, options, append)
+    )
+
+
+def _needs_gradient(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None
+) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    others = (options.bias, options.sinks, options.alibi_slopes, *(append or ()))
+    return bool(torch._C._any_requires_grad(q, k, v, *others))
+
+
+def _call_operator(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None
+) -> tuple[Tensor, Tensor]:
+    if append is None:
+        out, lse = _operators.forward(q, k, v, *options)
+    elif torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v, *append[:2])):
+        raise NotImplementedError("appending to a cache has no backward pass: use torch.no_grad()")
+    else:
+        out, lse = _operators.append_and_forward(q, k, v, *options, *append)
+    return out, lse

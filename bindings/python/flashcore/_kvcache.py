@@ -1,0 +1,112 @@
+"""flash-attn 2's function for decoding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._attend import attend, attend_with_lse, require_rank
+from ._flash_attn import DENSE, score_options
+from ._options import Append, Options
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Attention over a cache, after writing any new keys and values into it.
+
+    No tensor is read on the host, so a captured call follows changes to the lengths. Arguments that
+    are not listed are as in `flash_attn_func`.
+
+    Args:
+        q: (batch, seq_q, heads, dim).
+        k_cache: (entries, slots, kv_heads, dim), or (pages, page_size, kv_heads, dim) with
+            `block_table`, where `page_size` is a multiple of 16.
+        v_cache: As `k_cache`, with a dim of its own.
+        k: (batch, new, kv_heads, dim), written to the slots from `cache_seqlens` on.
+        v: The same for values.
+        rotary_cos: (positions, rotary_dim / 2). Rotates `k` and `q` by their slots; with neither
+            `causal` nor a window, every query counts as being in slot `cache_seqlens`.
+        rotary_sin: As `rotary_cos`.
+        cache_seqlens: The slots in use before this call, as an int or int32 (batch,); by default,
+            all. The call leaves it unchanged.
+        cache_batch_idx: int32 (batch,): each sequence's entry in the cache.
+        cache_leftpad: int32 (batch,): how many of each sequence's first slots to skip.
+        block_table: int32 (batch, pages for each sequence).
+        rotary_interleaved: Rotate neighbours (0, 1), (2, 3)..., or else the two halves.
+        num_splits: Parts to split the keys into, or 0 to choose by the problem's size.
+        return_softmax_lse: Return `(out, lse)`, with a float32 (batch, heads, seq_q) LSE.
+
+    Returns:
+        (batch, seq_q, heads, dim_v).
+    """
+    require_rank("q", q, 4, DENSE)
+    require_rank("k_cache", k_cache, 4, DENSE)
+    require_rank("v_cache", v_cache, 4, DENSE)
+    append = _append(k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    if append and cache_seqlens is None:
+        raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        _require_room(cache_seqlens, k_cache, block_table, append)
+        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+    options = Options(
+        *score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
+        seqused_k=cache_seqlens,
+        block_table=_with_contiguous_rows(block_table),
+        cache_batch_idx=_with_contiguous_rows(cache_batch_idx),
+        left_padding=cache_leftpad,
+        splits=num_splits or None,
+    )
+    if return_softmax_lse:
+        return attend_with_lse(q, k_cache, v_cache, options, append)
+    return attend(q, k_cache, v_cache, options, append)
+
+
+def _append(
+    k: Tensor | None, v: Tensor | None, cos: Tensor | None, sin: Tensor | None, interleaved: bool
+) -> Append | None:
+    if (cos is None) != (sin is None):
+        raise ValueError("rotary_cos and rotary_sin must be given together")
+    if k is None and v is None:
+        if cos is not None:
+            raise ValueError("rotary_cos and rotary_sin need k and v, the new keys and values")
+        return None
+    if k is None or v is None:
+        raise ValueError("k and v must be given together")
+    require_rank("k", k, 4, DENSE)
+    require_rank("v", v, 4, DENSE)
+    return Append(k, v, cos, sin, bool(interleaved))
+
+
+def _require_room(used: int, k_cache: Tensor, table: Tensor | None, append: Append | None) -> None:
+    slots = k_cache.shape[1] * (1 if table is None else table.shape[-1])
+    new = append.k_new.shape[1] if append else 0
+    if not 0 <= used <= slots - new:
+        raise ValueError(
+            f"cache_seqlens is {used}, but must be from 0 to {slots - new}: "
+            f"the cache has {slots} slots, and this call adds {new}"
+        )
+
+
+def _with_contiguous_rows(indices: Tensor | None) -> Tensor | None:
+    if isinstance(indices, Tensor) and indices.ndim > 0 and indices.stride(-1) != 1:
+        return indices.contiguous()
+    return indices

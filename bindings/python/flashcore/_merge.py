@@ -1,0 +1,38 @@
+"""Combines attention over separate sets of keys."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from . import _operators
+
+MOST_PARTS_IN_A_LAUNCH = 8
+
+
+def merge_attention_states(
+    outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attention over all the keys, from the same queries' attention over disjoint parts of them.
+
+    Args:
+        outs: Each part's output, (batch, seq, heads, dim) or (total, heads, dim); a sequence of
+            tensors, or one tensor that stacks them.
+        lses: Each part's float32 LSE, (batch, heads, seq) or (heads, total). A row that saw no key
+            has -inf, and adds nothing.
+
+    Returns:
+        The output and the LSE, shaped as one part's are.
+    """
+    outs, lses = list(outs), list(lses)
+    if not outs or len(outs) != len(lses):
+        raise ValueError(
+            f"outs and lses must have the same number of parts, at least one, "
+            f"but they have {len(outs)} and {len(lses)}"
+        )
+    if any(part.shape != outs[0].shape for part in outs):
+        raise ValueError(f"outs must have one shape, not {[tuple(part.shape) for part in outs]}")
+    while True:
+        out, lse = _operators.merge(outs[:MOST_PARTS_IN_A_LAUNCH], lses[:MOST_PARTS_IN_A_LAUNCH])
+        if len(outs) <= MOST_PARTS_IN_A_LAUNCH:
+            return out, lse
+        outs, lses = [*outs[MOST_PARTS_IN_A_LAUNCH:], out], [*lses[MOST_PARTS_IN_A_LAUNCH:], lse]

@@ -1,0 +1,86 @@
+//! The class that Python launches through.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::errors::OrRaise;
+use crate::forward::{self, Call};
+use crate::merge;
+
+/// A GPU or the simulator, with what the tests and benchmarks may force on it.
+#[pyclass(frozen, module = "flashcore._native")]
+#[derive(Clone)]
+pub struct Device {
+    pub inner: flashcore::Device,
+    pub is_simulated: bool,
+    pub forced_kernel: Option<String>,
+    /// Each call adds the name of its kernel.
+    pub log: Option<Arc<Py<PyList>>>,
+}
+
+#[pymethods]
+impl Device {
+    #[staticmethod]
+    fn gpu(index: u32) -> PyResult<Self> {
+        let inner = flashcore::Device::gpu(index).or_raise()?;
+        Ok(Self { inner, is_simulated: false, forced_kernel: None, log: None })
+    }
+
+    #[staticmethod]
+    fn simulator(arch: &str) -> PyResult<Self> {
+        let inner = flashcore::Device::simulator(arch.parse().or_raise()?);
+        Ok(Self { inner, is_simulated: true, forced_kernel: None, log: None })
+    }
+
+    fn with_arch(&self, arch: &str) -> PyResult<Self> {
+        let inner = self.inner.with_arch(arch.parse().or_raise()?).or_raise()?;
+        Ok(Self { inner, ..self.clone() })
+    }
+
+    fn with_kernels(&self, folder: PathBuf) -> PyResult<Self> {
+        // SAFETY: whoever names a folder of kernels trusts it, as they do a module they import.
+        let inner = unsafe { self.inner.with_kernels(folder) }.or_raise()?;
+        Ok(Self { inner, ..self.clone() })
+    }
+
+    fn with_kernel(&self, name: Option<String>) -> Self {
+        Self { forced_kernel: name, ..self.clone() }
+    }
+
+    fn with_log(&self, names: Py<PyList>) -> Self {
+        Self { log: Some(Arc::new(names)), ..self.clone() }
+    }
+
+    fn kernel_names(&self) -> Vec<&str> {
+        self.inner.kernel_names().collect()
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "positional arguments are the cheapest to pass")]
+    fn forward<'py>(
+        &self,
+        stream: usize,
+        q: &Bound<'py, PyAny>,
+        k: &Bound<'py, PyAny>,
+        v: &Bound<'py, PyAny>,
+        out: &Bound<'py, PyAny>,
+        lse: Option<&Bound<'py, PyAny>>,
+        options: &Bound<'py, PyAny>,
+        append: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<()> {
+        forward::launch(self, stream, &Call { q, k, v, out, lse, options, append })
+    }
+
+    fn merge<'py>(
+        &self,
+        stream: usize,
+        outs: Vec<Bound<'py, PyAny>>,
+        lses: Vec<Bound<'py, PyAny>>,
+        out: &Bound<'py, PyAny>,
+        lse: &Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        merge::launch(self, stream, &outs, &lses, out, lse)
+    }
+}

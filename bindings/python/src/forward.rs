@@ -1,0 +1,64 @@
+//! The forward pass.
+
+use std::ffi::c_void;
+
+use flashcore::{Attention, DType, RawTensor};
+use pyo3::prelude::*;
+
+use crate::device::Device;
+use crate::errors::OrRaise;
+use crate::options::{Append, Options};
+use crate::tensors::Tensors;
+
+/// The arguments, as Python gave them.
+pub struct Call<'a, 'py> {
+    pub q: &'a Bound<'py, PyAny>,
+    pub k: &'a Bound<'py, PyAny>,
+    pub v: &'a Bound<'py, PyAny>,
+    pub out: &'a Bound<'py, PyAny>,
+    pub lse: Option<&'a Bound<'py, PyAny>>,
+    pub options: &'a Bound<'py, PyAny>,
+    pub append: Option<&'a Bound<'py, PyAny>>,
+}
+
+pub fn launch(device: &Device, stream: usize, call: &Call) -> PyResult<()> {
+    let py = call.q.py();
+    let mut tensors = Tensors::new(device, "q", call.q)?;
+    let options = Options::read(call.options, &mut tensors)?;
+    let mut rows = |name, tensor| {
+        let rows = tensors.read_rows(name, tensor)?;
+        if options.heads_first { with_heads_after_rows(&rows).or_raise() } else { Ok(rows) }
+    };
+    let (q, k, v) = (rows("q", call.q)?, rows("k", call.k)?, rows("v", call.v)?);
+    let out = rows("out", call.out)?;
+    let lse = call.lse.map(|lse| tensors.read("lse", lse, &[DType::F32])).transpose()?;
+    let append = call.append.map(|append| Append::read(append, &mut tensors)).transpose()?;
+
+    let mut attention = options.apply(Attention::new(&q, &k, &v));
+    if let Some(append) = &append {
+        attention = append.apply(attention);
+    }
+    let plan = attention.kernel(device.forced_kernel.as_deref()).plan(&device.inner).or_raise()?;
+    if let (Some(log), Some(kernel)) = (&device.log, plan.kernel_name()) {
+        log.bind(py).append(kernel)?;
+    }
+
+    let workspace = tensors.allocate_workspace(plan.workspace_bytes())?;
+    // A launch can wait for the driver's compiler or for room in the queue, so other threads run.
+    // SAFETY: every tensor is on the device, and PyTorch reuses its memory only for later work on
+    // the current stream, which this is. The outputs are fresh, and devices are never closed.
+    py.detach(|| unsafe { plan.launch(&out, lse.as_ref(), workspace, stream as *mut c_void) })
+        .or_raise()?;
+    tensors.finish()
+}
+
+/// `[batch, heads, seq, dim]` as `[batch, seq, heads, dim]`. The library refuses other ranks.
+fn with_heads_after_rows(tensor: &RawTensor) -> flashcore::Result<RawTensor> {
+    let (&[b, h, s, d], &[b_stride, h_stride, s_stride, d_stride]) =
+        (tensor.shape(), tensor.strides())
+    else {
+        return Ok(*tensor);
+    };
+    let strides = [b_stride, s_stride, h_stride, d_stride];
+    RawTensor::new(tensor.address(), tensor.dtype(), &[b, s, h, d], &strides)
+}

@@ -1,0 +1,27 @@
+//! `flashcore._native`: launches on PyTorch's tensors.
+//!
+//! Tensors are read through their Python attributes, so nothing here links to libtorch and one
+//! build serves every PyTorch. The module is private to the package, which is trusted to pass a
+//! live stream and outputs that it has just allocated.
+
+mod device;
+mod errors;
+mod forward;
+mod merge;
+mod mirror;
+mod options;
+mod tensors;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::device::Device;
+    #[pymodule_export]
+    use crate::errors::LayoutError;
+    #[pymodule_export]
+    use crate::tensors::has_aligned_rows;
+
+    #[pymodule_export]
+    #[expect(non_upper_case_globals, reason = "Python's name for it")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

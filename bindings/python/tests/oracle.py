@@ -1,0 +1,62 @@
+"""Inputs, unfused attention, and the accuracy bound."""
+
+import math
+
+import pytest
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+
+
+def normal(*shape, dtype=torch.float16):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def qkv(batch=2, seq_q=19, seq_k=37, heads=4, kv_heads=2, dim=64, dim_v=None, dtype=torch.float16):
+    return (
+        normal(batch, seq_q, heads, dim, dtype=dtype),
+        normal(batch, seq_k, kv_heads, dim, dtype=dtype),
+        normal(batch, seq_k, kv_heads, dim_v or dim, dtype=dtype),
+    )
+
+
+def unfused(
+    q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0, alibi_slopes=None
+):
+    """The output and LSE of `flash_attn_func`, computed in the tensors' own type."""
+    k, v = (cache.repeat_interleave(q.shape[2] // cache.shape[2], 2) for cache in (k, v))
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    scores = torch.einsum("bihd,bjhd->bhij", q, k) * scale
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    seq_q, seq_k = scores.shape[2:]
+    age = torch.arange(seq_k - seq_q, seq_k)[:, None] - torch.arange(seq_k)
+    if alibi_slopes is not None:
+        scores = scores - (alibi_slopes.cpu()[..., None, None] * age.abs()).to(q.dtype)
+    left, right = (math.inf if reach < 0 else reach for reach in window_size)
+    scores = scores.masked_fill((age > left) | (-age > (0 if causal else right)), -math.inf)
+    weights = scores.softmax(-1).nan_to_num()
+    return torch.einsum("bhij,bjhd->bihd", weights, v), scores.logsumexp(-1)
+
+
+def assert_within_bound(out, exact, rounded):
+    """At most twice the error of the `rounded` computation, plus one rounding step and 1e-5."""
+    assert (out.shape, out.dtype) == (exact.shape, rounded.dtype)
+    if exact.numel():
+        _, exponent = math.frexp(exact.abs().max())
+        step = 2.0 ** (exponent - 1) * torch.finfo(out.dtype).eps
+        bound = 2 * (rounded.double() - exact).abs().max() + step + 1e-5
+        assert (out.cpu().double() - exact).abs().max() <= bound
+
+
+def assert_attention(out, q, k, v, lse=None, **options):
+    exact, exact_lse = unfused(*(t.detach().cpu().double() for t in (q, k, v)), **options)
+    rounded, _ = unfused(*(t.detach().cpu() for t in (q, k, v)), **options)
+    assert_within_bound(out.detach(), exact, rounded)
+    if lse is not None:
+        torch.testing.assert_close(lse.cpu(), exact_lse.float(), atol=2e-3, rtol=1e-4)
