@@ -1,0 +1,57 @@
+"""Who races in a cell."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from .report import Record
+from .suites import OURS, PEERS, Cell, Contender
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The choice of contenders that the command line made."""
+
+    peers: Sequence[str] = PEERS
+    skipped: Sequence[str] = ()
+    archs: Sequence[str] = ()
+    kernel_patterns: Sequence[str] = ()
+    kernels: str | None = None
+
+    def matching(self, kernel_names: list[str]) -> list[str]:
+        """The kernels to force: those that match a pattern or, with no pattern, a whole folder."""
+        for pattern in self.kernel_patterns:
+            if not any(fnmatchcase(name, pattern) for name in kernel_names):
+                raise ValueError(
+                    f"no kernel matches {pattern}; there are {', '.join(kernel_names)}"
+                )
+        patterns = self.kernel_patterns or (("*",) if self.kernels else ())
+        return [name for name in kernel_names if any(fnmatchcase(name, p) for p in patterns)]
+
+    def contenders(self, cell: Cell, forced_kernels: list[str]) -> list[Contender]:
+        problem = cell.problem
+        if cell.baseline:
+            baseline, peers = cell.baseline.name, [cell.baseline]
+        else:
+            baseline = self.peers[0] if self.peers else OURS
+            peers = [Contender(peer, problem, peer, baseline) for peer in self.peers]
+        prefix = "new:" if self.kernels else ""
+        everyone = [
+            Contender(OURS, problem, against=baseline),
+            *cell.beside,
+            *peers,
+            *(Contender(arch, problem, against=baseline, arch=arch) for arch in self.archs),
+            *(
+                Contender(
+                    prefix + name, problem, against=baseline, kernel=name, kernels=self.kernels
+                )
+                for name in forced_kernels
+            ),
+        ]
+        return [contender for contender in everyone if contender.name not in self.skipped]
+
+    def measure(self, jobs: list[tuple[str, Cell]]) -> Iterator[Record]:
+        """The worker's task. Only the process that calls this loads PyTorch."""
+        from .worker import work
+
+        return work(jobs, self)

@@ -1,0 +1,152 @@
+"""The stored results of a suite, and their summary as text."""
+
+import datetime
+import json
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .suites import SUITES, Cell
+
+FORMAT = "flashcore-side-by-side"
+VERSION = 1
+
+UNITS = {"tflops": "TFLOP/s", "terabytes_per_s": "TB/s", "us": "µs", "extra_mib": "MiB"}
+RATES = ("tflops", "terabytes_per_s")
+
+Record = dict[str, Any]
+
+
+def new_report(suite: str, machine: Record) -> Record:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "suite": suite,
+        "title": SUITES[suite].title,
+        "method": SUITES[suite].method,
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "machine": machine,
+        "summary": [],
+        "cells": [],
+    }
+
+
+def add_cell(report: Record, cell: Cell, outcome: Record | Exception) -> None:
+    """Adds a cell's results, or the failure that prevented them, and updates the summary."""
+    stored: Record = {"panel": cell.panel, "label": cell.label, "metric": cell.metric}
+    stored["problem"] = {key: value for key, value in asdict(cell.problem).items() if value}
+    if isinstance(outcome, Exception):
+        stored |= {"results": {}, "failed": str(outcome)}
+    else:
+        stored["results"] = outcome
+        _add_speedups(stored)
+    report["cells"].append(stored)
+    report["summary"] = _summarise(report["cells"])
+
+
+def save(report: Record, path: Path) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def load(path: Path) -> Record:
+    try:
+        report = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(report, dict) or report.get("format") != FORMAT:
+        raise ValueError(f"{path} was not written by this script")
+    if report.get("version") != VERSION:
+        raise ValueError(f"{path} has version {report.get('version')}; this script reads {VERSION}")
+    return report
+
+
+def figures(cell: Record) -> dict[str, float]:
+    """The cell's metric for each contender that ran and passed its check."""
+    metric, results = cell["metric"], cell["results"].items()
+    return {name: r[metric] for name, r in results if metric in r and "failed" not in r}
+
+
+def failures(cell: Record) -> list[str]:
+    own = [cell["failed"]] if "failed" in cell else []
+    return own + [f"{name}: {r['failed']}" for name, r in cell["results"].items() if "failed" in r]
+
+
+def _add_speedups(cell: Record) -> None:
+    if cell["metric"] == "extra_mib":
+        return
+    measured = figures(cell)
+    for name, figure in measured.items():
+        against = cell["results"][name]["against"]
+        if against in measured and against != name:
+            ratio = figure / measured[against]
+            cell["results"][name]["speedup"] = ratio if cell["metric"] in RATES else 1 / ratio
+
+
+def _summarise(cells: list[Record]) -> list[Record]:
+    speedups: dict[tuple[str, str], dict[str, float]] = {}
+    for cell in cells:
+        for name, result in cell["results"].items():
+            if "speedup" in result:
+                speedups.setdefault((name, result["against"]), {})[_name(cell)] = result["speedup"]
+    return [
+        {
+            "contender": name,
+            "against": against,
+            "cells": len(by_cell),
+            "geometric_mean": statistics.geometric_mean(by_cell.values()),
+            "worst": min(by_cell.values()),
+            "worst_cell": min(by_cell, key=by_cell.__getitem__),
+        }
+        for (name, against), by_cell in speedups.items()
+    ]
+
+
+def _name(cell: Record) -> str:
+    return f"{cell['panel']}, {cell['label']}"
+
+
+def short(figure: float) -> str:
+    """About three significant digits, and no exponent."""
+    return f"{figure:.{0 if figure >= 100 else 1 if figure >= 10 else 2}f}"
+
+
+def heading(report: Record) -> str:
+    return f"\n{report['suite']}: {report['title']}; {report['machine']['card']}"
+
+
+def cell_lines(cell: Record, name_width: int) -> list[str]:
+    """One row for the cell, then one for each forced kernel, fastest first, and each failure."""
+    measured, results = figures(cell), cell["results"]
+
+    def column(name: str) -> str:
+        figure = short(measured[name]) if name in measured else "-"
+        speedup = f" {results[name]['speedup']:.2f}×" if "speedup" in results[name] else ""
+        return f"{name} {figure:>4}{speedup}"
+
+    forced = [name for name in results if results[name].get("forced")]
+    row = "  ".join(column(name) for name in results if name not in forced)
+    ranked = sorted(
+        measured.keys() & forced, key=measured.__getitem__, reverse=cell["metric"] in RATES
+    )
+    return [
+        f"{_name(cell):<{name_width}} {UNITS[cell['metric']]:>7}  {row}",
+        *(f"    {column(name)}" for name in ranked),
+        *(f"    FAILED {failure.splitlines()[0]}" for failure in failures(cell)),
+    ]
+
+
+def summary_lines(report: Record) -> list[str]:
+    return [
+        f"{row['contender']} against {row['against']}: {row['geometric_mean']:.3f}× as a geometric "
+        f"mean of {row['cells']}; worst {row['worst']:.3f}× ({row['worst_cell']})"
+        for row in report["summary"]
+    ]
+
+
+def as_text(report: Record) -> str:
+    width = max(len(_name(cell)) for cell in report["cells"])
+    rows = [line for cell in report["cells"] for line in cell_lines(cell, width)]
+    return "\n".join([heading(report), *rows, *summary_lines(report)])

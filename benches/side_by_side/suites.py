@@ -1,0 +1,191 @@
+"""What is measured: suites of cells, each a problem on which contenders race."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from .problem import Problem
+
+OURS = "flashcore"
+PEERS = ("cudnn", "flash", "efficient")
+
+Metric = Literal["tflops", "terabytes_per_s", "us", "extra_mib"]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to compute a problem, and the contender that its ratio is taken against."""
+
+    name: str
+    problem: Problem
+    backend: str = OURS
+    against: str | None = None
+    kernel: str | None = None
+    kernels: str | None = None
+    arch: str | None = None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One race. FlashCore runs `problem`; so do the peers, unless the cell has a `baseline`."""
+
+    panel: str
+    label: str
+    problem: Problem
+    metric: Metric = "tflops"
+    baseline: Contender | None = None
+    beside: tuple[Contender, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.panel}, {self.label}"
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    cells: tuple[Cell, ...]
+    method: Literal["graph", "eager", "memory"] = "graph"
+
+
+SMALL = Problem(batch=1, seq=512, heads=8, kv_heads=8, dim=64)
+
+
+def _masking(causal: bool) -> str:
+    return "causal" if causal else "full"
+
+
+def _filling_the_card(dim: int, seq: int, causal: bool = False, tokens: int = 16384) -> Problem:
+    return Problem(tokens // seq, seq, 2048 // dim, 2048 // dim, dim, causal)
+
+
+def _decoding(batch: int, keys: int) -> Problem:
+    return Problem(batch, keys, heads=32, kv_heads=8, dim=128, decode=True)
+
+
+def _grid() -> Iterator[Cell]:
+    for causal in (False, True):
+        for dim in (64, 128, 256):
+            for seq in (1024, 4096, 16384):
+                problem = _filling_the_card(dim, seq, causal)
+                bf16 = Contender("bf16", replace(problem, dtype="bf16"), against=OURS)
+                yield Cell(f"dim {dim}, {_masking(causal)}", f"seq {seq}", problem, beside=(bf16,))
+
+
+def _small() -> Iterator[Cell]:
+    for causal in (False, True):
+        yield Cell("1×512, 8 heads, dim 64", _masking(causal), replace(SMALL, causal=causal), "us")
+
+
+# (batch, seq, heads, KV heads, dim, causal)
+_OFF_GRID = {
+    "odd lengths": [
+        (64, 200, 12, 12, 64, False),
+        (32, 577, 16, 16, 64, False),
+        (8, 1500, 16, 16, 128, True),
+        (2, 10000, 16, 16, 128, True),
+    ],
+    "small batches": [
+        (1, 1000, 32, 32, 128, True),
+        (1, 1500, 20, 20, 64, False),
+        (2, 700, 12, 12, 64, True),
+        (1, 4429, 24, 24, 128, False),
+    ],
+    "dims 80 and 96": [
+        (16, 1025, 16, 16, 80, False),
+        (4, 2500, 32, 32, 80, True),
+        (8, 900, 16, 16, 96, False),
+        (2, 5000, 32, 32, 96, True),
+    ],
+    "grouped queries": [
+        (4, 3000, 32, 8, 128, True),
+        (1, 7000, 28, 4, 128, True),
+        (8, 1100, 32, 4, 64, True),
+        (2, 3333, 16, 8, 256, True),
+    ],
+}
+
+
+def _off_grid() -> Iterator[Cell]:
+    for panel, shapes in _OFF_GRID.items():
+        for batch, seq, heads, kv_heads, dim, causal in shapes:
+            label = f"{batch}×{seq}, {heads}/{kv_heads} heads, dim {dim}, {_masking(causal)}"
+            yield Cell(panel, label, Problem(batch, seq, heads, kv_heads, dim, causal, "bf16"))
+
+
+def _decode() -> Iterator[Cell]:
+    for batch, keys in [(1, 8192), (1, 131072), (16, 4096), (64, 8192)]:
+        problem = _decoding(batch, keys)
+        paged = Contender("paged", replace(problem, page_rows=16), against=OURS)
+        label = f"batch {batch}, {keys} keys"
+        yield Cell("32/8 heads, dim 128", label, problem, "terabytes_per_s", beside=(paged,))
+
+
+def _mixed_lengths(tokens: int) -> tuple[int, ...]:
+    """Lengths of 64, 8,192 and log-uniform draws between them, which add up to about `tokens`."""
+    draw = random.Random(0)
+    lengths = [64, 8192]
+    while sum(lengths) < tokens:
+        lengths.append(round(2 ** draw.uniform(6, 13)))
+    draw.shuffle(lengths)
+    return tuple(lengths)
+
+
+def _packed() -> Iterator[Cell]:
+    lengths = _mixed_lengths(tokens=32768)
+    for dim in (64, 128):
+        for causal in (False, True):
+            dense = _filling_the_card(dim, 4096, causal, tokens=32768)
+            packed = replace(dense, batch=1, seq=sum(lengths), packed_lengths=lengths)
+            label = f"dim {dim}, {_masking(causal)}"
+            yield Cell("packed lengths", label, packed, baseline=Contender("dense", dense))
+
+
+def _windowed() -> Iterator[Cell]:
+    for dim in (64, 128):
+        causal = _filling_the_card(dim, 16384, causal=True)
+        baseline = Contender("no-window", causal)
+        yield Cell(
+            "window 1024 of 16384", f"dim {dim}", replace(causal, window=1024), "us", baseline
+        )
+
+
+def _modified() -> Iterator[Cell]:
+    for dim in (64, 128):
+        for modifier in ("bias", "mask", "padding"):
+            problem = replace(_filling_the_card(dim, 2048), modifier=modifier)
+            baseline = Contender("pytorch", problem, "pytorch")
+            yield Cell(f"8×2048, dim {dim}", modifier, problem, baseline=baseline)
+
+
+def _eager() -> Iterator[Cell]:
+    problems = {
+        "1×512, full": SMALL,
+        "1×512, causal": replace(SMALL, causal=True),
+        "decode, 1024 keys": _decoding(1, 1024),
+    }
+    for label, problem in problems.items():
+        baseline = Contender("pytorch", problem, "pytorch")
+        sdpa = Contender("sdpa", problem, "sdpa", against=baseline.name)
+        yield Cell("eager call", label, problem, "us", baseline, beside=(sdpa,))
+
+
+def _memory() -> Iterator[Cell]:
+    panel = "dim 128"
+    for seq in (4096, 32768, 262144):
+        yield Cell(panel, f"1×{seq}, 8 heads", Problem(1, seq, 8, 8, 128, causal=True), "extra_mib")
+    yield Cell(panel, "decode, 131072 keys", _decoding(1, 131072), "extra_mib")
+
+
+SUITES = {
+    "grid": Suite("Forward pass, fp16, 16,384 tokens, hidden size 2,048", (*_grid(),)),
+    "small": Suite("A small problem, fp16", (*_small(),)),
+    "off-grid": Suite("Irregular shapes, bf16", (*_off_grid(),)),
+    "decode": Suite("Decoding one token, fp16", (*_decode(),)),
+    "serving": Suite(
+        "Packed batches, windows and masks, fp16", (*_packed(), *_windowed(), *_modified())
+    ),
+    "eager": Suite("Wall-clock time of an eager call, fp16", (*_eager(),), "eager"),
+    "memory": Suite("Device memory beyond inputs and output, fp16", (*_memory(),), "memory"),
+}

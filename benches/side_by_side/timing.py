@@ -1,0 +1,120 @@
+"""The three ways of measuring a call: in a CUDA graph, by the wall clock, and by its memory.
+
+A card lowers its clock under load, so a contender inherits the heat of the one before it.
+Contenders therefore take turns in shuffled order, and each timed run follows an untimed one.
+"""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+
+from .contenders import Call
+
+ROUNDS = 9
+REPLAY_US = 20_000
+MOST_CALLS_IN_GRAPH = 200
+EAGER_CALLS = 500
+
+Selecting = Callable[[], AbstractContextManager[object]]
+
+
+class Meter(Protocol):
+    """Measures calls, going round the given ones. `out` is what the last of them returned."""
+
+    field: str
+    rounds: int
+    out: torch.Tensor
+
+    def sample(self) -> float: ...
+
+
+class GraphMeter:
+    """Device time for each call, from replays of about `REPLAY_US`."""
+
+    field = "us"
+    rounds = ROUNDS
+
+    def __init__(self, calls: list[Call], selecting: Selecting) -> None:
+        with selecting():
+            calls[0]()
+            fitting = max(2, min(MOST_CALLS_IN_GRAPH, int(REPLAY_US / _device_us(calls[0]))))
+            captured = calls * math.ceil(fitting / len(calls))
+            self._graph, self._calls = torch.cuda.CUDAGraph(), len(captured)
+            with torch.cuda.graph(self._graph):
+                for call in captured[:-1]:
+                    call()
+                self.out = captured[-1]()
+        # Only a replay can now make the output pass its check.
+        self.out.fill_(math.nan)
+
+    def sample(self) -> float:
+        self._graph.replay()
+        return _device_us(self._graph.replay) / self._calls
+
+
+class EagerMeter:
+    """Wall-clock time for each call of a long run, the wait for the last included."""
+
+    field = "us"
+    rounds = ROUNDS
+
+    def __init__(self, calls: list[Call], selecting: Selecting) -> None:
+        self._calls, self._selecting = calls * math.ceil(EAGER_CALLS / len(calls)), selecting
+        self.sample()
+
+    def sample(self) -> float:
+        with self._selecting():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for call in self._calls:
+                self.out = call()
+            torch.cuda.synchronize()
+            return (time.perf_counter() - start) * 1e6 / len(self._calls)
+
+
+class MemoryMeter:
+    """The most that a call holds from PyTorch's allocator, beyond its output."""
+
+    field = "extra_mib"
+    rounds = 1
+
+    def __init__(self, calls: list[Call], selecting: Selecting) -> None:
+        with selecting():
+            torch.cuda.reset_peak_memory_stats()
+            self.out = calls[-1]()
+        self._extra_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    def sample(self) -> float:
+        return self._extra_bytes / 2**20
+
+
+METERS: dict[str, Callable[[list[Call], Selecting], Meter]] = {
+    "graph": GraphMeter,
+    "eager": EagerMeter,
+    "memory": MemoryMeter,
+}
+
+
+def race(meters: dict[str, Meter]) -> dict[str, float]:
+    """The median of each meter's rounds."""
+    samples: dict[str, list[float]] = {name: [] for name in meters}
+    order = random.Random(0)
+    while waiting := [name for name in meters if len(samples[name]) < meters[name].rounds]:
+        for name in order.sample(waiting, len(waiting)):
+            samples[name].append(meters[name].sample())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def _device_us(run: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3

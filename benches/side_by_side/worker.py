@@ -1,0 +1,140 @@
+"""Measures cells on the GPU, in a process of its own."""
+
+import functools
+import math
+import platform
+import subprocess
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import flashcore
+from flashcore import _hooks
+
+from . import contenders
+from .checking import Reference
+from .inputs import Inputs, make_inputs
+from .lineup import Lineup
+from .problem import Problem
+from .report import Record
+from .suites import Cell, Contender
+from .timing import METERS, Meter, race
+
+
+def work(jobs: list[tuple[str, Cell]], lineup: Lineup) -> Iterator[Record]:
+    """Yields a description of the machine, and then the results of each (method, cell)."""
+    if not torch.cuda.is_available():
+        raise RuntimeError("PyTorch finds no GPU; without one, only --redraw works")
+    # PyTorch explains at length why each back end that was switched off is not used.
+    warnings.simplefilter("ignore", UserWarning)
+    forced_kernels = lineup.matching(_hooks.kernel_names(lineup.kernels))
+    card = torch.cuda.get_device_properties(0)
+    yield _describe_machine(card.name)
+    for method, cell in jobs:
+        racing = lineup.contenders(cell, forced_kernels)
+        yield measure(racing, method, torch.device("cuda", 0), card.L2_cache_size)
+        torch.cuda.empty_cache()
+
+
+def measure(racing: list[Contender], method: str, device: torch.device, l2_bytes: int) -> Record:
+    """Races the contenders, and checks what each computed while it was being measured."""
+
+    @functools.cache
+    def inputs(problem: Problem) -> list[Inputs]:
+        return make_inputs(problem, device, l2_bytes)
+
+    @functools.cache
+    def reference(problem: Problem) -> Reference:
+        return Reference(problem, inputs(problem)[-1])
+
+    results: Record = {c.name: {"against": c.against, "forced": bool(c.kernel)} for c in racing}
+    # A graph does not keep its inputs alive; these do.
+    calls = {c.name: [contenders.make_call(c, each) for each in inputs(c.problem)] for c in racing}
+    meters: dict[str, Meter] = {}
+    for contender in racing:
+        name, selecting = contender.name, functools.partial(contenders.selecting, contender)
+        try:
+            if contenders.is_ours(contender):
+                with selecting(), _hooks.recording_kernels() as kernels:
+                    calls[name][0]()
+                results[name]["kernels"] = kernels
+            meters[name] = METERS[method](calls[name], selecting)
+        except Exception as error:
+            results[name]["refused" if _may_refuse(contender, error) else "failed"] = str(error)
+        _blame_for_any_fault(name)
+
+    medians = race(meters)
+    for contender in racing:
+        if meter := meters.get(contender.name):
+            expected = reference(contender.problem)
+            distance = expected.error(contenders.in_layout_of_q(contender, meter.out))
+            results[contender.name] |= _figures(
+                contender.problem, meter.field, medians[contender.name]
+            )
+            results[contender.name] |= _verdict(distance, expected.bound)
+    return results
+
+
+def _may_refuse(contender: Contender, error: Exception) -> bool:
+    """Peers and forced kernels need not cover every problem. FlashCore's own dispatch must."""
+    if contender.kernel:
+        return isinstance(error, NotImplementedError)
+    return not contenders.is_ours(contender)
+
+
+def _blame_for_any_fault(name: str) -> None:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise RuntimeError(f"{name} faulted: {error}") from error
+
+
+def _figures(problem: Problem, field: str, value: float) -> Record:
+    figures = {field: value}
+    if field == "us":
+        figures["tflops"] = problem.flops / value / 1e6
+        if problem.decode:
+            figures["terabytes_per_s"] = problem.cache_bytes / value / 1e6
+    return figures
+
+
+def _verdict(error: float, bound: float) -> Record:
+    if not math.isfinite(error):
+        return {"failed": "the output is not finite"}
+    verdict: dict[str, Any] = {"error": error, "error_bound": bound}
+    if error > bound:
+        verdict["failed"] = f"the error is {error:.2g}, over the bound of {bound:.2g}"
+    return verdict
+
+
+def _describe_machine(card: str) -> Record:
+    return {
+        "card": card,
+        "driver": _output_of(
+            "nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"
+        ),
+        "python": platform.python_version(),
+        "pytorch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+        "flashcore": flashcore.__version__,
+        "commit": _commit(),
+    }
+
+
+def _commit() -> str | None:
+    """From the file that a bundle has, or else from git."""
+    root = Path(__file__).resolve().parents[2]
+    if (root / "COMMIT").exists():
+        return (root / "COMMIT").read_text().strip()
+    return _output_of("git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12")
+
+
+def _output_of(*command: str) -> str | None:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

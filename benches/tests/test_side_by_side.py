@@ -1,0 +1,162 @@
+"""The script's logic, on tiny problems. Without a GPU, stand-ins take the place of CUDA graphs."""
+
+import contextlib
+import json
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from flashcore import _hooks
+from side_by_side import __main__ as command
+from side_by_side import contenders, report, timing, worker
+from side_by_side.checking import Reference
+from side_by_side.inputs import make_inputs
+from side_by_side.lineup import Lineup
+from side_by_side.problem import Problem
+from side_by_side.suites import SUITES, Cell, Contender
+from side_by_side.supervisor import WorkerError
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+TINY = Problem(batch=2, seq=32, heads=2, kv_heads=1, dim=64)
+PROBLEMS = {
+    "full": TINY,
+    "causal": replace(TINY, causal=True, dtype="bf16"),
+    "window": replace(TINY, causal=True, window=5),
+    "packed": replace(TINY, batch=1, causal=True, packed_lengths=(3, 20, 9)),
+    "decode": replace(TINY, decode=True),
+    "paged": replace(TINY, decode=True, page_rows=16),
+    **{modifier: replace(TINY, modifier=modifier) for modifier in ("bias", "mask", "padding")},
+}
+MACHINE = {"card": "a card", "pytorch": "2.11"}
+
+
+class RecordedGraph:
+    """Keeps the last output of a capture, and restores it on a replay."""
+
+    def replay(self):
+        self.out.copy_(self.values)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    monkeypatch.setattr(timing, "MOST_CALLS_IN_GRAPH", 2)
+    monkeypatch.setattr(timing, "EAGER_CALLS", 1)
+    if DEVICE.type == "cuda":
+        yield DEVICE
+        return
+    outputs, make_call = [], contenders.make_call
+
+    def remembering(call):
+        outputs.append(call())
+        return outputs[-1]
+
+    @contextlib.contextmanager
+    def capture(graph):
+        yield
+        graph.out, graph.values = outputs[-1], outputs[-1].clone()
+
+    monkeypatch.setattr(
+        contenders, "make_call", lambda *given: partial(remembering, make_call(*given))
+    )
+    monkeypatch.setattr(timing, "_device_us", lambda run: (run(), 10.0)[1])
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    with _hooks.simulating():
+        yield DEVICE
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_every_kind_of_problem_is_measured_and_checked(device, name):
+    problem = PROBLEMS[name]
+    result = worker.measure([Contender("ours", problem)], "graph", device, l2_bytes=8192)["ours"]
+    assert "failed" not in result
+    assert 0 < result["error"] <= result["error_bound"] < 0.1
+    assert result["tflops"] == pytest.approx(problem.flops / result["us"] / 1e6)
+    assert len(result["kernels"]) == 1
+
+
+@pytest.mark.parametrize("method", ["graph", "eager"])
+def test_a_refusal_or_a_failure_spares_the_other_contenders(device, method):
+    racing = [
+        Contender("too wide", replace(TINY, dim=512)),
+        Contender("unsuitable", TINY, kernel=next(n for n in _hooks.kernel_names() if "bf16" in n)),
+        Contender("peer", PROBLEMS["causal"], "pytorch"),
+    ]
+    results = worker.measure(racing, method, device, l2_bytes=0)
+    assert "256" in results["too wide"]["failed"]
+    assert "cannot run" in results["unsuitable"]["refused"]
+    assert results["peer"]["error"] <= results["peer"]["error_bound"]
+
+
+def test_the_check_catches_wrong_outputs():
+    problem = PROBLEMS["causal"]
+    (inputs,) = make_inputs(problem, DEVICE, l2_bytes=0)
+    reference = Reference(problem, inputs)
+
+    def output(problem):
+        peer = Contender("peer", problem, "pytorch")
+        return contenders.in_layout_of_q(peer, contenders.make_call(peer, inputs)())
+
+    out = output(problem)
+    assert reference.error(out) <= reference.bound
+    assert reference.error(output(replace(problem, causal=False))) > reference.bound
+    out[1, 17, 0, 3] = math.nan
+    assert reference.error(out) == math.inf
+
+
+def test_decoding_goes_round_caches_that_exceed_l2():
+    problem = PROBLEMS["decode"]
+    caches = make_inputs(problem, DEVICE, l2_bytes=2 * problem.cache_bytes)
+    assert len({inputs.k.data_ptr() for inputs in caches}) == 8
+
+
+def test_the_grid_and_its_flops():
+    problems = [cell.problem for cell in SUITES["grid"].cells]
+    assert len(set(problems)) == 18
+    assert {(p.batch * p.seq, p.heads * p.dim) for p in problems} == {(16384, 2048)}
+    assert problems[0].flops == 4 * 16 * 32 * 1024 * 1024 * 64 == 2 * problems[9].flops
+
+
+def test_the_lineup():
+    lineup = Lineup(peers=["flash"], skipped=["bf16"], archs=["sm_80"], kernel_patterns=["*_b"])
+    racing = lineup.contenders(SUITES["grid"].cells[0], lineup.matching(["k_a", "k_b"]))
+    assert [c.name for c in racing] == ["flashcore", "flash", "sm_80", "k_b"]
+    assert {c.against for c in racing} == {"flash"}
+    with pytest.raises(ValueError, match="no kernel matches"):
+        lineup.matching(["k_a"])
+
+
+def test_the_summary_leaves_out_wrong_results():
+    stored = report.new_report("small", MACHINE)
+    for label, ours in {"a": {"us": 5}, "b": {"us": 20}, "c": {"us": 1, "failed": "wrong"}}.items():
+        results = {
+            "flashcore": ours | {"against": "cudnn"},
+            "cudnn": {"us": 10, "against": "cudnn"},
+        }
+        report.add_cell(stored, Cell("panel", label, TINY, "us"), results)
+    (row,) = stored["summary"]
+    assert (row["cells"], row["worst"], row["worst_cell"]) == (2, 0.5, "panel, b")
+    assert row["geometric_mean"] == pytest.approx(1)
+    assert "FAILED flashcore: wrong" in report.as_text(stored)
+
+
+def test_the_command_saves_every_cell_and_redraws(monkeypatch, tmp_path, capsys):
+    def outcomes(work, jobs, *limits):
+        yield MACHINE, WorkerError("a fault")
+        for _ in jobs[1:]:
+            figures = {"us": 4.0, "terabytes_per_s": 2.0, "against": "cudnn"}
+            yield MACHINE, {"flashcore": dict(figures), "cudnn": dict(figures)}
+
+    monkeypatch.setattr(command, "supervise", outcomes)
+    assert command.main(["small", "decode", "--out", str(tmp_path)]) == 1
+    cells = json.loads((tmp_path / "small.json").read_text())["cells"]
+    assert [cell.get("failed") for cell in cells] == ["a fault", None]
+    (tmp_path / "decode.png").unlink()
+    assert command.main(["--redraw", str(tmp_path / "decode.json")]) == 0
+    assert (tmp_path / "decode.png").read_bytes().startswith(b"\x89PNG")
+    assert command.main(["--redraw", str(tmp_path / "decode.png")]) == 2
+    assert "decode.png is not JSON" in capsys.readouterr().err
