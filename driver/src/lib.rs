@@ -75,6 +75,10 @@ forward! {
     cuModuleUnload(module: Pointer);
     cuModuleGetFunction(function: Pointer, module: Pointer, name: Pointer);
     cuFuncSetAttribute(function: Pointer, attribute: u32, value: i32);
+    cuFuncGetAttribute(value: Pointer, attribute: u32, function: Pointer);
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        blocks: Pointer, function: Pointer, threads: i32, shared_bytes: usize
+    );
     cuLaunchKernelEx(config: Pointer, function: Pointer, parameters: Pointer, extra: Pointer);
     cuTensorMapEncodeTiled(
         map: Pointer, element: u32, rank: u32, base: u64, dims: Pointer, strides: Pointer,

@@ -1,6 +1,6 @@
 //! Reads a kernel's PTX or SASS as a list of instructions, and finds its main loop.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
 /// One instruction.
 pub struct Instruction {
@@ -14,6 +14,22 @@ pub struct Instruction {
 pub struct Listing {
     pub instructions: Vec<Instruction>,
     successors: Vec<Vec<usize>>,
+    predecessors: Vec<Vec<usize>>,
+}
+
+/// The instructions of a kernel's main loop.
+#[derive(Default)]
+pub struct MainLoop<'a> {
+    pub every_trip: Vec<&'a Instruction>,
+    /// Those that a branch can skip, such as a mask or a slow path.
+    pub some_trips: Vec<&'a Instruction>,
+}
+
+/// A header, a latch that leads back to it, and all that reaches the latch without passing it.
+struct Loop {
+    header: usize,
+    latch: usize,
+    body: BTreeSet<usize>,
 }
 
 impl Instruction {
@@ -75,44 +91,73 @@ impl Listing {
             let next = instruction.falls_through().then_some(at + 1);
             next.into_iter().chain(target).filter(|&next| next < instructions.len()).collect()
         };
-        Self {
-            successors: instructions.iter().enumerate().map(successors_of).collect(),
-            instructions,
+        let successors: Vec<Vec<_>> = instructions.iter().enumerate().map(successors_of).collect();
+        let mut predecessors = vec![Vec::new(); instructions.len()];
+        for (at, successors) in successors.iter().enumerate() {
+            successors.iter().for_each(|&next| predecessors[next].push(at));
         }
+        Self { instructions, successors, predecessors }
     }
 
     /// The loop over blocks of keys: the shortest that takes exponentials and meets other warps at
     /// a barrier. A kernel with no such loop has the shortest with exponentials, or its longest.
-    pub fn main_loop(&self) -> Vec<&Instruction> {
+    pub fn main_loop(&self) -> MainLoop<'_> {
         let mut loops = self.loops();
-        loops.sort_by_key(Vec::len);
-        let has =
-            |body: &[&Instruction], test: fn(&Instruction) -> bool| body.iter().any(|i| test(i));
-        let softmax_loops = || loops.iter().filter(|body| has(body, Instruction::is_exponential));
-        let found = softmax_loops().find(|body| has(body, Instruction::is_block_barrier));
-        found.or(softmax_loops().next()).or(loops.last()).cloned().unwrap_or_default()
+        loops.sort_by_key(|candidate| candidate.body.len());
+        let has = |candidate: &Loop, test: fn(&Instruction) -> bool| {
+            candidate.body.iter().any(|&at| test(&self.instructions[at]))
+        };
+        let softmax_loops = || loops.iter().filter(|found| has(found, Instruction::is_exponential));
+        let found = softmax_loops().find(|found| has(found, Instruction::is_block_barrier));
+        let Some(found) = found.or(softmax_loops().next()).or(loops.last()) else {
+            return MainLoop::default();
+        };
+        let mut main_loop = MainLoop::default();
+        let mut is_skippable = false;
+        for &at in &found.body {
+            // The answer changes only where ways part or join.
+            if at == 0 || self.predecessors[at] != [at - 1] || self.successors[at - 1] != [at] {
+                is_skippable = self.can_avoid(found, at);
+            }
+            let part =
+                if is_skippable { &mut main_loop.some_trips } else { &mut main_loop.every_trip };
+            part.push(&self.instructions[at]);
+        }
+        main_loop
     }
 
-    /// Each loop: its header, and all that reaches a branch back to it without passing it.
-    fn loops(&self) -> Vec<Vec<&Instruction>> {
-        let mut predecessors = vec![Vec::new(); self.instructions.len()];
-        for (at, successors) in self.successors.iter().enumerate() {
-            successors.iter().for_each(|&next| predecessors[next].push(at));
+    /// Whether some way round `around` does without the instruction at `avoided`.
+    fn can_avoid(&self, around: &Loop, avoided: usize) -> bool {
+        let mut is_open = vec![false; self.instructions.len()];
+        around.body.iter().for_each(|&at| is_open[at] = at != avoided);
+        let mut pending = vec![around.header];
+        while let Some(at) = pending.pop() {
+            if std::mem::take(&mut is_open[at]) {
+                if at == around.latch {
+                    return true;
+                }
+                pending.extend(&self.successors[at]);
+            }
         }
-        let body = |(header, mut pending): (usize, Vec<usize>)| {
+        false
+    }
+
+    fn loops(&self) -> Vec<Loop> {
+        let gather = |(latch, header)| {
+            let mut pending = vec![latch];
             let mut body = BTreeSet::from([header]);
             while let Some(at) = pending.pop() {
                 if body.insert(at) {
-                    pending.extend(&predecessors[at]);
+                    pending.extend(&self.predecessors[at]);
                 }
             }
-            body.into_iter().map(|at| &self.instructions[at]).collect()
+            Loop { header, latch, body }
         };
-        self.back_edges().into_iter().map(body).collect()
+        self.back_edges().into_iter().map(gather).collect()
     }
 
-    /// For each loop header, the instructions that lead back to it, by a depth-first search.
-    fn back_edges(&self) -> BTreeMap<usize, Vec<usize>> {
+    /// The latch and the header of each loop, by a depth-first search.
+    fn back_edges(&self) -> Vec<(usize, usize)> {
         #[derive(Clone, Copy)]
         enum Visit {
             Unseen,
@@ -120,13 +165,13 @@ impl Listing {
             Done,
         }
         let mut visits = vec![Visit::Unseen; self.instructions.len()];
-        let mut back_edges = BTreeMap::<_, Vec<_>>::new();
+        let mut back_edges = Vec::new();
         let mut path = Vec::from_iter(self.successors.first().map(|first| (0, first.iter())));
         while let Some((at, successors)) = path.last_mut() {
             visits[*at] = Visit::OnPath;
             match successors.next().map(|&next| (next, visits[next])) {
                 Some((next, Visit::Unseen)) => path.push((next, self.successors[next].iter())),
-                Some((next, Visit::OnPath)) => back_edges.entry(next).or_default().push(*at),
+                Some((next, Visit::OnPath)) => back_edges.push((*at, next)),
                 Some((_, Visit::Done)) => {}
                 None => {
                     visits[*at] = Visit::Done;
@@ -168,8 +213,12 @@ fn is_filler(character: char) -> bool {
 mod tests {
     use super::*;
 
-    fn main_loop(text: &str) -> Vec<String> {
-        Listing::parse(text).main_loop().iter().map(|i| i.root().to_owned()).collect()
+    /// The opcodes of every trip, and of some.
+    fn main_loop(text: &str) -> [String; 2] {
+        let listing = Listing::parse(text);
+        let MainLoop { every_trip, some_trips } = listing.main_loop();
+        [every_trip, some_trips]
+            .map(|part| part.iter().map(|i| i.root()).collect::<Vec<_>>().join(" "))
     }
 
     #[test]
@@ -184,12 +233,16 @@ $KEYS:
 $ROW: // one row
     ex2.approx.f32 %r3, %r3;
     @%p1 bra $ROW;
+    @%p4 bra $UNMASKED;
+    setp.lt.s32 %p5, %r7, %r8;
+    selp.f32 %r3, %r3, 0fFF800000, %p5;
+$UNMASKED:
     ld.shared.v2.b32 {%r4, %r5}, [%r6];
     @%p2 bra $KEYS;
     st.global.b32 [%rd1], %r3;
     @%p3 bra $TILE;
     ret;\n}\n";
-        assert_eq!(main_loop(ptx), ["mbarrier", "bra", "ex2", "bra", "ld", "bra"]);
+        assert_eq!(main_loop(ptx), ["mbarrier bra ex2 bra bra ld bra", "setp selp"]);
     }
 
     #[test]
@@ -210,12 +263,12 @@ $ROW: // one row
 .L_x_3:
         /*0080*/                   BRA `(.L_x_3);
 ";
-        assert_eq!(main_loop(sass), ["BRA", "MUFU", "BRA", "SYNCS", "BRA", "BRA"]);
+        assert_eq!(main_loop(sass), ["BRA MUFU BRA", "SYNCS BRA BRA"]);
     }
 
     #[test]
     fn straight_code_has_no_main_loop() {
-        assert!(main_loop("ex2.approx.f32 %r3, %r3; ret;").is_empty());
-        assert!(main_loop("").is_empty());
+        assert_eq!(main_loop("ex2.approx.f32 %r3, %r3; ret;"), ["", ""]);
+        assert_eq!(main_loop(""), ["", ""]);
     }
 }

@@ -5,15 +5,33 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::listing::Instruction;
+use super::listing::{Instruction, Listing};
 
 /// How often each kind of instruction occurs in the text.
 #[derive(Serialize)]
 pub struct Mix(pub BTreeMap<String, u64>);
 
+/// What a main loop does.
+#[derive(Serialize)]
+pub struct LoopMix {
+    pub every_trip: Mix,
+    pub some_trips: Mix,
+}
+
+impl LoopMix {
+    /// Counts the opcodes in the main loop of `listing`.
+    pub fn of(listing: &Listing) -> Self {
+        let main_loop = listing.main_loop();
+        Self {
+            every_trip: Mix::of_opcodes(&main_loop.every_trip),
+            some_trips: Mix::of_opcodes(&main_loop.some_trips),
+        }
+    }
+}
+
 impl Mix {
     /// Counts opcodes, with only the qualifiers that change their cost.
-    pub fn of_opcodes(instructions: &[&Instruction]) -> Self {
+    fn of_opcodes(instructions: &[&Instruction]) -> Self {
         instructions.iter().map(|instruction| short_opcode(instruction)).collect()
     }
 
@@ -88,7 +106,6 @@ fn load_width(instruction: &Instruction) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inspect::listing::Listing;
 
     #[test]
     fn loads_are_counted_by_source_and_width() {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use flashcore_kernels::occupancy::Sm;
 
-use super::mix::Mix;
+use super::mix::{LoopMix, Mix};
 use super::report::{Fit, Report};
 
 /// The width at which lists wrap.
@@ -13,12 +13,12 @@ const LABEL_COLUMNS: usize = 18;
 
 /// Everything about one kernel.
 pub fn details(report: &Report) -> String {
-    let mut text = format!("{}\n", report.name);
+    let mut text = format!("{}, with machine code for {}\n", report.name, report.arch);
     for (label, value) in facts(report) {
         text += &wrapped(&label, &value);
     }
     for (label, mix) in mixes(report) {
-        text += &wrapped(&label, &format!("{} in all: {mix}", mix.total()));
+        text += &wrapped(label, &format!("{} in all: {mix}", mix.total()));
     }
     text
 }
@@ -49,10 +49,10 @@ pub fn code_table(reports: &[Report]) -> String {
     let row = |report: &Report| {
         vec![
             report.name.clone(),
-            report.ptx_loop.total().to_string(),
-            report.sass_loop.total().to_string(),
+            length(&report.ptx_loop),
+            length(&report.sass_loop),
             conflicts(report),
-            report.sass_loop.ranked().into_iter().take(4).collect::<Vec<_>>().join(", "),
+            report.sass_loop.every_trip.ranked().into_iter().take(4).collect::<Vec<_>>().join(", "),
         ]
     };
     table(head.map(str::to_owned).into(), reports.iter().map(row))
@@ -72,7 +72,7 @@ pub fn difference(a: &Report, b: &Report) -> String {
     let mut text = table(head(""), facts(a).into_iter().zip(facts(b)).map(row));
     for ((label, a), (_, b)) in mixes(a).into_iter().zip(mixes(b)) {
         text += "\n";
-        text += &table(head(&label), changed_counts(a, b).into_iter());
+        text += &table(head(label), changed_counts(a, b).into_iter());
     }
     text
 }
@@ -102,12 +102,18 @@ fn facts(report: &Report) -> Vec<(String, String)> {
     facts
 }
 
-fn mixes(report: &Report) -> [(String, &Mix); 3] {
+fn mixes(report: &Report) -> [(&'static str, &Mix); 5] {
     [
-        (format!("loads, {}", report.arch), &report.loads),
-        ("PTX loop".into(), &report.ptx_loop),
-        (format!("SASS loop, {}", report.arch), &report.sass_loop),
+        ("loads", &report.loads),
+        ("PTX, every trip", &report.ptx_loop.every_trip),
+        ("PTX, some trips", &report.ptx_loop.some_trips),
+        ("SASS, every trip", &report.sass_loop.every_trip),
+        ("SASS, some trips", &report.sass_loop.some_trips),
     ]
+}
+
+fn length(main_loop: &LoopMix) -> String {
+    format!("{} + {}", main_loop.every_trip.total(), main_loop.some_trips.total())
 }
 
 fn fit_in_words(fit: &Fit) -> String {

@@ -9,7 +9,7 @@ use flashcore_kernels::variants::{Kernel as Family, Target, Variant};
 use serde::{Deserialize, Serialize};
 
 use super::listing::Listing;
-use super::mix::Mix;
+use super::mix::{LoopMix, Mix};
 use crate::ptx::Kernel;
 use crate::ptx::ptxas::Ptxas;
 use crate::{files, process, tools, workspace};
@@ -30,8 +30,8 @@ pub struct Report {
     /// The architecture that `loads` and `sass_loop` describe.
     pub arch: &'static str,
     pub loads: Mix,
-    pub ptx_loop: Mix,
-    pub sass_loop: Mix,
+    pub ptx_loop: LoopMix,
+    pub sass_loop: LoopMix,
     pub simulated: Option<BankCounters>,
 }
 
@@ -92,8 +92,8 @@ impl Inspector {
                 .collect::<Result<_>>()?,
             arch: self.sm.name,
             loads: Mix::of_loads(&sass.instructions),
-            ptx_loop: Mix::of_opcodes(&Listing::parse(&kernel.ptx).main_loop()),
-            sass_loop: Mix::of_opcodes(&sass.main_loop()),
+            ptx_loop: LoopMix::of(&Listing::parse(&kernel.ptx)),
+            sass_loop: LoopMix::of(&sass),
             simulated: flashcore.map(|binary| self.simulate(kernel, binary)).transpose()?,
         })
     }

@@ -151,3 +151,62 @@ impl Drop for RelaxedCapture {
         let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut self.0)) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use flashcore_kernels::occupancy::Sm;
+    use flashcore_kernels::variants::Target;
+
+    use super::*;
+    use crate::Arch;
+    use crate::catalog::{Catalog, CompiledKernel};
+    use crate::executor::cuda::Gpu;
+
+    /// The registers of a thread and the blocks on an SM, as the driver sees them.
+    fn ask_driver(gpu: &Gpu, compiled: &CompiledKernel) -> Result<(u32, u32)> {
+        let kernel = Kernel::new(compiled.clone());
+        let function = Function::load(&gpu.context, &kernel, compiled.ptx().unwrap())?;
+        let resources = compiled.variant.resources();
+        let (threads, shared_bytes) = (resources.threads as i32, resources.shared_bytes as usize);
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
+        let (mut registers, mut blocks) = (0, 0);
+        // SAFETY: the function is loaded, and the pointers are valid for the writes.
+        unsafe {
+            call!(cuFuncGetAttribute(&mut registers, attribute, function.handle))?;
+            call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut blocks,
+                function.handle,
+                threads,
+                shared_bytes
+            ))?;
+        }
+        Ok((registers as u32, blocks as u32))
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn theoretical_occupancy_is_the_drivers() {
+        let gpu = &Gpu::open(0).unwrap();
+        let sm = match gpu.description.machine.arch {
+            Arch::Sm90a => Sm::SM_90,
+            Arch::Sm89 => Sm::SM_89,
+            Arch::Sm86 => Sm::SM_86,
+            Arch::Sm80 => Sm::SM_80,
+        };
+        let is_hopper = sm.name == Sm::SM_90.name;
+        let compare = |kernel: &CompiledKernel| {
+            let resources = kernel.variant.resources();
+            let runs = is_hopper || kernel.variant.target == Target::Sm80;
+            if runs && sm.occupancy(resources, kernel.registers).blocks > 0 {
+                let (registers, blocks) = gpu.context.with(|| ask_driver(gpu, kernel)).unwrap();
+                assert_eq!(sm.occupancy(resources, registers).blocks, blocks, "{}", kernel.name);
+            }
+        };
+        assert!(!Catalog::shipped().kernels().is_empty());
+        std::thread::scope(|scope| {
+            for kernels in Catalog::shipped().kernels().chunks(8) {
+                scope.spawn(|| kernels.iter().for_each(compare));
+            }
+        });
+    }
+}
