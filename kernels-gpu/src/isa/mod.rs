@@ -4,8 +4,10 @@
 //! wrapper may also convert its instruction's predicate from or to an integer.
 
 pub mod barrier;
+pub mod cp_async;
 pub mod global;
 pub mod math;
+pub mod mma;
 pub mod shared;
 pub mod thread;
 pub mod tma;

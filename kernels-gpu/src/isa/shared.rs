@@ -59,3 +59,18 @@ pub unsafe fn load_matrices(row_address: u32) -> [u32; 4] {
     }
     [a, b, c, d]
 }
+
+/// [`load_matrices`], but lane `4 * c + r` gets pair `r` of *column* `c` of each matrix.
+///
+/// # Safety
+/// As for that function.
+pub unsafe fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
+    let (a, b, c, d);
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{{}, {}, {}, {}}}, [{}];",
+            lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d,
+            in(reg32) row_address, options(nostack));
+    }
+    [a, b, c, d]
+}

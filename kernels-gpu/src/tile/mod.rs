@@ -2,16 +2,21 @@
 //!
 //! Nothing here knows of attention. A tile's shape is part of its type, in blocks of 16.
 
+mod copy;
 mod pipeline;
 mod product;
 mod registers;
 mod shared;
+mod warp_product;
 
+pub use copy::Copier;
 pub use pipeline::{Empty, Full, Mailbox, Ring, Turns};
 pub use product::{InFlight, LeftOperand};
 pub use registers::{Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose};
 pub use shared::{Arena, Buffer, SharedTile};
+pub use warp_product::{SharedStrip, Strip, add_product, add_product_transposed};
 
+use core::mem::MaybeUninit;
 use core::ops::IndexMut;
 
 use crate::isa::wgmma::{self, Descriptor, Left};
@@ -65,6 +70,16 @@ impl<const N: usize> Extent for Blocks<N> {
         // SAFETY: the caller's promise is the same.
         unsafe { wgmma::multiply::<E, N, B_BY_DEPTH>(d, a, b, accumulate) }
     }
+}
+
+/// `array::from_fn`, in a form that always unrolls, and so leaves no stack frame.
+pub fn unrolled<T, const N: usize>(mut value: impl FnMut(usize) -> T) -> [T; N] {
+    let mut array = [const { MaybeUninit::uninit() }; N];
+    for i in 0..N {
+        array[i].write(value(i));
+    }
+    // SAFETY: every element has been written.
+    unsafe { array.as_ptr().cast::<[T; N]>().read() }
 }
 
 /// `value`, which all lanes of the warp must agree on, in a form that lets ptxas keep it and what

@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use super::{Extent, Operand};
+use super::{Extent, Operand, SharedStrip, Strip};
 use crate::abi::PANEL_COLUMNS;
 use crate::isa::wgmma::Descriptor;
 use crate::isa::{Half, shared, warp};
@@ -50,6 +50,12 @@ impl Arena {
         assert!(self.used_bytes <= self.capacity_bytes);
         shared::dynamic_shared_mem() + offset
     }
+
+    /// Sets one buffer aside.
+    pub fn take<B: Buffer>(&mut self) -> B {
+        // SAFETY: the bytes are reserved for it.
+        unsafe { B::at(self.reserve(B::BYTES, B::ALIGN)) }
+    }
 }
 
 /// `R` rows by `C` columns of `E`, as the copy engine writes and the tensor cores read them.
@@ -79,7 +85,7 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
     const PANEL_BYTES: u32 = R::LEN * Self::ROW_BYTES;
 
     /// Where an element would be without the swizzle.
-    fn offset(row: u32, column: u32) -> u32 {
+    pub(super) fn offset(row: u32, column: u32) -> u32 {
         column / PANEL_COLUMNS * Self::PANEL_BYTES
             + row * Self::ROW_BYTES
             + column % PANEL_COLUMNS * 2
@@ -95,6 +101,19 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
         self.address + (Self::offset(row, column) ^ (row % 8 * 16))
     }
 
+    /// Where the element at `row` and `column` (below 16) is, when moved on by a number of row and
+    /// column blocks. The swizzle repeats, so all of them are constants added to four registers.
+    pub fn in_each_block(self, row: u32, column: u32) -> impl Fn(usize, usize) -> u32 {
+        let first = Self::offset(row, column) ^ (row % 8 * 16);
+        move |row_block, column_block| {
+            let column = 16 * column_block as u32;
+            let in_panel = column % PANEL_COLUMNS;
+            self.address
+                + (first ^ Self::offset(0, in_panel))
+                + Self::offset(16 * row_block as u32, column - in_panel)
+        }
+    }
+
     /// How the tensor cores address the tile, from the corner of a row and a column block on.
     pub(super) fn descriptors(self) -> impl Fn(usize, usize) -> Descriptor {
         let origin = Descriptor::new(self.address, Self::PANEL_BYTES);
@@ -103,12 +122,10 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
 
     /// Loads the 16 rows from `first_row` on into registers. The whole warp must call it.
     pub fn load_rows(self, first_row: u32) -> Operand<E, C> {
-        let lane = warp::lane_id();
-        let mut blocks = C::splat([0; 4]);
+        let strip = SharedStrip { tile: self, first_row };
+        let (load, mut blocks) = (strip.blocks(), C::splat([0; 4]));
         for block in 0..C::BLOCKS {
-            let address = self.element(first_row + lane % 16, 16 * block as u32 + lane / 16 * 8);
-            // SAFETY: the address is that of a 16-byte piece of this tile.
-            blocks[block] = unsafe { shared::load_matrices(address) };
+            blocks[block] = load(block);
         }
         warp::sync_warp();
         Operand(blocks, PhantomData)

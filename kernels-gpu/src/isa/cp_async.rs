@@ -1,0 +1,32 @@
+//! Copies from global to shared memory that go on behind the thread that starts them.
+
+use core::arch::asm;
+
+use super::ordering;
+
+ordering! {
+    /// Closes a group of this thread's copies.
+    pub fn commit() = "cp.async.commit_group;";
+    /// Waits until all but this thread's latest `PENDING` groups have arrived. Other threads see
+    /// their bytes after the next barrier.
+    pub fn wait<const PENDING>() = "cp.async.wait_group {};";
+}
+
+/// Starts copying 4, 8 or 16 `BYTES`. Unless they `exist`, it reads nothing and writes zeros. Only
+/// copies of 16 can bypass the L1 cache, and they do.
+///
+/// # Safety
+/// Both addresses must be aligned, and `from` readable if the bytes exist. Nothing else may use
+/// the bytes at `to` until the copy has been waited for.
+pub unsafe fn start<const BYTES: u32>(to: u32, from: u64, exist: bool) {
+    macro_rules! instruction {
+        ($cache:literal) => {
+            asm!(
+                concat!("{{ .reg .pred p; setp.eq.u32 p, {}, 0; cp.async.", $cache, ".shared.global.L2::128B [{}], [{}], {}, p; }}"),
+                in(reg32) exist as u32, in(reg32) to, in(reg64) from, const BYTES, options(nostack),
+            )
+        };
+    }
+    // SAFETY: the caller vouches for the addresses.
+    unsafe { if const { BYTES == 16 } { instruction!("cg") } else { instruction!("ca") } }
+}

@@ -1,0 +1,92 @@
+//! Filling a shared tile by `cp.async`, for cards without a copy engine.
+
+use super::{Extent, SharedTile};
+use crate::abi::PANEL_COLUMNS;
+use crate::isa::{Half, cp_async, thread};
+
+/// The columns that one copy moves.
+const PIECE_COLUMNS: u32 = 8;
+/// The threads that share a row. Together they read one cache line, and write to every bank once.
+const THREADS_PER_ROW: u32 = PANEL_COLUMNS / PIECE_COLUMNS;
+
+/// One thread's share in its block's copies: a piece of each panel, in every few rows.
+///
+/// All threads of the block must start a copy. The tile is whole once each of them has committed
+/// it and waited for it, and the block has synchronised.
+#[derive(Clone, Copy)]
+pub struct Copier {
+    first_row: u32,
+    first_column: u32,
+    rows_per_pass: u32,
+}
+
+impl Copier {
+    /// For a block of `threads`: a multiple of 64, and a constant.
+    pub fn new(threads: u32) -> Self {
+        let thread = thread::thread_idx_x() % threads;
+        Self {
+            first_row: thread / THREADS_PER_ROW,
+            first_column: thread % THREADS_PER_ROW * PIECE_COLUMNS,
+            rows_per_pass: threads / THREADS_PER_ROW,
+        }
+    }
+
+    /// Starts filling `tile` from rows that lie `stride_bytes` apart, from `address` on. Each has
+    /// `columns`, a multiple of 8; the tile's other columns become zeros.
+    ///
+    /// # Safety
+    /// The rows must be readable and aligned to 16 bytes, and nothing else may use the tile until
+    /// it is whole.
+    pub unsafe fn start_strided<E: Half, R: Extent, C: Extent>(
+        self,
+        tile: SharedTile<E, R, C>,
+        address: u64,
+        stride_bytes: u64,
+        columns: u32,
+    ) {
+        let mut address = address + self.first_row as u64 * stride_bytes;
+        for pass in 0..R::LEN.div_ceil(self.rows_per_pass) {
+            // SAFETY: the caller vouches for the row and the tile.
+            unsafe { self.start_row(tile, pass, address, columns) }
+            address += self.rows_per_pass as u64 * stride_bytes;
+        }
+    }
+
+    /// Starts filling `tile` from rows that lie anywhere. `locate` gives each row's address and
+    /// its number of columns, which is 0 for a row of zeros.
+    ///
+    /// # Safety
+    /// As for [`start_strided`](Self::start_strided).
+    pub unsafe fn start_gathered<E: Half, R: Extent, C: Extent>(
+        self,
+        tile: SharedTile<E, R, C>,
+        locate: impl Fn(u32) -> (u64, u32),
+    ) {
+        for pass in 0..R::LEN.div_ceil(self.rows_per_pass) {
+            let (address, columns) = locate(self.first_row + pass * self.rows_per_pass);
+            // SAFETY: the caller vouches for the row and the tile.
+            unsafe { self.start_row(tile, pass, address, columns) }
+        }
+    }
+
+    unsafe fn start_row<E: Half, R: Extent, C: Extent>(
+        self,
+        tile: SharedTile<E, R, C>,
+        pass: u32,
+        address: u64,
+        columns: u32,
+    ) {
+        let rows_down = pass * self.rows_per_pass;
+        if self.first_row + rows_down >= R::LEN {
+            return;
+        }
+        for panel in 0..SharedTile::<E, R, C>::PANELS {
+            let columns_on = panel * PANEL_COLUMNS;
+            let to = tile.element(self.first_row, self.first_column)
+                + SharedTile::<E, R, C>::offset(rows_down, columns_on);
+            let from = address + 2 * self.first_column as u64 + 2 * columns_on as u64;
+            // SAFETY: the piece is this thread's alone, and is read only if it lies within the row.
+            unsafe { cp_async::start::<16>(to, from, self.first_column + columns_on < columns) }
+        }
+    }
+}
