@@ -13,6 +13,7 @@ pub mod thread;
 pub mod tma;
 pub mod warp;
 pub mod wgmma;
+mod word;
 
 use crate::variants::Element;
 

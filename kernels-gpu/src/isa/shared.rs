@@ -3,6 +3,7 @@
 use core::arch::asm;
 
 use super::pure;
+use super::word::Word;
 
 /// Declares the symbol behind [`dynamic_shared_mem`]; once in each PTX module.
 #[macro_export]
@@ -17,31 +18,22 @@ pure! {
     pub fn dynamic_shared_mem() -> u32 = "mov.u32 {}, dynamic_shared_mem;";
 }
 
-/// Loads 16 bytes.
+/// Loads up to 16 bytes.
 ///
 /// # Safety
 /// They must be aligned, and no other thread may be writing them.
-pub unsafe fn load(address: u32) -> [u32; 4] {
-    let (a, b, c, d);
-    // SAFETY: the caller vouches for the address.
-    unsafe {
-        asm!("ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];",
-            lateout(reg32) a, lateout(reg32) b, lateout(reg32) c, lateout(reg32) d,
-            in(reg32) address, options(nostack));
-    }
-    [a, b, c, d]
+pub unsafe fn load<W: Word>(address: u32) -> W {
+    // SAFETY: the caller's promise is the same.
+    unsafe { W::load_shared(address) }
 }
 
-/// Stores 16 bytes.
+/// Stores up to 16 bytes.
 ///
 /// # Safety
 /// They must be aligned, and no other thread may be accessing them.
-pub unsafe fn store(address: u32, [a, b, c, d]: [u32; 4]) {
-    // SAFETY: the caller vouches for the address.
-    unsafe {
-        asm!("st.shared.v4.b32 [{}], {{{}, {}, {}, {}}};",
-            in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
-    }
+pub unsafe fn store<W: Word>(address: u32, value: W) {
+    // SAFETY: the caller's promise is the same.
+    unsafe { value.store_shared(address) }
 }
 
 /// Loads four 8×8 matrices of 16-bit elements. Lane `8 * m + r` gives the address of row `r` of
