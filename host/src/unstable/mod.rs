@@ -45,6 +45,13 @@ pub fn kernels(device: &Device) -> impl Iterator<Item = &CompiledKernel> {
     device.kernels.iter().map(|kernel| &**kernel)
 }
 
+/// Has a GPU's driver compile a kernel now, not at its first launch. Threads can each load one.
+#[cfg(feature = "cuda")]
+pub fn load(device: &Device, name: &str) -> Result<()> {
+    let gpu = (&*device.executor as &dyn std::any::Any).downcast_ref();
+    gpu.map_or(Ok(()), |gpu| crate::executor::cuda::Gpu::load(gpu, device.kernels.named(name)?))
+}
+
 /// The PTX of a kernel.
 pub fn ptx(device: &Device, name: &str) -> Result<String> {
     let kernel = device.kernels.named(name)?;

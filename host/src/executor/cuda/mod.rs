@@ -16,6 +16,7 @@ use self::context::Context;
 use self::driver::{call, check, code};
 use self::function::Function;
 use super::{Description, Executor};
+use crate::kernels::Kernel;
 use crate::plan::{Launch, Machine, Step};
 use crate::{Arch, Error, Result};
 
@@ -41,11 +42,21 @@ impl Gpu {
         Ok(Self { description, context: Arc::new(Context::retain(device)?) })
     }
 
+    /// Compiles a kernel now, unless that has been done.
+    pub fn load(&self, kernel: &Kernel) -> Result<()> {
+        self.context.with(|| self.function(kernel).map(drop))
+    }
+
+    /// Needs the context to be current.
+    fn function<'k>(&self, kernel: &'k Kernel) -> Result<&'k Function> {
+        kernel.loaded(|ptx| Function::load(&self.context, kernel, ptx))
+    }
+
     /// # Safety
     /// As for [`Executor::run`], and the context is current.
     unsafe fn launch(&self, launch: &Launch, stream: *mut c_void) -> Result<()> {
         let kernel = launch.kernel;
-        let function = kernel.loaded(|ptx| Function::load(&self.context, kernel, ptx))?;
+        let function = self.function(kernel)?;
         // Every kernel for this target executes `griddepcontrol.wait` before it touches memory.
         let may_start_early = kernel.variant.target == Target::Sm90a
             && self.description.driver_version >= Some(OLDEST_DRIVER_FOR_EARLY_START);

@@ -1,0 +1,245 @@
+//! The workloads that the flags of `bench` describe.
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use flashcore_reference::{Alignment, Element};
+use itertools::{Itertools, iproduct};
+
+use crate::kernels::KernelInfo;
+use crate::options::{self, AxisOrder, ScoreOptions};
+use crate::workload::{Extent, Layout, Rotation, Slopes, Workload, dense, packed};
+
+/// No tensor may have more elements: 128 GiB in 16 bits.
+const MOST_ELEMENTS: f64 = (1u64 << 36) as f64;
+
+/// The size of a problem. Comma lists give every combination.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Shape (comma lists give every combination)")]
+pub struct Shapes {
+    /// Named sets of shapes, instead of the flags for sizes
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["batch", "heads", "kv_heads", "seq_q", "lengths"])]
+    suite: Vec<Suite>,
+    /// Sequences
+    #[arg(long, short, value_delimiter = ',', default_value = "1", value_parser = size)]
+    batch: Vec<usize>,
+    /// Query heads
+    #[arg(long, value_delimiter = ',', default_value = "8", value_parser = size)]
+    heads: Vec<usize>,
+    /// Key and value heads [default: as many as query heads]
+    #[arg(long, value_parser = size)]
+    kv_heads: Option<usize>,
+    /// Keys of a sequence; with --suite, keeps only these [default: 512]
+    #[arg(long, short, value_delimiter = ',', value_parser = size)]
+    seq: Vec<usize>,
+    /// Queries of a sequence [default: as many as keys]
+    #[arg(long, value_delimiter = ',', value_parser = size)]
+    seq_q: Vec<usize>,
+    /// One packed batch of sequences with these lengths
+    #[arg(long, value_delimiter = ',', value_parser = size, conflicts_with_all = ["batch", "seq", "seq_q"])]
+    lengths: Vec<usize>,
+    /// Length of a query or key; with --suite, keeps only these [default: 64, or that of a lone --kernel]
+    #[arg(long, short, value_delimiter = ',', value_parser = size)]
+    dim: Vec<usize>,
+    /// Length of a value [default: that of a key]
+    #[arg(long, value_parser = size)]
+    dim_v: Option<usize>,
+    /// Type of Q, K and V [default: f16, or that of a lone --kernel]
+    #[arg(long, value_delimiter = ',')]
+    dtype: Vec<Dtype>,
+    /// Order of the axes in memory
+    #[arg(long, default_value = "bshd")]
+    layout: AxisOrder,
+    #[command(flatten)]
+    scores: ScoreOptions,
+    /// Leave out the causal shapes of a suite
+    #[arg(long, conflicts_with = "causal")]
+    no_causal: bool,
+    /// Add ALiBi
+    #[arg(long)]
+    alibi: bool,
+    /// Add sinks
+    #[arg(long)]
+    sinks: bool,
+    /// Add a bool mask that varies along these axes
+    #[arg(long, value_name = "AXES")]
+    mask: Option<Extent>,
+    /// Add a bias that varies along these axes
+    #[arg(long, value_name = "AXES")]
+    bias: Option<Extent>,
+    /// Make the bias f32, not of Q's type
+    #[arg(long, requires = "bias")]
+    f32_bias: bool,
+    /// Keep K and V in shuffled pages of this many rows; 0 is a contiguous cache
+    #[arg(long, value_delimiter = ',', default_value = "0", value_name = "ROWS")]
+    page_size: Vec<u16>,
+    /// Append the last keys, one for each query, in the call
+    #[arg(long)]
+    append: bool,
+    /// Rotate the queries and the appended keys
+    #[arg(long, requires = "append")]
+    rotary: bool,
+    /// Split the keys into this many parts; 0 leaves it to dispatch
+    #[arg(long, value_delimiter = ',', default_value = "0")]
+    splits: Vec<u32>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// B=1, H=8, S=512, D=64, full and causal
+    Small,
+    /// 16,384 tokens of 2,048 columns: dims 64, 128, 256 by lengths 1,024, 4,096, 16,384, full and causal
+    Grid,
+    /// One query, 32 heads on 8, dim 128, against four sizes of cache
+    Decode,
+    /// A packed batch of 32 lengths from 64 to 8,192, dim 128, full and causal
+    Packed,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Dtype {
+    F16,
+    Bf16,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    const MOST: usize = 1 << 29;
+    let size = text.parse().ok().filter(|size| (1..=MOST).contains(size));
+    size.ok_or(format!("expected a whole number from 1 to {MOST}"))
+}
+
+impl Suite {
+    fn workloads(self) -> Vec<Workload> {
+        let full_and_causal = |workload: Workload| [workload.clone(), workload.causal()];
+        match self {
+            Self::Small => full_and_causal(dense(1, 512, 512).heads(8, 8)).into(),
+            Self::Grid => iproduct!([64, 128, 256], [1024, 4096, 16_384])
+                .map(|(dim, seq)| {
+                    dense(16_384 / seq, seq, seq).heads(2048 / dim, 2048 / dim).dim(dim)
+                })
+                .flat_map(full_and_causal)
+                .collect(),
+            Self::Decode => [(1, 8192), (1, 131_072), (16, 4096), (64, 8192)]
+                .map(|(batch, keys)| dense(batch, 1, keys).heads(32, 8).dim(128))
+                .into(),
+            Self::Packed => {
+                // A geometric series, in scrambled order.
+                let length = |i: u32| (64.0 * 128f64.powf(f64::from(i * 13 % 32) / 31.0)).round();
+                let lengths: Vec<usize> = (0..32).map(|i| length(i) as usize).collect();
+                full_and_causal(packed(&lengths, &lengths).heads(16, 16).dim(128)).into()
+            }
+        }
+    }
+}
+
+impl Shapes {
+    /// Where the flags give no type or dims, those of `kernel` are taken.
+    pub fn workloads(&self, kernel: Option<&KernelInfo>) -> Result<Vec<Workload>> {
+        let elements = self.dtype.iter().map(|dtype| match dtype {
+            Dtype::F16 => Element::F16,
+            Dtype::Bf16 => Element::Bf16,
+        });
+        let elements =
+            or(&elements.collect_vec(), kernel.map_or(Element::F16, |kernel| kernel.element));
+        let dims = kernel.map_or((64, 64), |kernel| (kernel.dim, kernel.dim_v));
+        let sizes = if self.suite.is_empty() { self.sizes(dims) } else { self.suite_sizes() };
+        ensure!(!sizes.is_empty(), "no shape of the suite has that --dim and --seq");
+        iproduct!(sizes, elements, &self.page_size, &self.splits)
+            .map(|(size, element, &page_size, &splits)| {
+                let workload =
+                    self.with_cache(self.with_options(size.element(element)), page_size.into())?;
+                check_size(&workload)?;
+                Ok(Workload { splits: (splits > 0).then_some(splits), ..workload })
+            })
+            .collect()
+    }
+
+    fn sizes(&self, default_dims: (usize, usize)) -> Vec<Workload> {
+        let dims = or(&self.dim.iter().map(|&dim| (dim, dim)).collect_vec(), default_dims);
+        let mut sequences = Vec::new();
+        for (&batch, seq_k) in iproduct!(&self.batch, or(&self.seq, 512)) {
+            sequences
+                .extend(or(&self.seq_q, seq_k).into_iter().map(|seq_q| dense(batch, seq_q, seq_k)));
+        }
+        if !self.lengths.is_empty() {
+            sequences = vec![packed(&self.lengths, &self.lengths)];
+        }
+        iproduct!(dims, &self.heads, sequences)
+            .map(|((dim, dim_v), &heads, size)| {
+                size.heads(heads, self.kv_heads.unwrap_or(heads)).dims(dim, dim_v)
+            })
+            .collect()
+    }
+
+    fn suite_sizes(&self) -> Vec<Workload> {
+        let keeps = |list: &[usize], value| list.is_empty() || list.contains(&value);
+        let one_mask = self.scores.causal || self.no_causal;
+        let all = self.suite.iter().flat_map(|suite| suite.workloads());
+        all.filter(|size| keeps(&self.dim, size.dim) && keeps(&self.seq, size.seq_k))
+            .filter(|size| !one_mask || size.window_right.is_none())
+            .collect()
+    }
+
+    fn with_options(&self, size: Workload) -> Workload {
+        let scores = &self.scores;
+        let causal = scores.causal.then_some(0).or(size.window_right);
+        Workload {
+            layout: match self.layout {
+                AxisOrder::Bshd => Layout::Contiguous,
+                AxisOrder::Bhsd => Layout::Transposed,
+            },
+            alignment: match scores.align {
+                options::Align::BottomRight => Alignment::BottomRight,
+                options::Align::TopLeft => Alignment::TopLeft,
+            },
+            dim_v: self.dim_v.unwrap_or(size.dim_v),
+            scale: scores.scale,
+            window_left: scores.window_left,
+            window_right: causal.or(scores.window_right),
+            softcap: scores.softcap,
+            alibi: self.alibi.then_some(Slopes::PerHead),
+            sinks: self.sinks,
+            mask: self.mask,
+            bias: self.bias,
+            f32_bias: self.f32_bias,
+            ..size
+        }
+    }
+
+    /// Turns K and V into a cache, if pages or appending need one.
+    fn with_cache(&self, mut workload: Workload, page_size: usize) -> Result<Workload> {
+        if page_size == 0 && !self.append {
+            return Ok(workload);
+        }
+        let mut used = workload.packed_k.take().unwrap_or(vec![workload.seq_k; workload.batch]);
+        if self.append {
+            ensure!(workload.packed_q.is_none(), "--append needs sequences of one length");
+            ensure!(
+                workload.seq_q <= workload.seq_k,
+                "--append needs at least as many keys as queries"
+            );
+            used.fill(workload.seq_k - workload.seq_q);
+            workload.appended = Some(workload.seq_q);
+            workload.rotary = self.rotary.then_some(Rotation::Halves(workload.dim / 16 * 16));
+        }
+        let workload = workload.used(&used);
+        Ok(if page_size > 0 { workload.pages(page_size) } else { workload })
+    }
+}
+
+fn or<T: Clone>(list: &[T], default: T) -> Vec<T> {
+    if list.is_empty() { vec![default] } else { list.to_vec() }
+}
+
+fn check_size(workload: &Workload) -> Result<()> {
+    let Workload { batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, .. } = *workload;
+    let scores = [workload.mask, workload.bias].into_iter().flatten();
+    let shapes = [[batch, seq_q, heads, dim.max(dim_v)], [batch, seq_k, kv_heads, dim.max(dim_v)]];
+    for shape in scores.map(|extent| workload.score_shape(extent)).chain(shapes) {
+        let elements: f64 = shape.iter().map(|&length| length as f64).product();
+        ensure!(
+            elements <= MOST_ELEMENTS,
+            "a tensor of {shape:?} is beyond the limit of 2^36 elements"
+        );
+    }
+    Ok(())
+}

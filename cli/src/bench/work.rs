@@ -1,0 +1,59 @@
+//! How much arithmetic and memory traffic a problem needs.
+
+use flashcore_reference::{Problem, Row, Tensor};
+
+/// The floating-point operations of the two products, over the keys within each query's window.
+/// A square causal problem counts as half of a full one, as is the custom.
+pub fn flops(problem: &Problem) -> f64 {
+    let causal = problem.window_left.is_none() && problem.window_right == Some(0);
+    let scores = |sequence| {
+        let (seq_q, seq_k) = (problem.seq_q(sequence), problem.seq_k(sequence));
+        if causal && seq_q == seq_k {
+            return (seq_q * seq_k) as f64 / 2.0;
+        }
+        (0..seq_q).map(|query| problem.window(Row { sequence, query, head: 0 }).len() as f64).sum()
+    };
+    (0..problem.batch()).map(scores).sum::<f64>() * (2 * problem.heads() * columns(problem)) as f64
+}
+
+/// The bytes of Q, the output, the keys and values within some window, and any mask or bias.
+pub fn bytes(problem: &Problem, f32_bias: bool) -> f64 {
+    let rows = |sequence| {
+        let seq_q = problem.seq_q(sequence);
+        let window = |query| problem.window(Row { sequence, query, head: 0 });
+        let keys = (window(0).start..window(seq_q.saturating_sub(1)).end).len();
+        seq_q * problem.heads() + keys * problem.k.shape()[2]
+    };
+    let elements =
+        |scores: &Option<Tensor>| scores.as_ref().map_or(0, |t| t.shape().iter().product());
+    let bias_bytes = elements(&problem.bias) * if f32_bias { 4 } else { 2 };
+    let row_bytes = (0..problem.batch()).map(rows).sum::<usize>() * 2 * columns(problem);
+    (row_bytes + bias_bytes + elements(&problem.mask)) as f64
+}
+
+fn columns(problem: &Problem) -> usize {
+    problem.k.shape()[3] + problem.v.shape()[3]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{bytes, flops};
+    use crate::workload::{dense, packed};
+
+    #[test]
+    fn dense_problems_count_as_is_the_custom() {
+        let shape = dense(3, 512, 512).heads(8, 2);
+        let full = (4 * 3 * 8 * 512 * 512 * 64) as f64;
+        assert_eq!(flops(&shape.inputs().problem), full);
+        assert_eq!(flops(&shape.causal().inputs().problem), full / 2.0);
+    }
+
+    #[test]
+    fn only_keys_within_a_window_or_a_sequence_count() {
+        let decode = dense(1, 1, 1000).heads(4, 1).window(99, 0).inputs().problem;
+        assert_eq!(flops(&decode), (4 * 4 * 100 * 64) as f64);
+        assert_eq!(bytes(&decode, false), ((4 + 100) * 2 * 128) as f64);
+        let mixed = packed(&[2, 3], &[5, 7]).inputs().problem;
+        assert_eq!(flops(&mixed), (4 * 2 * (10 + 21) * 64) as f64);
+    }
+}

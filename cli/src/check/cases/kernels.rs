@@ -1,0 +1,93 @@
+//! The cases of one kernel, forced by name, with lengths taken from its own tile.
+
+use flashcore_reference::Element;
+
+use super::{Case, FEW_SMS, Tier, case};
+use crate::kernels::KernelInfo;
+use crate::workload::{Extent, Layout, Slopes, Workload, cached, dense, packed};
+
+/// Every case of `kernel`. One of them is part of the covering subset.
+pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
+    let (m, n) = (kernel.block_m, kernel.block_n);
+    // Two tiles of queries for one block, a tail on both axes, and whole and masked key blocks.
+    let covering = dense(1, m + 1, 3 * n + 5).heads(1, 1).causal().splits(1);
+    let mut cases = vec![Case { sms: Some(1), ..case("covering", covering) }];
+    cases
+        .extend(edges(kernel).into_iter().chain(options(kernel)).map(|case| case.tier(Tier::Full)));
+
+    let force = |case: Case| {
+        // Only `narrow` leaves columns of the tile empty.
+        let shrink = if case.name == "narrow" { 8 } else { 0 };
+        let workload = case.workload.dims(kernel.dim - shrink, kernel.dim_v - shrink);
+        Case {
+            name: format!("kernels/{}/{}", kernel.name, case.name),
+            workload: workload.element(kernel.element),
+            kernel: Some(kernel.name.clone()),
+            ..case
+        }
+    };
+    cases.into_iter().map(force).collect()
+}
+
+/// Lengths around the tile's edges. The two element types share the product of query and key
+/// lengths between them, and the masks take turns.
+fn edges(kernel: &KernelInfo) -> Vec<Case> {
+    let (queries, keys) =
+        (around(&[kernel.block_m]), around(&[kernel.block_n, 2 * kernel.block_n]));
+    let mut cases = Vec::new();
+    let mut add = |seq_q, seq_k, mask: usize| {
+        let shape = dense(1, seq_q, seq_k).splits(1);
+        let (name, workload): (_, Workload) = match mask % 3 {
+            0 => ("full", shape),
+            1 => ("causal", shape.causal()),
+            _ => ("top-left", shape.causal().top_left()),
+        };
+        let sms = (cases.len() % 2 == 1).then_some(FEW_SMS);
+        cases.push(Case { sms, ..case(format!("{seq_q}x{seq_k}-{name}"), workload) });
+    };
+    for (i, &seq_q) in queries.iter().enumerate() {
+        add(seq_q, seq_q, 1);
+        for (j, &seq_k) in keys.iter().enumerate() {
+            if (i + j) % 2 == usize::from(kernel.element == Element::Bf16) {
+                add(seq_q, seq_k, if seq_q == seq_k { 0 } else { i + j / 2 });
+            }
+        }
+    }
+    cases
+}
+
+fn around(edges: &[usize]) -> Vec<usize> {
+    let near = edges.iter().chain(&[64]).flat_map(|&edge| edge - 1..=edge + 1);
+    let mut lengths: Vec<usize> = near.chain([1, 1023]).collect();
+    lengths.sort_unstable();
+    lengths.dedup();
+    lengths
+}
+
+/// Each option whose code depends on the tile.
+fn options(kernel: &KernelInfo) -> Vec<Case> {
+    let (m, n) = (kernel.block_m, kernel.block_n);
+    let shape = || dense(2, m + 7, 2 * n + 9).splits(1);
+    let cache = || cached(m / 4 + 1, 6 * n, &[6 * n, 0, n + 1, 2 * n - 1]).heads(4, 1).causal();
+    let mut cases = vec![
+        case("narrow", shape().causal()),
+        case("grouped-heads", shape().heads(6, 2).causal()),
+        case("padded", shape().layout(Layout::Padded)),
+        case("window", dense(1, 3 * m, 3 * m + n).window(n + 1, 3).splits(1)),
+        case("sinks", shape().sinks()),
+        case("packed", packed(&[m + 1, 0, 1, m], &[n - 1, 5, 3 * n, n]).causal().splits(1)),
+        case("left-padding", cache().left_padding(&[n + 3, 0, 1, 0]).splits(1)),
+        case("small-pages", cache().pages(16).splits(1)),
+        case("large-pages", cache().pages(256).splits(1)),
+        case("split", cache().splits(3)),
+    ];
+    if kernel.modifies_scores {
+        cases.extend([
+            case("softcap-alibi", shape().softcap(2.0).alibi(Slopes::PerHead).causal()),
+            case("mask-bias", shape().heads(4, 2).mask(Extent::Full).bias(Extent::Heads)),
+            case("f32-bias-split", cache().f32_bias(Extent::Full).splits(2)),
+            case("negative-scale", shape().scale(-0.1).causal()),
+        ]);
+    }
+    cases.into_iter().map(|case| Case { sms: Some(FEW_SMS), ..case }).collect()
+}

@@ -1,0 +1,172 @@
+//! The case list. A case's name is its path in this tree: `group/case/variation`.
+
+mod dense;
+mod faults;
+mod kernels;
+mod random;
+mod serving;
+
+use flashcore::Arch;
+use flashcore_reference::{Element, Problem};
+
+pub use kernels::for_kernel;
+pub use random::random;
+
+use crate::workload::{Inputs, Workload};
+
+/// With so few SMs, a small problem gets the tiles of a large one, and several to a block.
+const FEW_SMS: u32 = 3;
+
+/// One call, and what must hold of it.
+#[derive(Clone)]
+pub struct Case {
+    pub name: String,
+    pub workload: Workload,
+    /// Replaces some of the seeded inputs.
+    pub edit: fn(&mut Problem),
+    pub trial: Trial,
+    /// The kernel to force; otherwise dispatch picks.
+    pub kernel: Option<String>,
+    /// The architecture to plan for; otherwise the device's own.
+    pub arch: Option<Arch>,
+    /// How many SMs to plan for; otherwise all that the device has.
+    pub sms: Option<u32>,
+    pub tier: Tier,
+    /// Whether the case means something only in its workload's own element type.
+    pub one_element: bool,
+}
+
+/// When a case runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tier {
+    /// Always: it is part of the covering subset.
+    Quick,
+    /// In the full list.
+    Full,
+    /// In the full list on a GPU; the simulator would take too long.
+    Huge,
+}
+
+/// What is done with a case. Unless it says otherwise, every trial compares with float64, finds
+/// every output written, and finds the bytes around the outputs unchanged.
+#[derive(Clone)]
+pub enum Trial {
+    Once,
+    /// The output is also `allclose` to float64 at this tolerance.
+    AllClose(f64),
+    /// Further runs give the same bits.
+    Repeated,
+    /// Contiguous copies of the inputs give the same bits.
+    AsContiguous,
+    /// As `AsContiguous`, or else the call is refused with the name of a tensor.
+    AsContiguousOrRefused,
+    /// Each sequence gets the same bits in a batch of its own.
+    BatchInvariant,
+    /// The output is NaN wherever float64's is.
+    NanSpreads,
+    /// The keys are cut at these positions, and the results of the parts are merged.
+    Merged(&'static [i32]),
+    /// This puts the lengths or page numbers of all but the first sequence out of range. The first
+    /// is still right, and the others are finite, so nothing came from beyond the tensors.
+    OutOfRange(fn(&mut Problem)),
+    /// A run on a stream of its own gives the same bits. Needs a GPU.
+    SideStream,
+    /// A captured graph, replayed on new values with used lengths that grow by this many keys each
+    /// time, gives the bits of a direct call. Needs a GPU.
+    Replayed {
+        growth: usize,
+    },
+}
+
+fn case(name: impl Into<String>, workload: Workload) -> Case {
+    Case {
+        name: name.into(),
+        workload,
+        edit: |_| {},
+        trial: Trial::Once,
+        kernel: None,
+        arch: None,
+        sms: None,
+        tier: Tier::Quick,
+        one_element: false,
+    }
+}
+
+impl Case {
+    /// The inputs of `workload`, as this case wants them.
+    pub fn inputs_of(&self, workload: &Workload) -> Inputs {
+        let mut inputs = workload.inputs();
+        if !matches!(self.trial, Trial::OutOfRange(_)) {
+            inputs.poison_unused_keys();
+        }
+        (self.edit)(&mut inputs.problem);
+        inputs
+    }
+
+    pub fn needs_gpu(&self) -> bool {
+        self.tier == Tier::Huge || matches!(self.trial, Trial::SideStream | Trial::Replayed { .. })
+    }
+
+    fn edit(self, edit: fn(&mut Problem)) -> Self {
+        Self { edit, ..self }
+    }
+
+    fn trial(self, trial: Trial) -> Self {
+        Self { trial, ..self }
+    }
+
+    fn tier(self, tier: Tier) -> Self {
+        Self { tier, ..self }
+    }
+
+    fn quick_if(self, quick: bool) -> Self {
+        self.tier(if quick { Tier::Quick } else { Tier::Full })
+    }
+
+    fn only(self, element: Element) -> Self {
+        Self { workload: self.workload.element(element), one_element: true, ..self }
+    }
+
+    /// The case in both types, on all SMs and on few. The covering subset takes one, by `turn`.
+    fn variations(self, turn: usize) -> Vec<Self> {
+        let mut all = Vec::new();
+        for (element, element_name) in [(Element::F16, "f16"), (Element::Bf16, "bf16")] {
+            for (sms, sms_name) in [(None, "all-sms"), (Some(FEW_SMS), "few-sms")] {
+                let wanted = !self.one_element || element == self.workload.element;
+                if wanted && (sms.is_none() || self.tier != Tier::Huge) {
+                    let name = format!("{}/{element_name}-{sms_name}", self.name);
+                    let workload = self.workload.clone().element(element);
+                    all.push(Self { name, workload, sms, ..self.clone() });
+                }
+            }
+        }
+        if self.tier == Tier::Quick {
+            let chosen = turn % all.len();
+            all = all.into_iter().zip(0..).map(|(case, i)| case.quick_if(i == chosen)).collect();
+        }
+        all
+    }
+}
+
+/// The cases that leave the choice of kernel to dispatch.
+pub fn dispatched() -> Vec<Case> {
+    let groups = [
+        ("shapes", dense::shapes()),
+        ("dims", dense::dims()),
+        ("scales", dense::scales()),
+        ("views", dense::views()),
+        ("launches", dense::launches()),
+        ("windows", serving::windows()),
+        ("modifiers", serving::modifiers()),
+        ("packed", serving::packed_batches()),
+        ("caches", serving::caches()),
+        ("splits", serving::splits()),
+        ("append", serving::appends()),
+        ("out-of-range", serving::out_of_range()),
+        ("faults", faults::all()),
+    ];
+    let named = groups.into_iter().flat_map(|(group, cases)| {
+        cases.into_iter().map(move |case| Case { name: format!("{group}/{}", case.name), ..case })
+    });
+    named.zip(0..).flat_map(|(case, turn)| case.variations(turn)).collect()
+}

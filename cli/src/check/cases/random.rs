@@ -1,0 +1,123 @@
+//! Seeded combinations of shapes, strides and options.
+
+use flashcore_reference::Element;
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+use super::{Case, FEW_SMS, case};
+use crate::workload::{Extent, Layout, Rotation, Slopes, Workload, cached, dense, packed};
+
+/// The seeds below this are part of the covering subset.
+const QUICK_SEEDS: u64 = 24;
+
+/// The one case that belongs to `seed`.
+pub fn random(seed: u64) -> Case {
+    let mut dice = Dice(SmallRng::seed_from_u64(seed));
+    let workload = dice.sequences();
+    let workload = dice.heads_and_dims(workload);
+    let workload = dice.score_options(workload);
+    let workload = dice.launch_options(workload).seed(seed);
+    let sms = dice.maybe(0.5, |_| FEW_SMS);
+    Case { sms, ..case(format!("random/{seed:04}"), workload) }.quick_if(seed < QUICK_SEEDS)
+}
+
+struct Dice(SmallRng);
+
+impl Dice {
+    fn sequences(&mut self) -> Workload {
+        let batch = self.0.random_range(1..=3);
+        let most_queries = self.pick(&[1, 4, 16, 70, 200]);
+        let (seq_q, seq_k) = (self.length(most_queries).max(1), self.length(450).max(1));
+        match self.0.random_range(0..4) {
+            0 => dense(batch, seq_q, seq_k),
+            1 => packed(&self.lengths(batch, most_queries), &self.lengths(batch, seq_k)),
+            2 => {
+                let queries = self.lengths(batch, most_queries);
+                let cache = self.cache(batch, 0, seq_k, 0);
+                cache.packed_queries(&queries)
+            }
+            _ if self.0.random() => self.cache(batch, seq_q, seq_k, 0),
+            _ => self.cache(batch, seq_q, seq_k, seq_q).append(seq_q),
+        }
+    }
+
+    fn cache(&mut self, batch: usize, seq_q: usize, most_used: usize, spare: usize) -> Workload {
+        let used = self.lengths(batch, most_used);
+        let workload = cached(seq_q, most_used + spare, &used);
+        if self.0.random() {
+            return workload.pages(self.pick(&[16, 32, 48, 64, 128, 256]));
+        }
+        let padding = |dice: &mut Self| used.iter().map(|&used| dice.length(used)).collect();
+        Workload {
+            left_padding: self.maybe(0.4, padding),
+            indexed_cache: self.0.random(),
+            ..workload
+        }
+    }
+
+    fn heads_and_dims(&mut self, workload: Workload) -> Workload {
+        let kv_heads = self.0.random_range(1..=2);
+        let ratio = self.pick(if workload.seq_q > 16 { &[1, 2, 3] } else { &[1, 4, 5, 7, 8, 16] });
+        let any_dim = |dice: &mut Self| 8 * dice.0.random_range(1..=32);
+        let dim = self.maybe(0.5, any_dim).unwrap_or_else(|| self.pick(&[64, 128]));
+        let dim_v = self.maybe(0.15, any_dim).unwrap_or(dim);
+        let element = self.pick(&[Element::F16, Element::Bf16]);
+        workload.heads(kv_heads * ratio, kv_heads).dims(dim, dim_v).element(element)
+    }
+
+    fn score_options(&mut self, workload: Workload) -> Workload {
+        use Extent::{Full, Heads, Keys, Queries, Shared};
+        let extent = |dice: &mut Self| dice.pick(&[Full, Heads, Shared, Keys, Queries]);
+        let slopes = |dice: &mut Self| dice.pick(&[Slopes::PerHead, Slopes::PerSequenceAndHead]);
+        let reach = |dice: &mut Self| dice.length(260);
+        let rotation = |dice: &mut Self| {
+            let columns = 16 * dice.0.random_range(1..=workload.dim / 16);
+            dice.pick(&[Rotation::Halves(columns), Rotation::Interleaved(columns)])
+        };
+        let can_rotate = workload.appended.is_some() && workload.dim >= 16;
+        let workload = Workload {
+            rotary: self.maybe(if can_rotate { 0.6 } else { 0.0 }, rotation),
+            scale: self.maybe(0.2, |dice| dice.pick(&[0.0, -0.1, 0.02, 0.5])),
+            window_left: self.maybe(0.3, reach),
+            window_right: self.maybe(0.4, |_| 0).or_else(|| self.maybe(0.3, reach)),
+            softcap: self.maybe(0.15, |dice| dice.pick(&[1.0, 30.0])),
+            alibi: self.maybe(0.15, slopes),
+            sinks: self.0.random_bool(0.25),
+            mask: self.maybe(0.15, extent),
+            bias: self.maybe(0.15, extent),
+            f32_bias: self.0.random(),
+            ..workload
+        };
+        if self.0.random_bool(0.25) { workload.top_left() } else { workload }
+    }
+
+    fn launch_options(&mut self, workload: Workload) -> Workload {
+        use Layout::{BatchInnermost, Contiguous, Fused, Padded, Transposed};
+        Workload {
+            splits: self.maybe(0.5, |dice| dice.0.random_range(1..=5)),
+            length_hints: self.0.random(),
+            layout: self.pick(&[Contiguous, Transposed, BatchInnermost, Fused, Padded]),
+            ..workload
+        }
+    }
+
+    /// Up to `most`, and half of the time next to a multiple of 16, where tiles and pages end.
+    fn length(&mut self, most: usize) -> usize {
+        let any = self.0.random_range(0..=most);
+        let near_edge = (any.next_multiple_of(16) + self.0.random_range(0..=2)).saturating_sub(1);
+        self.pick(&[any, near_edge.min(most)])
+    }
+
+    fn lengths(&mut self, count: usize, most: usize) -> Vec<usize> {
+        (0..count).map(|_| self.length(most)).collect()
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        *choices.choose(&mut self.0).expect("there is a choice")
+    }
+
+    fn maybe<T>(&mut self, chance: f64, value: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.0.random_bool(chance).then(|| value(self))
+    }
+}

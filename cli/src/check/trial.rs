@@ -1,0 +1,231 @@
+//! Running one case.
+
+use anyhow::{Context, Result};
+use flashcore::unstable::{self, Stream};
+use flashcore::{Device, Error, Merge};
+use flashcore_reference::{Accuracy, Bound, Problem, Row, Tensor};
+
+use super::cases::{Case, Trial};
+use super::verify;
+use crate::workload::{Call, Inputs, Layout, Operands, Oracle, Outputs, Results, Workload};
+
+/// A case whose float64 answer takes more multiplications than this is checked on a sample of rows.
+const MULTIPLICATIONS: usize = 1 << 26;
+
+const REPEATS: u64 = 3;
+
+/// A case with its inputs and float64's answer: all that needs no device.
+pub struct Prepared<'a> {
+    pub case: &'a Case,
+    pub oracle: Oracle,
+    inputs: Inputs,
+}
+
+/// What a case that passed has computed.
+#[derive(Default)]
+pub struct Passed {
+    pub accuracy: Accuracy,
+    /// None if the call was rightly refused.
+    pub results: Option<Results>,
+}
+
+impl<'a> Prepared<'a> {
+    pub fn new(case: &'a Case) -> Self {
+        Self::of(case, &case.workload)
+    }
+
+    fn of(case: &'a Case, workload: &Workload) -> Self {
+        let mut inputs = case.inputs_of(workload);
+        let oracle = Oracle::new(inputs.attended(), MULTIPLICATIONS);
+        if let Trial::OutOfRange(spoil) = case.trial {
+            spoil(&mut inputs.problem);
+        }
+        Self { case, oracle, inputs }
+    }
+
+    /// Runs the case, and notes in `kernel` which kernel did.
+    pub fn attempt(&self, device: &Device, kernel: &mut Option<String>) -> Result<Passed> {
+        let case = self.case;
+        let device = device.with_arch(case.arch.unwrap_or(device.arch()))?;
+        let device = &unstable::with_sm_count(&device, case.sms.unwrap_or(device.sm_count()));
+        reorder_warps(device, case.workload.seed);
+
+        let operands = Operands::new(device, &case.workload, &self.inputs)?;
+        let outputs = Outputs::new(device, &operands)?;
+        let call = match Call::new(device, &operands, &outputs, case.kernel.as_deref()) {
+            Err(error) if self.may_be_refused(&error) => return Ok(Passed::default()),
+            call => call?,
+        };
+        *kernel = call.plan.kernel_name().map(str::to_owned);
+        call.run()?;
+        let results = call.take_results()?;
+        let accuracy = self.verify(&operands, &results)?;
+
+        let same_bits = |run, other: Results| {
+            verify::same_bits(run, (&results, &other), verify::every_row(&self.oracle.problem))
+        };
+        match case.trial {
+            Trial::Repeated => (1..=REPEATS).try_for_each(|repeat| {
+                reorder_warps(device, case.workload.seed + repeat);
+                call.run()?;
+                same_bits("another run", call.take_results()?)
+            })?,
+            Trial::AsContiguous | Trial::AsContiguousOrRefused => {
+                let contiguous = case.workload.clone().layout(Layout::Contiguous);
+                same_bits("a contiguous copy", self.run_other(device, &contiguous, &self.inputs)?)?;
+            }
+            Trial::SideStream => same_bits("a side stream", on_side_stream(device, &call)?)?,
+            Trial::Replayed { growth } => self.replay(device, &operands, &call, growth)?,
+            Trial::BatchInvariant => self.run_each_alone(device, &results)?,
+            Trial::Merged(cuts) => self.merge(device, cuts, &outputs).context("after merging")?,
+            Trial::Once | Trial::AllClose(_) | Trial::NanSpreads | Trial::OutOfRange(_) => {}
+        }
+        Ok(Passed { accuracy, results: Some(results) })
+    }
+
+    fn may_be_refused(&self, error: &anyhow::Error) -> bool {
+        let names_a_tensor = matches!(
+            error.downcast_ref(),
+            Some(
+                Error::InvalidArgument { argument: "q" | "k" | "v", .. }
+                    | Error::Unsupported { argument: "q" | "k" | "v", .. }
+            )
+        );
+        names_a_tensor && matches!(self.case.trial, Trial::AsContiguousOrRefused)
+    }
+
+    fn verify(&self, operands: &Operands, results: &Results) -> Result<Accuracy> {
+        let (oracle, trial) = (&self.oracle, &self.case.trial);
+        match trial {
+            Trial::NanSpreads => {
+                results.check_complete(&oracle.problem, true)?;
+                verify::nan_spreads(oracle, results)?;
+                return verify::accurate(oracle, results, Bound::Unfused, |row| {
+                    !verify::has_nan(row)
+                });
+            }
+            Trial::OutOfRange(_) => {
+                results.check_complete(&oracle.problem, false)?;
+                if self.inputs.append.is_some() {
+                    operands.placed("k").read("k")?;
+                    operands.placed("v").read("v")?;
+                }
+                return verify::accurate(oracle, results, Bound::Unfused, |e| e.row.sequence == 0);
+            }
+            _ => {}
+        }
+        if self.inputs.append.is_some() {
+            verify::appended(operands, &self.inputs, &oracle.problem)?;
+        }
+        results.check_complete(&oracle.problem, false)?;
+        if let &Trial::AllClose(tolerance) = trial {
+            verify::accurate(oracle, results, Bound::AllClose(tolerance), |_| true)?;
+        }
+        verify::accurate(oracle, results, Bound::Unfused, |_| true)
+    }
+
+    fn run_other(&self, device: &Device, workload: &Workload, inputs: &Inputs) -> Result<Results> {
+        self.outputs_of(device, workload, inputs)?.read()
+    }
+
+    fn outputs_of(&self, device: &Device, workload: &Workload, inputs: &Inputs) -> Result<Outputs> {
+        let operands = Operands::new(device, workload, inputs)?;
+        let outputs = Outputs::new(device, &operands)?;
+        Call::new(device, &operands, &outputs, self.case.kernel.as_deref())?.run()?;
+        Ok(outputs)
+    }
+
+    fn replay(
+        &self,
+        device: &Device,
+        operands: &Operands,
+        call: &Call,
+        growth: usize,
+    ) -> Result<()> {
+        let stream = Stream::new(device)?;
+        // SAFETY: the stream is live, and each replay below ends before anything else happens.
+        let graph = stream.capture(|| unsafe { call.enqueue(stream.as_raw()) })?;
+        let mut workload = self.case.workload.clone();
+        for step in 1..=REPEATS {
+            workload.seed += 1;
+            workload.used_k.iter_mut().flatten().for_each(|used| *used += growth);
+            let next = Self::of(self.case, &workload);
+            operands.overwrite(&next.inputs)?;
+            device.synchronize()?;
+            // SAFETY: `call` and its tensors outlive the wait that follows.
+            unsafe { stream.replay(&graph) }?;
+            stream.synchronize()?;
+            let replayed = call.take_results()?;
+            next.verify(operands, &replayed).with_context(|| format!("in replay {step}"))?;
+
+            call.run()?;
+            let rows = verify::every_row(&next.oracle.problem);
+            verify::same_bits("a replayed graph", (&call.take_results()?, &replayed), rows)?;
+        }
+        Ok(())
+    }
+
+    /// Runs the first, a middle and the last sequence, each in a batch of one.
+    fn run_each_alone(&self, device: &Device, together: &Results) -> Result<()> {
+        let problem = &self.inputs.problem;
+        for sequence in [0, problem.batch() / 2, problem.batch() - 1] {
+            let alone = Inputs { problem: only_sequence(problem, sequence), append: None };
+            let results = self.run_other(device, &self.case.workload, &alone)?;
+            let pair = |row| {
+                let in_batch = Row { sequence, ..row };
+                (in_batch, problem.query_index(in_batch), alone.problem.query_index(row))
+            };
+            verify::same_bits(
+                "a batch of one",
+                (together, &results),
+                alone.problem.rows().map(pair),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn merge(&self, device: &Device, cuts: &[i32], outputs: &Outputs) -> Result<()> {
+        let whole = &self.inputs.problem;
+        let part = |cut: &[i32]| {
+            let until =
+                |end: i32| (0..whole.batch()).map(|s| end.min(whole.seq_k(s) as i32)).collect();
+            let mut inputs = self.inputs.clone();
+            inputs.problem.keys.left_padding = Some(until(cut[0]));
+            inputs.problem.keys.used = Some(until(cut[1]));
+            self.outputs_of(device, &self.case.workload, &inputs)
+        };
+        let parts = cuts.windows(2).map(part).collect::<Result<Vec<_>>>()?;
+        let parts: Vec<_> = parts.iter().map(|part| (&part.out, &part.lse)).collect();
+        Merge::new(&parts).run_into(&outputs.out, Some(&outputs.lse))?;
+        verify::accurate(&self.oracle, &outputs.read()?, Bound::Unfused, |_| true).map(drop)
+    }
+}
+
+fn reorder_warps(device: &Device, seed: u64) {
+    if let Some(simulator) = unstable::simulator(device) {
+        simulator.set_seed(seed);
+    }
+}
+
+fn on_side_stream(device: &Device, call: &Call) -> Result<Results> {
+    let stream = Stream::new(device)?;
+    device.synchronize()?;
+    // SAFETY: the stream is live, nothing else is queued, and the wait follows at once.
+    unsafe { call.enqueue(stream.as_raw()) }?;
+    stream.synchronize()?;
+    call.take_results()
+}
+
+/// One sequence of a batch of caches.
+fn only_sequence(problem: &Problem, sequence: usize) -> Problem {
+    let entry = |tensor: &Tensor| {
+        let [_, rows, heads, dim] = tensor.shape();
+        Tensor::from_fn([1, rows, heads, dim], |[_, row, head, column]| {
+            tensor.at([sequence, row, head, column])
+        })
+    };
+    let (q, k, v) = (entry(&problem.q), entry(&problem.k), entry(&problem.v));
+    let mut alone = Problem { q, k, v, ..problem.clone() };
+    alone.keys.used = Some(vec![problem.seq_k(sequence) as i32]);
+    alone
+}

@@ -1,0 +1,71 @@
+//! The attention kernels of a device: finding them by name, and what their tiles are.
+
+use anyhow::{Context, Result, bail, ensure};
+use flashcore::Device;
+use flashcore::unstable::{self, CompiledKernel};
+use flashcore_kernels::variants::{self, Kernel, Scores};
+use flashcore_reference::Element;
+use itertools::Itertools;
+use rayon::prelude::*;
+
+/// What `check` needs to know to aim at a kernel's edges.
+pub struct KernelInfo {
+    pub name: String,
+    pub element: Element,
+    pub dim: usize,
+    pub dim_v: usize,
+    pub block_m: usize,
+    pub block_n: usize,
+    /// Whether it takes a softcap, ALiBi, a mask, a bias and any scale.
+    pub modifies_scores: bool,
+}
+
+impl KernelInfo {
+    pub fn new(device: &Device, name: &str) -> Result<Self> {
+        let variant = compiled(device, name)?.variant;
+        let (sizes, scores) = match variant.kernel {
+            Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
+            _ => bail!("`check` has no cases for the family of {name}"),
+        };
+        let [dim, dim_v, block_m, block_n] = sizes.map(|size| size as usize);
+        let element = match variant.element {
+            variants::Element::F16 => Element::F16,
+            variants::Element::Bf16 => Element::Bf16,
+        };
+        let modifies_scores = scores == Scores::General;
+        Ok(Self { name: name.to_owned(), element, dim, dim_v, block_m, block_n, modifies_scores })
+    }
+}
+
+pub fn compiled<'a>(device: &'a Device, name: &str) -> Result<&'a CompiledKernel> {
+    let found = unstable::kernels(device).find(|kernel| kernel.name == name);
+    found.with_context(|| format!("there is no kernel {name}"))
+}
+
+/// The kernels that the patterns stand for. A pattern is a whole name, a part of names, or `all`.
+pub fn matching(device: &Device, patterns: &[String]) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for pattern in patterns {
+        let is_whole = device.kernel_names().any(|name| name == pattern);
+        let matches = |name: &&str| match is_whole {
+            true => name == pattern,
+            false => pattern == "all" || name.contains(pattern),
+        };
+        let found: Vec<_> = device.kernel_names().filter(matches).map(str::to_owned).collect();
+        ensure!(
+            !found.is_empty(),
+            "--kernel {pattern} matches no kernel for {}; there are: {}",
+            device.arch(),
+            device.kernel_names().join(", ")
+        );
+        names.extend(found);
+    }
+    Ok(names.into_iter().unique().collect())
+}
+
+/// Has the driver compile these kernels side by side, which first use would do one at a time.
+pub fn preload<'a>(device: &Device, names: impl IntoIterator<Item = &'a str>) {
+    let names: Vec<&str> = names.into_iter().unique().collect();
+    // A kernel that fails to load fails again when it is used, and is reported there.
+    names.par_iter().for_each(|name| drop(unstable::load(device, name)));
+}

@@ -1,0 +1,66 @@
+//! A workload in a few words, for tables and failure reports.
+
+use std::fmt;
+
+use flashcore_reference::{Alignment, Element};
+
+use super::{Extent, Layout, Workload};
+
+/// Longer lists of lengths are summed up, not spelled out.
+const LONGEST_LIST: usize = 8;
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let element = match self.element {
+            Element::F16 => "f16",
+            Element::Bf16 => "bf16",
+        };
+        let heads = pair(self.heads, '/', self.kv_heads);
+        let (seq, dim) = (pair(self.seq_q, 'x', self.seq_k), pair(self.dim, '/', self.dim_v));
+        write!(f, "{element} B={} H={heads} S={seq} D={dim}", self.batch)?;
+        self.options().into_iter().flatten().try_for_each(|option| write!(f, " {option}"))
+    }
+}
+
+impl Workload {
+    fn options(&self) -> Vec<Option<String>> {
+        let flag = |on: bool, name: &str| on.then(|| name.to_owned());
+        let value = |name: &str, value: &dyn fmt::Debug| format!("{name}={value:?}").to_lowercase();
+        let extent = |name, extent: Option<Extent>| extent.map(|extent| value(name, &extent));
+        let lengths = |name: &str, lengths: &Option<Vec<usize>>| {
+            lengths.as_ref().map(|lengths| match lengths.len() {
+                ..=LONGEST_LIST => format!("{name}={lengths:?}").replace(' ', ""),
+                _ => format!("{name}={}-in-all", lengths.iter().sum::<usize>()),
+            })
+        };
+        vec![
+            self.window_left.map(|reach| value("left", &reach)),
+            self.window_right.map(|reach| match reach {
+                0 => "causal".to_owned(),
+                _ => value("right", &reach),
+            }),
+            flag(self.alignment == Alignment::TopLeft, "top-left"),
+            lengths("packed", &self.packed_q),
+            lengths("keys", &self.packed_k).filter(|_| self.packed_k != self.packed_q),
+            flag(!self.length_hints && self.packed_q.is_some(), "no-hints"),
+            lengths("used", &self.used_k),
+            lengths("padding", &self.left_padding),
+            flag(self.indexed_cache, "indexed"),
+            self.page_size.map(|size| value("pages", &size)),
+            self.appended.map(|rows| value("append", &rows)),
+            self.rotary.map(|rotation| value("rotary", &rotation)),
+            self.scale.map(|scale| value("scale", &scale)),
+            self.softcap.map(|softcap| value("softcap", &softcap)),
+            flag(self.alibi.is_some(), "alibi"),
+            flag(self.sinks, "sinks"),
+            extent("mask", self.mask),
+            extent(if self.f32_bias { "f32-bias" } else { "bias" }, self.bias),
+            self.splits.map(|splits| value("splits", &splits)),
+            (self.layout != Layout::Contiguous).then(|| value("layout", &self.layout)),
+        ]
+    }
+}
+
+fn pair(first: usize, separator: char, second: usize) -> String {
+    if first == second { first.to_string() } else { format!("{first}{separator}{second}") }
+}

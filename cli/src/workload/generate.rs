@@ -1,0 +1,165 @@
+//! Seeded inputs for a workload.
+
+use flashcore_reference::{Append, Problem, Rotary, Sequences, Tensor};
+use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
+
+use super::layout::Role;
+use super::{Extent, Rotation, Slopes, Workload};
+
+/// The values of every input of a call.
+#[derive(Clone, Debug)]
+pub struct Inputs {
+    /// The caches are as they were before the call.
+    pub problem: Problem,
+    pub append: Option<Append>,
+}
+
+impl Workload {
+    /// Unit normal Q, K, V, bias and sinks; a mask that keeps five keys in six; shuffled pages.
+    pub fn inputs(&self) -> Inputs {
+        let random = &mut SmallRng::seed_from_u64(self.seed);
+        // Indirection is tested best with an entry and a page that nobody uses.
+        let entries = self.batch + usize::from(self.indexed_cache);
+        let entry_of = self.indexed_cache.then(|| shuffled(entries, random)[..self.batch].to_vec());
+        let (page_table, kv_rows) = match self.page_size {
+            Some(page_size) => {
+                let per_entry = self.seq_k / page_size;
+                let pages = shuffled(entries * per_entry + 1, random);
+                let table = pages.chunks(per_entry).take(entries).map(<[i32]>::to_vec).collect();
+                (Some(table), [pages.len(), page_size])
+            }
+            None => (None, outer_axes(&self.packed_k, entries, self.seq_k)),
+        };
+        let [q_entries, q_rows] = outer_axes(&self.packed_q, self.batch, self.seq_q);
+
+        let mut normal = |shape| Tensor::normal(shape, self.element, random.random());
+        let mut keys_and_values = |[entries, rows]: [usize; 2]| {
+            [self.dim, self.dim_v].map(|dim| normal([entries, rows, self.kv_heads, dim]))
+        };
+        let [k, v] = keys_and_values(kv_rows);
+        let append = self.appended.map(|rows| {
+            let [k, v] = keys_and_values([self.batch, rows]);
+            Append { k, v, rotary: self.rotary.map(|rotation| self.rotary_tables(rotation)) }
+        });
+        let mut problem = Problem {
+            element: self.element,
+            q: normal([q_entries, q_rows, self.heads, self.dim]),
+            k,
+            v,
+            queries: Sequences {
+                starts: self.packed_q.as_deref().map(starts),
+                ..Default::default()
+            },
+            keys: Sequences {
+                starts: self.packed_k.as_deref().map(starts),
+                used: self.used_k.as_deref().map(to_i32),
+                left_padding: self.left_padding.as_deref().map(to_i32),
+                entry_of,
+            },
+            page_table,
+            scale: self.scale,
+            alignment: self.alignment,
+            window_left: self.window_left,
+            window_right: self.window_right,
+            softcap: self.softcap,
+            slopes: self.alibi.map(|slopes| self.slopes(slopes)),
+            bias: self.bias.map(|extent| normal(self.score_shape(extent))),
+            mask: self
+                .mask
+                .map(|extent| normal(self.score_shape(extent)).map(|x| (x > -1.0).into())),
+            sinks: self
+                .sinks
+                .then(|| normal([1, 1, 1, self.heads]).map(|x| 3.0 * x).row([0; 3]).into()),
+        };
+        let Problem { q, k, v, .. } = &mut problem;
+        for (role, tensor) in [(Role::Q, q), (Role::K, k), (Role::V, v)] {
+            if let Some(axis) = self.layout.broadcast_axis(role) {
+                *tensor = Tensor::from_fn(tensor.shape(), |mut index| {
+                    index[axis] = 0;
+                    tensor.at(index)
+                });
+            }
+        }
+        Inputs { problem, append }
+    }
+
+    pub fn score_shape(&self, extent: Extent) -> [usize; 4] {
+        match extent {
+            Extent::Full => [self.batch, self.heads, self.seq_q, self.seq_k],
+            Extent::Heads => [1, self.heads, self.seq_q, self.seq_k],
+            Extent::Shared => [1, 1, self.seq_q, self.seq_k],
+            Extent::Keys => [self.batch, 1, 1, self.seq_k],
+            Extent::Queries => [1, 1, self.seq_q, 1],
+        }
+    }
+
+    /// ALiBi's usual geometric series, less steep for each later sequence.
+    fn slopes(&self, slopes: Slopes) -> Tensor {
+        let sequences = if slopes == Slopes::PerHead { 1 } else { self.batch };
+        Tensor::from_fn([1, 1, sequences, self.heads], |[_, _, sequence, head]| {
+            (-8.0 * (head + 1) as f32 / self.heads as f32).exp2() / (sequence + 1) as f32
+        })
+    }
+
+    fn rotary_tables(&self, rotation: Rotation) -> Rotary {
+        let (Rotation::Halves(columns) | Rotation::Interleaved(columns)) = rotation;
+        let table = |function: fn(f64) -> f64| {
+            Tensor::from_fn([1, 1, self.seq_k, columns / 2], |[_, _, position, pair]| {
+                let frequency = 1e4f64.powf(-2.0 * pair as f64 / columns as f64);
+                self.element.round(function(position as f64 * frequency)) as f32
+            })
+        };
+        let interleaved = matches!(rotation, Rotation::Interleaved(_));
+        Rotary { cos: table(f64::cos), sin: table(f64::sin), interleaved }
+    }
+}
+
+impl Inputs {
+    /// What attention sees: the problem once new keys and values are in the cache.
+    pub fn attended(&self) -> Problem {
+        self.append.as_ref().map_or_else(|| self.problem.clone(), |new| self.problem.after(new))
+    }
+
+    /// Fills every row of K and V that belongs to no sequence with NaN.
+    pub fn poison_unused_keys(&mut self) {
+        let problem = &mut self.problem;
+        let [entries, rows, kv_heads, _] = problem.k.shape();
+        let mut unused = vec![true; entries * rows];
+        for sequence in 0..problem.batch() {
+            for key in 0..problem.seq_k(sequence) {
+                let [entry, row, _] = problem.key_index(sequence, key, 0);
+                unused[entry * rows + row] = false;
+            }
+        }
+        for slot in (0..unused.len()).filter(|&slot| unused[slot]) {
+            for index in (0..kv_heads).map(|head| [slot / rows, slot % rows, head]) {
+                problem.k.row_mut(index).fill(f32::NAN);
+                problem.v.row_mut(index).fill(f32::NAN);
+            }
+        }
+    }
+}
+
+fn outer_axes(packed: &Option<Vec<usize>>, entries: usize, rows: usize) -> [usize; 2] {
+    packed.as_ref().map_or([entries, rows], |lengths| [1, lengths.iter().sum()])
+}
+
+fn starts(lengths: &[usize]) -> Vec<i32> {
+    let mut starts = vec![0];
+    for &length in lengths {
+        starts.push(starts[starts.len() - 1] + length as i32);
+    }
+    starts
+}
+
+fn to_i32(lengths: &[usize]) -> Vec<i32> {
+    lengths.iter().map(|&length| length as i32).collect()
+}
+
+fn shuffled(count: usize, random: &mut SmallRng) -> Vec<i32> {
+    let mut numbers: Vec<i32> = (0..count as i32).collect();
+    numbers.shuffle(random);
+    numbers
+}

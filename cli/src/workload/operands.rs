@@ -1,0 +1,165 @@
+//! The inputs of a workload on a device, and the call that they make.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use flashcore::{Attention, DType, Device, RotaryLayout, Tensor};
+use flashcore_reference::{self as reference, Alignment, Element};
+
+use super::layout::{Geometry, Role};
+use super::placed::Placed;
+use super::{Inputs, Slopes, Workload};
+
+/// The device's copy of every input, by the name that the library knows it by.
+pub struct Operands {
+    pub workload: Workload,
+    tensors: BTreeMap<&'static str, (Placed, Tensor)>,
+    rotary_layout: RotaryLayout,
+}
+
+/// One input, ready to upload.
+struct Upload {
+    name: &'static str,
+    dtype: DType,
+    geometry: Geometry,
+    /// How many of the four axes the library sees, counted from the last.
+    rank: usize,
+    period: Vec<u8>,
+}
+
+impl Operands {
+    pub fn new(device: &Device, workload: &Workload, inputs: &Inputs) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
+        for Upload { name, dtype, geometry, rank, period } in uploads(workload, inputs) {
+            let is_written = inputs.append.is_some() && matches!(name, "k" | "v");
+            let place = if is_written { Placed::guarded } else { Placed::exact };
+            let placed = place(device, dtype, geometry)?;
+            placed.write(&period)?;
+            let view = placed.view(&[0, 1, 2, 3][4 - rank..])?;
+            tensors.insert(name, (placed, view));
+        }
+        let rotary = inputs.append.as_ref().and_then(|append| append.rotary.as_ref());
+        let rotary_layout = match rotary.is_some_and(|rotary| rotary.interleaved) {
+            true => RotaryLayout::Interleaved,
+            false => RotaryLayout::Halves,
+        };
+        Ok(Self { workload: workload.clone(), tensors, rotary_layout })
+    }
+
+    /// Puts other values of the same shapes at the same addresses.
+    pub fn overwrite(&self, inputs: &Inputs) -> Result<()> {
+        let write = |upload: Upload| self.placed(upload.name).write(&upload.period);
+        uploads(&self.workload, inputs).into_iter().try_for_each(write)
+    }
+
+    pub fn placed(&self, name: &str) -> &Placed {
+        &self.tensors[name].0
+    }
+
+    pub fn attention(&self) -> Attention<'_> {
+        let workload = &self.workload;
+        let given = |name| self.tensors.get(name).map(|(_, view)| view);
+        let hint = |packed: &Option<_>, longest| {
+            (packed.is_some() && workload.length_hints).then_some(longest)
+        };
+        let [q, k, v] = ["q", "k", "v"].map(|name| &self.tensors[name].1);
+        let mut attention = Attention::new(q, k, v)
+            .scale(workload.scale)
+            .alignment(match workload.alignment {
+                Alignment::BottomRight => flashcore::Alignment::BottomRight,
+                Alignment::TopLeft => flashcore::Alignment::TopLeft,
+            })
+            .window(workload.window_left, workload.window_right)
+            .softcap(workload.softcap)
+            .splits(workload.splits.map(|splits| splits as usize))
+            .max_seqlen_q(hint(&workload.packed_q, workload.seq_q))
+            .max_seqlen_k(hint(&workload.packed_k, workload.seq_k))
+            .alibi_slopes(given("alibi_slopes"))
+            .sinks(given("sinks"))
+            .mask(given("mask"))
+            .bias(given("bias"))
+            .cu_seqlens_q(given("cu_seqlens_q"))
+            .cu_seqlens_k(given("cu_seqlens_k"))
+            .seqused_k(given("seqused_k"))
+            .block_table(given("block_table"))
+            .cache_batch_idx(given("cache_batch_idx"))
+            .left_padding(given("left_padding"));
+        if let (Some(k_new), Some(v_new)) = (given("k_new"), given("v_new")) {
+            attention = attention.append(k_new, v_new);
+        }
+        if let (Some(cos), Some(sin)) = (given("rotary_cos"), given("rotary_sin")) {
+            attention = attention.rotary(cos, sin, self.rotary_layout);
+        }
+        attention
+    }
+}
+
+pub fn dtype(element: Element) -> DType {
+    match element {
+        Element::F16 => DType::F16,
+        Element::Bf16 => DType::Bf16,
+    }
+}
+
+fn uploads(workload: &Workload, Inputs { problem, append }: &Inputs) -> Vec<Upload> {
+    let half = dtype(workload.element);
+    let values = |name, dtype, role: Option<Role>, rank, tensor: &reference::Tensor| {
+        let (shape, values) = (tensor.shape(), tensor.period());
+        let period = match dtype {
+            DType::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+            DType::Bool => values.iter().map(|&value| u8::from(value != 0.0)).collect(),
+            _ => workload.element.encode(values),
+        };
+        let geometry =
+            role.map_or(Geometry::contiguous(shape), |role| workload.layout.geometry(role, shape));
+        Upload { name, dtype, geometry, rank, period }
+    };
+    let rank = |packed: &Option<Vec<usize>>| if packed.is_some() { 3 } else { 4 };
+    let mut all = vec![
+        values("q", half, Some(Role::Q), rank(&workload.packed_q), &problem.q),
+        values("k", half, Some(Role::K), rank(&workload.packed_k), &problem.k),
+        values("v", half, Some(Role::V), rank(&workload.packed_k), &problem.v),
+    ];
+
+    let sinks =
+        problem.sinks.clone().map(|sinks| reference::Tensor::new([1, 1, 1, sinks.len()], sinks));
+    let slope_rank = if workload.alibi == Some(Slopes::PerHead) { 1 } else { 2 };
+    let bias_type = if workload.f32_bias { DType::F32 } else { half };
+    let (append, rotary) = (append.as_ref(), append.as_ref().and_then(|new| new.rotary.as_ref()));
+    let optional = [
+        ("mask", DType::Bool, Some(Role::Scores), 4, problem.mask.as_ref()),
+        ("bias", bias_type, Some(Role::Scores), 4, problem.bias.as_ref()),
+        ("alibi_slopes", DType::F32, None, slope_rank, problem.slopes.as_ref()),
+        ("sinks", DType::F32, None, 1, sinks.as_ref()),
+        ("k_new", half, Some(Role::Other), 4, append.map(|new| &new.k)),
+        ("v_new", half, Some(Role::Other), 4, append.map(|new| &new.v)),
+        ("rotary_cos", half, None, 2, rotary.map(|rotary| &rotary.cos)),
+        ("rotary_sin", half, None, 2, rotary.map(|rotary| &rotary.sin)),
+    ];
+    for (name, dtype, role, rank, tensor) in optional {
+        all.extend(tensor.map(|tensor| values(name, dtype, role, rank, tensor)));
+    }
+    all.extend(index_uploads(problem));
+    all
+}
+
+fn index_uploads(problem: &reference::Problem) -> impl Iterator<Item = Upload> {
+    let upload = |name, rank, rows: &[Vec<i32>]| Upload {
+        name,
+        dtype: DType::I32,
+        geometry: Geometry::contiguous([1, 1, rows.len(), rows[0].len()]),
+        rank,
+        period: rows.iter().flatten().flat_map(|number| number.to_le_bytes()).collect(),
+    };
+    let vectors = [
+        ("cu_seqlens_q", &problem.queries.starts),
+        ("cu_seqlens_k", &problem.keys.starts),
+        ("seqused_k", &problem.keys.used),
+        ("left_padding", &problem.keys.left_padding),
+        ("cache_batch_idx", &problem.keys.entry_of),
+    ];
+    let vectors = vectors.into_iter().filter_map(move |(name, vector)| {
+        Some(upload(name, 1, std::slice::from_ref(vector.as_ref()?)))
+    });
+    vectors.chain(problem.page_table.as_ref().map(|table| upload("block_table", 2, table)))
+}
