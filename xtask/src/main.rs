@@ -49,7 +49,7 @@ impl Forwarded {
     fn run(&self, command: &str) -> Result<ExitCode> {
         ptx::refresh_if_stale()?;
         let mut flashcore = Command::new(cargo::build_cli("release")?);
-        flashcore.arg(command).args(&self.arguments).env("FLASHCORE_COMMIT", workspace::commit());
+        flashcore.arg(command).args(&self.arguments);
         let status = flashcore.status().context("cannot start flashcore")?;
         let code = status.code().with_context(|| format!("flashcore ended with {status}"))?;
         Ok(u8::try_from(code).map_or(ExitCode::FAILURE, ExitCode::from))

@@ -131,6 +131,10 @@ impl Inspector {
     fn simulate(&self, kernel: &Kernel, flashcore: &Path) -> Result<BankCounters> {
         #[derive(Deserialize)]
         struct Bench {
+            results: (Line,),
+        }
+        #[derive(Deserialize)]
+        struct Line {
             counters: BankCounters,
         }
         let mut bench = Command::new(flashcore);
@@ -140,7 +144,7 @@ impl Inspector {
             process::capture(&mut bench).context("cannot simulate it (--no-sim does without)")?;
         let bench: Bench =
             serde_json::from_str(&printed.stdout).context("no counters from flashcore bench")?;
-        Ok(bench.counters)
+        Ok(bench.results.0.counters)
     }
 
     fn file(&self, kernel: &Kernel) -> PathBuf {
