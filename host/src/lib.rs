@@ -2,7 +2,7 @@
 //!
 //! Open a [`Device`], upload [`Tensor`]s, and describe the call with [`Attention`]:
 //!
-//! ```no_run
+//! ```
 //! use flashcore::{Arch, Attention, DType, Device, Tensor, f16};
 //!
 //! let device = Device::simulator(Arch::Sm90a); // Or `Device::gpu(0)?`.

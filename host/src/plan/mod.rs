@@ -6,6 +6,8 @@ mod dispatch;
 mod hopper;
 mod schedule;
 mod step;
+#[cfg(test)]
+mod tests;
 mod workload;
 
 use arrayvec::ArrayVec;

@@ -1,0 +1,197 @@
+use std::sync::LazyLock;
+
+use super::*;
+use crate::catalog::Catalog;
+use crate::{Attention, DType, RawTensor, validate};
+
+const H100: Machine = Machine { arch: Arch::Sm90a, sm_count: 132 };
+const ADDRESS: u64 = 0x7f00_0000_0000;
+const WORKSPACE: u64 = 0x7e00_0000_0000;
+
+static KERNELS: LazyLock<Kernels> = LazyLock::new(|| Kernels::default().with(Catalog::shipped()));
+
+fn f16(shape: &[usize]) -> RawTensor {
+    RawTensor::contiguous(ADDRESS, DType::F16, shape).unwrap()
+}
+
+fn i32(shape: &[usize]) -> RawTensor {
+    RawTensor::contiguous(ADDRESS, DType::I32, shape).unwrap()
+}
+
+fn plan(call: &Attention<RawTensor>) -> ForwardPlan<'static> {
+    ForwardPlan::new(validate::forward(call).unwrap(), H100, &KERNELS, None).unwrap()
+}
+
+fn choice(call: &Attention<RawTensor>) -> Choice<'static> {
+    *plan(call).choice().unwrap()
+}
+
+/// The maps and the other parameters of the attention kernel.
+fn hopper(call: &Attention<RawTensor>) -> ([TensorMapLayout; 3], Forward) {
+    let found =
+        plan(call).steps(Output::default(), WORKSPACE).into_iter().find_map(|step| match step {
+            Step::Launch(Launch { parameters: Parameters::Hopper { maps, forward }, .. }) => {
+                Some((maps, forward))
+            }
+            _ => None,
+        });
+    found.unwrap()
+}
+
+#[test]
+fn long_sequences_get_tall_tiles_of_their_own_dim() {
+    for dim in [64, 128, 256] {
+        for (seq, causal) in [(1024, false), (4096, true), (16384, false), (16384, true)] {
+            let x = f16(&[16384 / seq, seq, 2048 / dim, dim]);
+            let Choice { tile, splits, .. } = choice(&Attention::new(&x, &x, &x).causal(causal));
+            assert_eq!((tile.dim_qk, splits), (dim as u32, 1), "{x:?}");
+            assert!(tile.block_m >= 128, "{x:?}");
+        }
+    }
+}
+
+#[test]
+fn a_small_problem_is_one_launch_of_short_tiles() {
+    let x = f16(&[1, 512, 8, 64]);
+    for causal in [false, true] {
+        let plan = plan(&Attention::new(&x, &x, &x).causal(causal));
+        let steps = plan.steps(Output::default(), 0);
+        assert!(matches!(steps[..], [Step::Launch(Launch { blocks: 64, .. })]));
+        assert_eq!(plan.workspace_bytes(), 0);
+    }
+}
+
+#[test]
+fn decode_packs_heads_and_splits_only_to_fill_the_card() {
+    for (batch, keys, splits) in [(1, 8192, 16), (1, 131_072, 16), (16, 4096, 1), (64, 8192, 1)] {
+        let (q, k) = (f16(&[batch, 1, 32, 128]), f16(&[batch, keys, 8, 128]));
+        let choice = choice(&Attention::new(&q, &k, &k).causal(true));
+        assert_eq!((choice.tile.block_m, choice.heads_per_tile, choice.splits), (64, 4, splits));
+    }
+}
+
+#[test]
+fn heads_share_a_tile_when_that_saves_tiles_or_masked_work() {
+    let heads_per_tile = |queries, heads, causal| {
+        let (q, k) = (f16(&[8, queries, heads, 128]), f16(&[8, 4096, 4, 128]));
+        choice(&Attention::new(&q, &k, &k).causal(causal)).heads_per_tile
+    };
+    assert_eq!(heads_per_tile(4096, 16, false), 1);
+    assert_eq!(heads_per_tile(4096, 16, true), 4);
+    assert_eq!(heads_per_tile(4096, 28, true), 1);
+    assert_eq!(heads_per_tile(1, 28, true), 7);
+    assert_eq!(heads_per_tile(1, 512, true), 64);
+}
+
+#[test]
+fn fixed_splits_make_the_choice_independent_of_the_batch() {
+    let rounding = |call: Attention<RawTensor>| {
+        let choice = choice(&call.causal(true).splits(3));
+        (choice.kernel.variant, choice.heads_per_tile, choice.splits)
+    };
+    for queries in [1, 5, 200] {
+        let [alone, in_a_crowd] = [(1, 256), (300, 9000)].map(|(batch, keys)| {
+            let (q, k) = (f16(&[batch, queries, 8, 64]), f16(&[batch, keys, 2, 64]));
+            let (packed, starts) = (f16(&[batch * keys, 8, 64]), i32(&[batch + 1]));
+            let ragged = Attention::new(&packed, &k, &k).cu_seqlens_q(&starts).max_seqlen_q(keys);
+            [rounding(Attention::new(&q, &k, &k)), rounding(ragged)]
+        });
+        assert_eq!(alone, in_a_crowd);
+    }
+}
+
+#[test]
+fn modifiers_and_unusual_scales_get_the_general_loop() {
+    let x = f16(&[1, 64, 1, 64]);
+    let call = || Attention::new(&x, &x, &x);
+    assert_eq!(choice(&call().scale(3.0)).tile.scores, variants::Scores::Plain);
+    for call in [call().scale(0.0), call().scale(-1.0), call().scale(1e30), call().softcap(30.0)] {
+        assert_eq!(choice(&call).tile.scores, variants::Scores::General);
+    }
+}
+
+#[test]
+fn every_pair_of_dims_has_a_kernel() {
+    for (dim_qk, dim_v) in (1..=32).flat_map(|a| (1..=32).map(move |b| (8 * a, 8 * b))) {
+        let (k, v) = (f16(&[4, 999, 8, dim_qk]), f16(&[4, 999, 8, dim_v]));
+        for softcap in [None, Some(30.0)] {
+            let tile = choice(&Attention::new(&k, &k, &v).softcap(softcap)).tile;
+            assert!(tile.dim_qk as usize >= dim_qk && tile.dim_v as usize >= dim_v);
+        }
+    }
+}
+
+#[test]
+fn only_uneven_work_gets_sections_and_a_counter() {
+    // One head's keys and values take 8 MB.
+    let x = f16(&[1, 16384, 10, 128]);
+    let even = hopper(&Attention::new(&x, &x, &x)).1.schedule;
+    assert_eq!((even.counter, even.section_columns.get(), even.full_sections), (0, 1, 10));
+
+    let causal = Attention::new(&x, &x, &x).causal(true);
+    let uneven = hopper(&causal).1.schedule;
+    assert_eq!((uneven.counter, uneven.section_columns.get()), (WORKSPACE, 4));
+    assert_eq!((uneven.full_sections, uneven.last_section_columns.get()), (2, 2));
+    let steps = plan(&causal).steps(Output::default(), WORKSPACE);
+    assert!(matches!(steps[0], Step::Zero { address: WORKSPACE, bytes: 4 }));
+    assert_eq!(plan(&causal).workspace_bytes(), 16);
+}
+
+#[test]
+fn a_paged_map_starts_one_chunk_before_the_cache() {
+    let (q, k, table) = (f16(&[2, 1, 4, 64]), f16(&[9, 48, 2, 64]), i32(&[2, 3]));
+    let ([_, map, _], forward) = hopper(&Attention::new(&q, &k, &k).block_table(&table));
+    assert_eq!((forward.problem.pages.chunk_rows.get(), forward.problem.keys.rows), (16, 144));
+    assert_eq!(map.base, ADDRESS - 16 * 256);
+    assert_eq!(map.dims(), [64, 16, 49, 2, 9]);
+    assert_eq!(map.strides_bytes(), [256, 256, 128, 48 * 256]);
+    assert_eq!(map.box_dims(), [64, 16, 1, 1, 1]);
+}
+
+#[test]
+fn strides_that_nothing_steps_along_are_dropped() {
+    let q = RawTensor::new(ADDRESS, DType::F16, &[1, 5, 1, 64], &[3, 64, usize::MAX, 1]).unwrap();
+    let no_keys = RawTensor::contiguous(0, DType::F16, &[1, 0, 1, 64]).unwrap();
+    let ([q_map, k_map, _], _) = hopper(&Attention::new(&q, &no_keys, &no_keys));
+    assert_eq!(q_map.strides_bytes(), [0, 128, 0]);
+    assert_eq!((k_map.base, k_map.strides_bytes()), (ADDRESS, &[0; 4][..]));
+}
+
+#[test]
+fn the_parts_of_the_workspace_follow_each_other() {
+    let (q, k, new) = (f16(&[99, 1, 9, 64]), f16(&[99, 512, 3, 64]), f16(&[99, 1, 3, 64]));
+    let (used, angles) = (i32(&[99]), f16(&[512, 16]));
+    let call = Attention::new(&q, &k, &k).seqused_k(&used).append(&new, &new).splits(3);
+    let call = call.rotary(&angles, &angles, crate::RotaryLayout::Halves);
+    let Forward { problem, output, schedule } = hopper(&call).1;
+    let rows = 99 * 9;
+    assert_eq!(problem.q.address, WORKSPACE);
+    assert_eq!(output.out.address, problem.q.address + rows * 64 * 2);
+    assert_eq!(output.lse.address, output.out.address + rows * 3 * 64 * 4);
+    assert_eq!(schedule.counter, (output.lse.address + rows * 3 * 8).next_multiple_of(16));
+    assert_eq!(plan(&call).workspace_bytes() as u64, schedule.counter + 16 - WORKSPACE);
+}
+
+#[test]
+fn extreme_sizes_are_planned_or_refused_without_overflow() {
+    let sizes = [0, 1, 65_537, 1 << 29];
+    let broadcast =
+        |shape: &[usize]| RawTensor::new(ADDRESS, DType::F16, shape, &[0, 0, 0, 1]).unwrap();
+    for case in 0..4usize.pow(5) {
+        let [batch, queries, keys, heads, mode] = [0, 2, 4, 6, 8].map(|bit| case >> bit & 3);
+        let [batch, queries, keys, heads] = [batch, queries, keys, heads].map(|at| sizes[at]);
+        let (q, k) = (broadcast(&[batch, queries, heads, 256]), broadcast(&[batch, keys, 1, 256]));
+        let call =
+            Attention::new(&q, &k, &k).causal(mode & 1 == 1).splits((mode > 1).then_some(256));
+        match ForwardPlan::new(validate::forward(&call).unwrap(), H100, &KERNELS, None) {
+            Ok(plan) => {
+                let is_empty = [batch, queries, heads].contains(&0);
+                assert_eq!(plan.steps(Output::default(), WORKSPACE).is_empty(), is_empty);
+            }
+            Err(error) => {
+                assert!(matches!(error, Error::Unsupported { argument: "q", .. }), "{error}");
+                assert!(batch as u128 * queries as u128 * heads as u128 >= 1 << 29);
+            }
+        }
+    }
+}

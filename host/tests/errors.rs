@@ -1,0 +1,181 @@
+//! Bad calls are refused before any launch, with the argument's name.
+
+use flashcore::DType::{Bf16, Bool, F16, F32, I32};
+use flashcore::{
+    Arch, Attention, DType, Device, Error, Merge, RawTensor, RotaryLayout, Tensor, Workspace,
+};
+
+const ADDRESS: u64 = 1 << 40;
+
+fn raw(dtype: DType, shape: &[usize]) -> RawTensor {
+    RawTensor::contiguous(ADDRESS, dtype, shape).unwrap()
+}
+
+fn strided(address: u64, shape: &[usize], strides: &[usize]) -> RawTensor {
+    RawTensor::new(address, F16, shape, strides).unwrap()
+}
+
+fn simulator() -> Device {
+    Device::simulator(Arch::Sm90a)
+}
+
+#[track_caller]
+fn says<T: std::fmt::Debug>(result: flashcore::Result<T>, start: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.starts_with(start) && !message.contains('\n'), "{message}");
+}
+
+#[track_caller]
+fn refused(call: Attention<RawTensor>, start: &str) {
+    says(call.plan(&simulator()), start);
+}
+
+#[test]
+fn inputs_that_disagree() {
+    let (q, k) = (raw(F16, &[2, 5, 4, 64]), raw(F16, &[2, 7, 2, 64]));
+    refused(Attention::new(&raw(F32, q.shape()), &k, &k), "`q` is f32; convert it to f16 or bf16");
+    refused(Attention::new(&q, &k, &raw(Bf16, k.shape())), "`v` is bf16; convert it to f16");
+    refused(Attention::new(&raw(F16, &[5, 4, 64]), &k, &k), "`q` has shape [5, 4, 64]");
+    refused(Attention::new(&q, &k, &raw(F16, &[2, 8, 2, 64])), "`v` has shape [2, 8, 2, 64]");
+    for (shape, message) in [
+        ([2, 7, 2, 32], "`k` has head dim 32, and `q` has 64"),
+        ([2, 7, 2, 60], "`k` has head dim 60; it must be a multiple of 8"),
+        ([2, 7, 2, 264], "`k` has head dim 264"),
+        ([2, 7, 3, 64], "`k` has 3 heads, which do not divide the 4"),
+        ([2, 7, 0, 64], "`k` has 0 heads"),
+        ([3, 7, 2, 64], "`k` has a batch of 3, and the queries have 2"),
+        ([2, 1 << 30, 2, 64], "`k` has shape [2, 1073741824, 2, 64]; no dimension may exceed"),
+    ] {
+        refused(Attention::new(&q, &raw(F16, &shape), &raw(F16, &shape)), message);
+    }
+}
+
+#[test]
+fn layouts_that_a_kernel_cannot_read() {
+    let q = raw(F16, &[1, 2, 1, 8]);
+    for (address, strides, message) in [
+        (ADDRESS + 2, [0, 8, 0, 1], "`k` is not aligned to 16 bytes"),
+        (0, [0, 8, 0, 1], "`k` is at 0x0"),
+        (ADDRESS, [0, 12, 0, 1], "`k` has strides [0, 12, 0, 1], not all aligned"),
+        (ADDRESS, [0, 1 << 39, 0, 1], "`k` has strides"),
+        (ADDRESS, [0, 16, 0, 2], "`k` has a stride of 2 in its last dimension"),
+        (ADDRESS, [0, 1 << 38, 0, 1], "`k` has rows 549755813888 bytes apart"),
+    ] {
+        refused(Attention::new(&q, &strided(address, q.shape(), &strides), &q), message);
+    }
+}
+
+#[test]
+fn bad_options() {
+    let (q, k) = (raw(F16, &[2, 5, 4, 64]), raw(F16, &[2, 7, 2, 64]));
+    let call = || Attention::new(&q, &k, &k);
+    refused(call().scale(f32::NAN), "`scale` is NaN");
+    refused(call().softcap(0.0), "`softcap` is 0.0");
+    refused(call().splits(0), "`splits` is 0");
+    refused(call().sinks(&raw(F32, &[2])), "`sinks` has shape [2]; it must be [heads] = [4]");
+    refused(call().alibi_slopes(&raw(F32, &[3, 4])), "`alibi_slopes` has shape [3, 4]");
+    refused(call().mask(&raw(F16, &[5, 7])), "`mask` is f16; convert it to bool");
+    refused(call().mask(&raw(Bool, &[7, 5])), "`mask` has shape [7, 5], which does not broadcast");
+    refused(call().bias(&raw(Bf16, &[5, 7])), "`bias` is bf16; convert it to f32 or f16");
+    refused(call().seqused_k(&raw(I32, &[3])), "`seqused_k` has shape [3]");
+    refused(call().block_table(&raw(I32, &[2, 3])), "`k` has pages of 7 rows");
+    refused(
+        call().cu_seqlens_q(&raw(I32, &[3])),
+        "`q` has shape [2, 5, 4, 64]; it must be [total,",
+    );
+    refused(call().kernel("fastest"), "`kernel` is \"fastest\"; use one of hopper_");
+}
+
+#[test]
+fn bad_packed_and_cached_calls() {
+    let (packed, starts, used) = (raw(F16, &[9, 2, 64]), raw(I32, &[3]), raw(I32, &[2]));
+    let call = || Attention::new(&packed, &packed, &packed).cu_seqlens_q(&starts);
+    refused(
+        call().cu_seqlens_k(&used),
+        "`cu_seqlens_k` has shape [2]; it must be [batch + 1] = [3]",
+    );
+    refused(call().cu_seqlens_k(&starts).cache_batch_idx(&used), "`cache_batch_idx` names");
+    let short_mask = raw(Bool, &[4, 4]);
+    refused(
+        call().cu_seqlens_k(&starts).max_seqlen_k(5).mask(&short_mask),
+        "`mask` has shape [4, 4]",
+    );
+
+    let (new, cache, table) =
+        (raw(F16, &[2, 1, 2, 64]), raw(F16, &[2, 32, 2, 64]), raw(I32, &[2, 1]));
+    let call = || Attention::new(&new, &cache, &cache);
+    let appending = || call().seqused_k(&used).append(&new, &new);
+    let (few, wide, halves) = (raw(F16, &[31, 8]), raw(F16, &[32, 40]), RotaryLayout::Halves);
+    refused(call().block_table(&table).left_padding(&used), "`left_padding` cannot be combined");
+    refused(call().append(&new, &new), "`seqused_k` is needed");
+    refused(appending().append(&new, &cache), "`v_new` has shape [2, 32, 2, 64]");
+    refused(call().rotary(&few, &few, halves), "`rotary` applies to new keys");
+    refused(appending().rotary(&few, &few, halves), "`rotary_cos` has 31 positions");
+    refused(appending().rotary(&wide, &wide, halves), "`rotary_cos` gives a rotary dim of 80");
+    let shared = strided(ADDRESS, cache.shape(), &[0, 128, 64, 1]);
+    let call = Attention::new(&new, &shared, &cache).seqused_k(&used).append(&new, &new);
+    refused(call, "`k` is written to, but overlaps itself");
+}
+
+#[test]
+fn a_forced_kernel_must_fit() {
+    let (device, x) = (simulator(), raw(F16, &[1, 8, 1, 128]));
+    let (mut fitting, mut unsuitable) = (0, 0);
+    for name in device.kernel_names() {
+        match Attention::new(&x, &x, &x).softcap(1.0).kernel(name).plan(&device) {
+            Ok(plan) => {
+                assert_eq!(plan.kernel_name(), Some(name));
+                assert!(
+                    name.contains("_f16_") && name.contains("general") && !name.contains("_d64")
+                );
+                fitting += 1;
+            }
+            Err(Error::UnsuitableKernel { .. }) => unsuitable += 1,
+            Err(other) => panic!("{other}"),
+        }
+    }
+    assert!(fitting > 0 && unsuitable > 0);
+}
+
+#[test]
+fn bad_outputs_and_workspaces() {
+    let device = simulator();
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(&device, dtype, shape).unwrap();
+    let (x, out) = (zeros(F16, &[1, 3, 2, 8]), zeros(F16, &[1, 3, 2, 8]));
+    let call = Attention::new(&x, &x, &x).splits(2);
+    let one_row = out.narrow(1, 0, 1).unwrap();
+    says(call.forward_into(&one_row, None), "`out` has shape [1, 1, 2, 8]");
+    says(call.forward_into(&one_row.broadcast_to(x.shape()).unwrap(), None), "`out` is written to");
+    says(call.forward_into(&x, None), "`out` starts where an input does");
+    says(call.forward_into(&out, Some(&zeros(F32, &[1, 3, 2]))), "`lse` has shape [1, 3, 2]");
+
+    let elsewhere = Tensor::zeros(&simulator(), F16, x.shape()).unwrap();
+    says(call.forward_into(&elsewhere, None), "`out` is on another device");
+    says(Attention::new(&x, &x, &elsewhere).forward(), "`v` is on another device");
+
+    let plan = call.plan(&device).unwrap();
+    // SAFETY: the simulator checks every access.
+    let launch =
+        |workspace| unsafe { plan.launch(out.as_raw(), None, workspace, std::ptr::null_mut()) };
+    says(
+        launch(Workspace::new(ADDRESS, 479)),
+        "`workspace` has 479 bytes, and this call needs 480",
+    );
+    says(launch(Workspace::new(ADDRESS + 8, 480)), "`workspace` is at 0x10000000008");
+
+    let lse = zeros(F32, &[1, 2, 3]);
+    says(Merge::<Tensor>::new(&[]).run(), "`parts` is empty");
+    says(Merge::new(&[(&x, &lse); 9]).run(), "`parts` has 9 parts");
+    says(Merge::new(&[(&x, &lse), (&one_row, &lse)]).run(), "`parts.out` has shape [1, 1, 2, 8]");
+    says(Merge::new(&[(&x, &lse)]).run_into(&out, Some(&lse)), "`lse` starts where an input does");
+}
+
+#[test]
+fn bad_devices() {
+    says("sm_75".parse::<Arch>(), "`arch` is \"sm_75\"; use one of sm_80,");
+    says(Device::simulator(Arch::Sm86).with_arch(Arch::Sm90a), "`arch` is sm_90a");
+    assert_eq!(simulator().with_arch(Arch::Sm86).unwrap().arch(), Arch::Sm86);
+    let empty = tempfile::tempdir().unwrap();
+    // SAFETY: the folder holds no code.
+    says(unsafe { simulator().with_kernels(empty.path()) }, "cannot load the kernels in");
+}
