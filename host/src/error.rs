@@ -46,8 +46,8 @@ pub enum Error {
     /// There is no NVIDIA driver.
     #[error("no NVIDIA driver (libcuda.so.1) was found; install one, or use the simulator")]
     NoDriver,
-    /// The driver lacks functions that this crate calls.
-    #[error("the NVIDIA driver is for CUDA {}.{}; install one for 12.0 or later", .version.0, .version.1)]
+    /// The driver is too old for the shipped kernels.
+    #[error("the NVIDIA driver is for CUDA {}.{}; install one for 12.3 or later", .version.0, .version.1)]
     #[non_exhaustive]
     OldDriver {
         /// The newest CUDA version, major and minor, that the driver supports.

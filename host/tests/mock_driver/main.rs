@@ -45,12 +45,12 @@ fn each_defect_gets_its_own_error_and_the_context_is_restored() {
     let expected = format!(
         "opened Mock (sm_90a, 132 SMs)\ncompiled\n{launch}{launch}released with 0 contexts"
     );
-    assert!(healthy.contains(&expected) && !healthy.contains("error"), "{healthy}");
+    assert!(healthy.contains(&expected) && !healthy.contains("error: "), "{healthy}");
 
     for (defect, expected) in [
         ("no_card", "error: there is no GPU 0: the driver sees 0"),
         ("mismatch", "error: cuInit failed with CUDA error 803: libcuda and the kernel module"),
-        ("old_driver", "error: the NVIDIA driver is for CUDA 11.8; install one for 12.0"),
+        ("old_driver", "error: the NVIDIA driver is for CUDA 11.8; install one for 12.3"),
         ("old_card", "error: Mock is sm_70; use a GPU that is sm_80 or later"),
         ("busy", "error: cuDevicePrimaryCtxRetain failed with CUDA error 46: mocked"),
         ("full", "with 0 contexts pushed\nerror: out of memory for 524288 more bytes"),

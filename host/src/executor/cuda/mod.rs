@@ -20,10 +20,8 @@ use crate::kernels::Kernel;
 use crate::plan::{Launch, Machine, Step};
 use crate::{Arch, Error, Result};
 
-/// The first driver with tensor maps.
-const OLDEST_DRIVER: (u32, u32) = (12, 0);
-/// The first driver whose graphs can capture a launch that starts early.
-const OLDEST_DRIVER_FOR_EARLY_START: (u32, u32) = (12, 3);
+/// The first driver that compiles PTX 8.3, and whose graphs can capture a launch that starts early.
+const OLDEST_DRIVER: (u32, u32) = (12, 3);
 
 pub(crate) struct Gpu {
     description: Description,
@@ -58,8 +56,7 @@ impl Gpu {
         let kernel = launch.kernel;
         let function = self.function(kernel)?;
         // Every kernel for this target executes `griddepcontrol.wait` before it touches memory.
-        let may_start_early = kernel.variant.target == Target::Sm90a
-            && self.description.driver_version >= Some(OLDEST_DRIVER_FOR_EARLY_START);
+        let may_start_early = kernel.variant.target == Target::Sm90a;
         // SAFETY: passed on from the caller.
         unsafe { function.launch(launch, may_start_early, stream) }
     }
