@@ -3,8 +3,9 @@
 PyTorch's dispatcher costs more than a small launch, so it is used only when something watches.
 """
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from . import _launch, _operators
 from ._options import Append, Options
@@ -37,22 +38,21 @@ def require_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
 
 def _is_watched(q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None) -> bool:
     """Whether a compiler, a tracer, a tensor subclass or autograd needs to see the call."""
-    return (
-        torch.compiler.is_compiling()
-        or not (type(q) is type(k) is type(v) is Tensor)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-        or _needs_gradient(q, k, v, options, append)
-    )
-
-
-def _needs_gradient(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None
-) -> bool:
-    if not torch.is_grad_enabled():
+    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+        return True
+    if not (type(q) is type(k) is type(v) is Tensor):
+        return True
+    if not is_grad_enabled():
         return False
-    others = (options.bias, options.sinks, options.alibi_slopes, *(append or ()))
-    return bool(torch._C._any_requires_grad(q, k, v, *others))
+    if q.requires_grad or k.requires_grad or v.requires_grad:
+        return True
+    if append is options.bias is options.sinks is options.alibi_slopes is None:
+        return False
+    return _any_requires_grad(*options, *(append or ()))
+
+
+def _any_requires_grad(*values: object) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
 def _call_operator(
@@ -60,7 +60,7 @@ def _call_operator(
 ) -> tuple[Tensor, Tensor]:
     if append is None:
         out, lse = _operators.forward(q, k, v, *options)
-    elif torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v, *append[:2])):
+    elif is_grad_enabled() and _any_requires_grad(q, k, v, *options, *append):
         raise NotImplementedError("appending to a cache has no backward pass: use torch.no_grad()")
     else:
         out, lse = _operators.append_and_forward(q, k, v, *options, *append)

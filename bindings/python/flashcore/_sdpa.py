@@ -38,18 +38,17 @@ def scaled_dot_product_attention(
     Returns:
         (..., heads, seq_q, dim_v).
     """
-    _require_matrices(query=query, key=key, value=value)
+    leading = None
+    if not _has_native_shape(query, key, value, enable_gqa):
+        leading, query, key, value = _to_native_shape(query, key, value, enable_gqa)
+    query, key, value = autocast(query, key, value)
+
     top_left = True
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         if is_causal:
             raise ValueError("is_causal cannot be combined with a CausalBias as attn_mask")
         top_left = attn_mask.variant.name == "UPPER_LEFT"  # type: ignore[attr-defined]
         attn_mask, is_causal = None, True
-    query, key, value = autocast(query, key, value)
-
-    leading = None
-    if not _has_native_shape(query, key, value, enable_gqa):
-        leading, query, key, value = _to_native_shape(query, key, value, enable_gqa)
     mask, bias = mask_or_bias(attn_mask, query, leading)
     options = Options(
         scale,
@@ -111,6 +110,8 @@ def _require_matrices(**tensors: Tensor) -> None:
 
 
 def _has_native_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    if not (type(query) is type(key) is type(value) is Tensor) or query.is_nested:
+        return False
     q, k, v = query.shape, key.shape, value.shape
     return (
         len(q) == len(k) == len(v) == 4
@@ -124,6 +125,7 @@ def _to_native_shape(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor]:
     """The output's dims before `seq`, and the tensors as (batch, heads, seq, dim)."""
+    _require_matrices(query=query, key=key, value=value)
     if enable_gqa and min(query.ndim, key.ndim, value.ndim) > 2:
         kv_heads = math.lcm(key.shape[-3], value.shape[-3])
         key, value = (_repeat_heads(tensor, kv_heads) for tensor in (key, value))

@@ -25,12 +25,14 @@ pub fn launch(device: &Device, stream: usize, call: &Call) -> PyResult<()> {
     let py = call.q.py();
     let mut tensors = Tensors::new(device, "q", call.q)?;
     let options = Options::read(call.options, &mut tensors)?;
-    let mut rows = |name, tensor| {
-        let rows = tensors.read_rows(name, tensor)?;
-        if options.heads_first { with_heads_after_rows(&rows).or_raise() } else { Ok(rows) }
+    let in_order = |rows: RawTensor| match options.heads_first {
+        true => with_heads_after_rows(&rows).or_raise(),
+        false => Ok(rows),
     };
-    let (q, k, v) = (rows("q", call.q)?, rows("k", call.k)?, rows("v", call.v)?);
-    let out = rows("out", call.out)?;
+    let q = in_order(tensors.read_trusted_rows("q", call.q)?)?;
+    let k = in_order(tensors.read_rows("k", call.k)?)?;
+    let v = in_order(tensors.read_rows("v", call.v)?)?;
+    let out = in_order(tensors.read_trusted_rows("out", call.out)?)?;
     let lse = call.lse.map(|lse| tensors.read("lse", lse, &[DType::F32])).transpose()?;
     let append = call.append.map(|append| Append::read(append, &mut tensors)).transpose()?;
 

@@ -57,13 +57,15 @@ impl<'a, 'py> Tensors<'a, 'py> {
         self.on_device(raw)
     }
 
-    /// Describes queries, keys, values or outputs, or raises [`LayoutError`].
+    /// Describes queries, keys, values or partial outputs, or raises [`LayoutError`].
     pub fn read_rows(&mut self, name: &str, tensor: &Bound<PyAny>) -> PyResult<RawTensor> {
-        let raw = self.describe(name, tensor, &[self.element])?;
-        if !is_aligned(&raw) {
-            return Err(LayoutError::new_err(format!("{name} is not aligned")));
-        }
-        self.on_device(raw)
+        self.aligned(name, self.describe(name, tensor, &[self.element])?)
+    }
+
+    /// As [`read_rows`](Self::read_rows), for the first tensor or one that was allocated like it,
+    /// whose type and device need no second look.
+    pub fn read_trusted_rows(&mut self, name: &str, tensor: &Bound<PyAny>) -> PyResult<RawTensor> {
+        self.aligned(name, layout(name, tensor, self.element)?)
     }
 
     /// Takes a workspace from PyTorch's allocator. That can have it back as soon as the launch is
@@ -93,6 +95,13 @@ impl<'a, 'py> Tensors<'a, 'py> {
             return Err(PyValueError::new_err(message));
         }
         layout(name, tensor, dtype)
+    }
+
+    fn aligned(&mut self, name: &str, raw: RawTensor) -> PyResult<RawTensor> {
+        if !is_aligned(&raw) {
+            return Err(LayoutError::new_err(format!("{name} is not aligned")));
+        }
+        self.on_device(raw)
     }
 
     fn on_device(&mut self, raw: RawTensor) -> PyResult<RawTensor> {

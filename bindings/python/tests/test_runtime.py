@@ -70,6 +70,7 @@ def test_it_compiles_to_one_graph(dynamic):
     torch.testing.assert_close(actual, every_function(q, k, v, *rest), atol=0, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_inductor_compiles_it():
     q, k, v = (t.transpose(1, 2) for t in qkv(batch=1, kv_heads=4))
     compiled = torch.compile(flashcore.scaled_dot_product_attention, fullgraph=True)
@@ -77,8 +78,14 @@ def test_inductor_compiles_it():
     assert torch.equal(compiled(q, k, v, is_causal=True), expected)
 
 
-def test_a_tracer_sees_the_call():
-    traced = make_fx(lambda q, k, v: flash_attn_func(q, k, v))(*qkv(batch=1))
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
+def test_a_tracer_sees_the_call(tracer):
+    def call(q, k, v):
+        return flash_attn_func(q, k, v)
+
+    example = qkv(batch=1)
+    traced = make_fx(call)(*example) if tracer == "make_fx" else torch.jit.trace(call, example)
     q, k, v = qkv(batch=1)
     assert_attention(traced(q, k, v), q, k, v)
 
