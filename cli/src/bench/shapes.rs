@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use flashcore_kernels::abi::MAX_ROWS;
 use flashcore_reference::{Alignment, Element};
 use itertools::{Itertools, iproduct};
 
@@ -38,10 +39,10 @@ pub struct Shapes {
     #[arg(long, value_delimiter = ',', value_parser = size, conflicts_with_all = ["batch", "seq", "seq_q"])]
     lengths: Vec<usize>,
     /// Length of a query or key; with --suite, keeps only these [default: 64, or that of a lone --kernel]
-    #[arg(long, short, value_delimiter = ',', value_parser = size)]
+    #[arg(long, short, value_delimiter = ',', value_parser = dim)]
     dim: Vec<usize>,
     /// Length of a value [default: that of a key]
-    #[arg(long, value_parser = size)]
+    #[arg(long, value_parser = dim)]
     dim_v: Option<usize>,
     /// Type of Q, K and V [default: f16, or that of a lone --kernel]
     #[arg(long, value_delimiter = ',')]
@@ -102,9 +103,16 @@ enum Dtype {
 }
 
 fn size(text: &str) -> Result<usize, String> {
-    const MOST: usize = 1 << 29;
-    let size = text.parse().ok().filter(|size| (1..=MOST).contains(size));
-    size.ok_or(format!("expected a whole number from 1 to {MOST}"))
+    up_to(MAX_ROWS as usize, text)
+}
+
+fn dim(text: &str) -> Result<usize, String> {
+    up_to(256, text)
+}
+
+fn up_to(most: usize, text: &str) -> Result<usize, String> {
+    let number = text.parse().ok().filter(|number| (1..=most).contains(number));
+    number.ok_or(format!("expected a whole number from 1 to {most}"))
 }
 
 impl Suite {
@@ -145,9 +153,9 @@ impl Shapes {
         ensure!(!sizes.is_empty(), "no shape of the suite has that --dim and --seq");
         iproduct!(sizes, elements, &self.page_size, &self.splits)
             .map(|(size, element, &page_size, &splits)| {
-                let workload =
-                    self.with_cache(self.with_options(size.element(element)), page_size.into())?;
+                let workload = self.with_options(size.element(element));
                 check_size(&workload)?;
+                let workload = self.with_cache(workload, page_size.into())?;
                 Ok(Workload { splits: (splits > 0).then_some(splits), ..workload })
             })
             .collect()

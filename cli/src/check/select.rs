@@ -23,11 +23,15 @@ pub fn select(args: &Args, options: &device::Options, device: &Device) -> Result
         bail!("the cases that match need a GPU, and do not run in the simulator");
     }
 
-    // A filter that names only cases of the full list needs no --full.
-    let is_quick = |case: &Case| case.tier == Tier::Quick;
-    if (args.quick || simulated && !args.full) && cases.iter().any(is_quick) {
-        cases.retain(is_quick);
-    }
+    let largest = match (args.quick, args.full, simulated) {
+        (true, _, _) | (_, false, true) => Tier::Quick,
+        (_, true, true) => Tier::Full,
+        (_, _, false) => Tier::Huge,
+    };
+    // A filter that names only larger cases gets them.
+    let largest =
+        cases.iter().map(|case| case.tier).min().map_or(largest, |tier| tier.max(largest));
+    cases.retain(|case| case.tier <= largest);
     for case in &mut cases {
         case.workload.seed += u64::from(args.seed) << 32;
     }

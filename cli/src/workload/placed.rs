@@ -128,3 +128,26 @@ fn fill(tensor: &Tensor, period: &[u8]) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use flashcore::{Arch, DType, Device};
+
+    use super::Placed;
+    use crate::workload::layout::{Layout, Role};
+
+    #[test]
+    fn a_write_before_between_or_after_the_rows_is_found() {
+        let device = Device::simulator(Arch::Sm90a);
+        let geometry = Layout::Padded.geometry(Role::Other, [1, 2, 1, 8]);
+        let placed = Placed::guarded(&device, DType::F16, geometry).unwrap();
+        let (start, end) = (placed.geometry.offset, placed.geometry.end());
+        for stray in [start - 1, start + 8, end] {
+            placed.write(&[1, 2]).unwrap();
+            assert_eq!(placed.read("out").unwrap(), [1, 2].repeat(16));
+            placed.storage.narrow(0, stray, 1).unwrap().write_bytes(&[0, 0]).unwrap();
+            let place = format!("outside `out`, at element {} ", stray as i64 - start as i64);
+            assert!(placed.read("out").unwrap_err().to_string().contains(&place));
+        }
+    }
+}

@@ -37,13 +37,13 @@ pub struct Case {
 }
 
 /// When a case runs.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
     /// Always: it is part of the covering subset.
     Quick,
     /// In the full list.
     Full,
-    /// In the full list on a GPU; the simulator would take too long.
+    /// In the full list on a GPU. The simulator runs it only when asked for nothing smaller.
     Huge,
 }
 
@@ -104,7 +104,7 @@ impl Case {
     }
 
     pub fn needs_gpu(&self) -> bool {
-        self.tier == Tier::Huge || matches!(self.trial, Trial::SideStream | Trial::Replayed { .. })
+        matches!(self.trial, Trial::SideStream | Trial::Replayed { .. })
     }
 
     fn edit(self, edit: fn(&mut Problem)) -> Self {

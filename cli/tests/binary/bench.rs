@@ -1,0 +1,70 @@
+//! `flashcore bench` in the simulator.
+
+use crate::flashcore;
+
+fn results(flags: &str) -> Vec<serde_json::Value> {
+    let report = flashcore(&format!("bench --device sim --json {flags}")).exits_with(0).json();
+    report["results"].as_array().unwrap().clone()
+}
+
+#[test]
+fn the_default_shape_is_checked_and_counted_but_not_timed() {
+    let [result] = &results("")[..] else { panic!("one shape gives one result") };
+    assert_eq!(result["workload"], "f16 B=1 H=8 S=512 D=64");
+    assert_eq!(result["counters"]["tensor_flops"], 4 * 8 * 512 * 512 * 64);
+    assert!(result["max_error"].as_f64().is_some_and(|error| error > 0.0 && error < 1e-3));
+    assert_eq!((&result["correct"], result.get("p50_us")), (&true.into(), None));
+    assert!(flashcore("bench --device sim --seq 8").stdout.contains("no GPU timings"));
+}
+
+#[test]
+fn lists_give_every_combination() {
+    let results = results("--heads 2 --seq 40,70 --dtype f16,bf16 --page-size 0,16 --causal");
+    let workloads: Vec<_> = results.iter().map(|result| &result["workload"]).collect();
+    assert_eq!(workloads.len(), 8);
+    assert_eq!(workloads[7], "bf16 B=1 H=2 S=70x80 D=64 causal used=[70] pages=16");
+}
+
+#[test]
+fn every_option_runs() {
+    for (flags, words) in [
+        ("--seq 300 --seq-q 1 --kv-heads 2 --append --rotary --splits 2", "append=1 rotary"),
+        ("--lengths 5,90,33 --heads 2 --window-left 20 --sinks", "left=20 packed=[5,90,33] sinks"),
+        ("--seq 50 --bias heads --f32-bias --mask keys --alibi", "alibi mask=keys f32-bias=heads"),
+        ("--seq 50 --layout bhsd --dim 192 --dim-v 128 --softcap 3", "D=192/128 softcap=3.0"),
+    ] {
+        let workload = results(flags)[0]["workload"].to_string();
+        assert!(workload.contains(words), "{workload}");
+    }
+}
+
+#[test]
+fn kernels_that_cannot_run_a_shape_are_left_out() {
+    let results = results("--heads 1 --seq 30 --dim 200 --kernel auto,hopper");
+    assert!(results.len() > 2 && results[0]["dispatched"] == true);
+    let fits = |result: &serde_json::Value| result["kernel"].to_string().contains("_f16_d256");
+    assert!(results.iter().all(fits));
+}
+
+#[test]
+fn a_lone_kernel_brings_its_own_type_and_dims() {
+    let results = results("--heads 1 --seq 30 --kernel hopper_bf16_d192v128");
+    assert_eq!(results[0]["workload"], "bf16 B=1 H=1 S=30 D=192/128");
+}
+
+#[test]
+fn bad_shapes_are_refused() {
+    for (flags, cause) in [
+        ("--seq 0", "--seq"),
+        ("--dim 20", "multiple of 8"),
+        ("--dim 100000000", "--dim"),
+        ("--heads 8 --kv-heads 3", "3 heads"),
+        ("--page-size 10", "multiple of 16"),
+        ("--batch 500000000 --seq 500000000", "limit"),
+        ("--suite grid --dim 96", "no shape"),
+        ("--kernel hopper_f16_d96 --dim 128", "cannot run"),
+        ("--seq 4 --seq-q 9 --append", "--append"),
+    ] {
+        flashcore(&format!("bench --device sim {flags}")).refuses(&[cause]);
+    }
+}

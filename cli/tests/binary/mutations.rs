@@ -1,0 +1,139 @@
+//! Faults planted in a real kernel's PTX are found. Instructions are picked by pattern, so that
+//! these tests outlive a recompilation.
+
+use std::fs;
+
+use flashcore::unstable::{Catalog, CompiledKernel};
+use regex_lite::{Captures, Regex};
+use tempfile::TempDir;
+
+use crate::{Finished, flashcore_in};
+
+/// A folder of kernels that holds one shipped kernel, edited.
+struct Mutant {
+    name: &'static str,
+    folder: TempDir,
+}
+
+impl Mutant {
+    /// Edits the first plain f16 kernel of dim 64 in `family`.
+    fn new(family: &str, edit: impl FnOnce(&str) -> String) -> Self {
+        let prefix = format!("{family}_f16_d64");
+        let is_plain =
+            |k: &&CompiledKernel| k.name.starts_with(&prefix) && !k.name.contains("general");
+        let kernel =
+            Catalog::shipped().kernels().iter().find(is_plain).expect("such a kernel ships");
+        let ptx = kernel.ptx().unwrap();
+        let edited = edit(&ptx);
+        assert!(edited != ptx, "the pattern matches nothing in {}", kernel.name);
+
+        let entry = serde_json::json!({
+            "name": kernel.name, "variant": kernel.variant, "sha256": kernel.sha256,
+            "registers": kernel.registers, "spill_bytes": 0, "stack_bytes": 0,
+        });
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
+        write("manifest.jsonl", &format!("{{\"format\":1}}\n{entry}\n"));
+        write(&format!("{}.ptx", kernel.name), &edited);
+        Self { name: &kernel.name, folder }
+    }
+
+    fn flashcore(&self, arguments: &str) -> Finished {
+        let flags = format!("--device sim --kernels . --kernel {}", self.name);
+        flashcore_in(self.folder.path(), &format!("{arguments} {flags}"))
+    }
+
+    /// The covering case fails for one of these causes, and the check goes on to another.
+    #[track_caller]
+    fn assert_caught(&self, causes: &[&str]) {
+        let report = self
+            .flashcore("check /covering /no-queries/f16-all --full --json")
+            .exits_with(1)
+            .json();
+        assert_eq!(
+            (&report["total"]["failed"], &report["total"]["passed"]),
+            (&1.into(), &1.into())
+        );
+        let failure = &report["failures"][0];
+        assert_eq!(failure["kernel"], self.name);
+        assert!(
+            causes.iter().any(|cause| failure["cause"].to_string().contains(cause)),
+            "{failure}"
+        );
+    }
+}
+
+const FAMILIES: [&str; 1] = ["hopper"];
+
+/// How the simulator reports a read that nothing orders after the write.
+const UNORDERED: &[&str] = &["in flight", "race", "nobody wrote"];
+
+fn regex(pattern: &str) -> Regex {
+    Regex::new(pattern).unwrap()
+}
+
+/// Turns each choice between a score and -inf into the score.
+fn drop_mask(ptx: &str) -> String {
+    let choice = regex(r"selp\.f32\s+(%\w+), (?:(%\w+), 0fFF800000|0fFF800000, (%\w+)), %\w+;");
+    choice.replace_all(ptx, "mov.b32 $1, $2$3;").into_owned()
+}
+
+/// A power of two that many values are multiplied by is the correction for a new maximum.
+fn drop_rescale(ptx: &str) -> String {
+    let products: Vec<&str> =
+        regex(r"mul(\.rn)?\.f32.*").find_iter(ptx).map(|m| m.as_str()).collect();
+    let uses = |register: &str| {
+        let mentions =
+            |product: &&&str| product.split([' ', ',', ';']).any(|word| word == register);
+        products.iter().filter(mentions).count()
+    };
+    let replace = |power: &Captures| match uses(&power[1]) {
+        8.. => format!("mov.b32 {}, 0f3F800000;", &power[1]),
+        _ => power[0].to_owned(),
+    };
+    regex(r"ex2\.approx\S*\s+(%\w+), %\w+;").replace_all(ptx, replace).into_owned()
+}
+
+#[test]
+fn dropping_the_causal_mask_is_caught() {
+    for family in FAMILIES {
+        let mutant = Mutant::new(family, drop_mask);
+        mutant.assert_caught(&["expected"]);
+        // With no tail to mask, only the causal problem goes wrong.
+        mutant.flashcore("bench --heads 1 --seq 896").exits_with(0);
+        let causal = mutant.flashcore("bench --heads 1 --seq 896 --causal").exits_with(1);
+        assert!(causal.stdout.contains("WRONG"), "{}", causal.stdout);
+    }
+}
+
+#[test]
+fn dropping_the_rescale_is_caught() {
+    for family in FAMILIES {
+        Mutant::new(family, drop_rescale).assert_caught(&["expected"]);
+    }
+}
+
+#[test]
+fn dropping_the_barrier_wait_before_the_first_product_is_caught() {
+    let drop_wait = |ptx: &str| {
+        let before_product = &ptx[..ptx.find("wgmma.mma_async").unwrap()];
+        let wait = regex(r"mbarrier\.try_wait\S*\s+(%?\w+),[^;]*;");
+        let last = wait.captures_iter(before_product).last().unwrap();
+        let range = last.get(0).unwrap().range();
+        format!("{}setp.eq.u32 {}, 0, 0;{}", &ptx[..range.start], &last[1], &ptx[range.end..])
+    };
+    Mutant::new("hopper", drop_wait).assert_caught(UNORDERED);
+}
+
+#[test]
+fn dropping_the_wait_for_a_product_is_caught() {
+    let drop_wait = |ptx: &str| regex(r"wgmma\.wait_group[^;]*;").replace(ptx, "").into_owned();
+    Mutant::new("hopper", drop_wait).assert_caught(&["register in flight"]);
+}
+
+#[test]
+fn an_output_that_is_never_stored_is_caught() {
+    let drop_stores =
+        |ptx: &str| regex(r"(@!?%?\w+\s+)?st\.global[^;]*;").replace_all(ptx, "").into_owned();
+    Mutant::new("hopper", drop_stores).assert_caught(&["was not written"]);
+}

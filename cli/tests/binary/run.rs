@@ -1,0 +1,135 @@
+//! `flashcore run` on good input: every flag and every tensor reaches the kernel.
+
+use flashcore_reference::Element::{Bf16, F16};
+use flashcore_reference::{Alignment, Problem, Tensor};
+use safetensors::Dtype;
+
+use crate::files::{Folder, Input, normal};
+
+fn grouped() -> Problem {
+    normal(F16, [2, 21, 4, 40], [2, 37, 2, 40])
+}
+
+#[track_caller]
+fn assert_run(input: &Input, flags: &str, problem: &Problem) -> Folder {
+    let folder = Folder::new(&input.bytes());
+    folder.run(&format!("--device sim {flags}")).exits_with(0);
+    folder.assert_solves(problem);
+    folder
+}
+
+#[test]
+fn each_flag_changes_the_result_as_it_should() {
+    let causal = Problem { window_right: Some(0), ..grouped() };
+    for (flags, problem) in [
+        ("", grouped()),
+        ("--causal", causal.clone()),
+        ("--causal --window-right 5", causal.clone()),
+        ("--causal --align top-left", Problem { alignment: Alignment::TopLeft, ..causal }),
+        ("--scale -2e-1", Problem { scale: Some(-0.2), ..grouped() }),
+        ("--softcap 1.5", Problem { softcap: Some(1.5), ..grouped() }),
+        (
+            "--window-left 9 --window-right 2",
+            Problem { window_left: Some(9), window_right: Some(2), ..grouped() },
+        ),
+    ] {
+        assert_run(&Input::of(&problem), flags, &problem);
+    }
+}
+
+#[test]
+fn slopes_sinks_a_mask_and_a_bias_of_either_type_apply() {
+    let (slopes, sinks) = ([0.5, 0.25, 0.125, 0.0], [2.0, -1.0, 0.0, 4.0]);
+    let mask =
+        Tensor::from_fn([1, 1, 21, 37], |[_, _, i, j]| f32::from((i + j) % 3 != 0 && i != 5));
+    let bias = Tensor::normal([2, 1, 1, 37], Bf16, 4);
+    let problem = Problem {
+        slopes: Some(Tensor::new([1, 1, 1, 4], slopes.into())),
+        sinks: Some(sinks.into()),
+        mask: Some(mask.clone()),
+        bias: Some(bias.clone()),
+        ..normal(Bf16, [2, 21, 4, 40], [2, 37, 2, 40])
+    };
+    let input = Input::of(&problem)
+        .floats("alibi_slopes", &[4], &slopes)
+        .floats("sinks", &[4], &sinks)
+        .with("mask", Dtype::BOOL, &[21, 37], mask.period().iter().map(|&x| x as u8).collect());
+    assert_run(&input.clone().floats("bias", &bias.shape(), bias.period()), "", &problem);
+    assert_run(&input.halves("bias", Bf16, &bias.shape(), bias.period()), "", &problem);
+}
+
+#[test]
+fn packed_sequences_run_and_rows_after_the_last_are_zero() {
+    let mut problem =
+        Problem { window_right: Some(0), ..normal(F16, [1, 3, 9, 64], [1, 8, 3, 64]) };
+    let (queries, keys) = ([0, 1, 1, 2], [0, 3, 3, 8]);
+    (problem.queries.starts, problem.keys.starts) = (Some(queries.into()), Some(keys.into()));
+    let input = Input::of(&problem).integers("cu_seqlens_q", &[4], &queries);
+    let folder = assert_run(&input.integers("cu_seqlens_k", &[4], &keys), "--causal", &problem);
+    assert_eq!(folder.result("out").1[2 * 9 * 64 * 2..], [0; 9 * 64 * 2]);
+}
+
+#[test]
+fn a_paged_cache_runs_with_anything_in_the_unused_part_of_its_table() {
+    let mut problem = normal(F16, [2, 1, 4, 64], [4, 16, 2, 64]);
+    let (table, used) = ([3, 0, 2, 1, -1, -1], [41, 16]);
+    problem.page_table = Some(table.chunks(3).map(<[i32]>::to_vec).collect());
+    problem.keys.used = Some(used.into());
+    let input = Input::of(&problem).integers("block_table", &[2, 3], &table);
+    assert_run(&input.integers("seqused_k", &[2], &used), "", &problem);
+}
+
+#[test]
+fn heads_first_files_give_the_same_bits_in_their_own_order() {
+    let swap = |tensor: &Tensor| {
+        let [batch, rows, heads, dim] = tensor.shape();
+        Tensor::from_fn([batch, heads, rows, dim], |[b, h, s, d]| tensor.at([b, s, h, d]))
+    };
+    let problem = grouped();
+    let usual = assert_run(&Input::of(&problem), "", &problem);
+    let swapped = Problem::new(F16, swap(&problem.q), swap(&problem.k), swap(&problem.v));
+    let folder = Folder::new(&Input::of(&swapped).bytes());
+    folder.run("--device sim --layout bhsd").exits_with(0);
+
+    let out = swap(&Tensor::new(problem.q.shape(), F16.decode(&usual.result("out").1)));
+    assert_eq!(folder.result("out"), (out.shape().into(), F16.encode(out.period())));
+    assert_eq!(folder.result("lse"), usual.result("lse"));
+}
+
+#[test]
+fn a_kernel_can_be_forced() {
+    let mut kernels = flashcore::unstable::Catalog::shipped().kernels().iter();
+    let kernel = kernels.find(|kernel| kernel.name.starts_with("hopper_f16_d256")).unwrap();
+    assert_run(&Input::of(&grouped()), &format!("--kernel {}", kernel.name), &grouped());
+}
+
+#[test]
+fn empty_problems_succeed() {
+    for (batch, seq_q, seq_k) in [(0, 3, 3), (2, 0, 3), (2, 3, 0)] {
+        let problem = normal(F16, [batch, seq_q, 2, 64], [batch, seq_k, 2, 64]);
+        assert_run(&Input::of(&problem), "", &problem);
+    }
+}
+
+#[test]
+fn the_simulator_and_unused_tensors_are_mentioned() {
+    let folder = Folder::new(&Input::of(&grouped()).zeros("seqused", Dtype::I64, &[2]).bytes());
+    let mut command = crate::command("run in -o out");
+    command.current_dir(folder.0.path()).env("CUDA_VISIBLE_DEVICES", "");
+    let notes = crate::finish(&mut command).exits_with(0).stderr;
+    assert!(notes.contains("no GPU") && notes.contains("tensors: seqused"), "{notes}");
+    folder.assert_solves(&grouped());
+    assert_eq!(folder.file_count(), 2);
+}
+
+#[cfg(unix)]
+#[test]
+fn output_goes_through_a_symbolic_link() {
+    let folder = Folder::new(&Input::of(&grouped()).bytes());
+    let (link, target) = (folder.0.path().join("out"), folder.0.path().join("target"));
+    std::fs::write(&target, "earlier").unwrap();
+    std::os::unix::fs::symlink(&target, &link).unwrap();
+    folder.run("--device sim").exits_with(0);
+    assert!(link.is_symlink());
+    folder.assert_solves(&grouped());
+}
