@@ -1,5 +1,6 @@
 //! The flags that choose a device and its kernels.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -56,6 +57,18 @@ impl Options {
         if self.device == Choice::Auto && is_simulated(device) {
             eprintln!("note: there is no GPU, so the kernels run in the simulator");
         }
+    }
+
+    /// The flags that give another process the same GPU and kernels.
+    pub fn gpu_arguments(&self) -> Vec<OsString> {
+        let arch = self.arch.map(|arch| ["--arch".into(), arch.to_string().into()]);
+        let kernels = self.kernels.as_ref().map(|folder| ["--kernels".into(), folder.into()]);
+        [["--device".into(), "gpu".into()]]
+            .into_iter()
+            .chain(arch)
+            .chain(kernels)
+            .flatten()
+            .collect()
     }
 
     fn with_kernels(&self, device: Device) -> Result<Device> {

@@ -6,6 +6,7 @@ mod device;
 mod kernels;
 mod options;
 mod output;
+mod profile;
 mod progress;
 mod provenance;
 mod run;
@@ -39,6 +40,8 @@ enum Command {
     Check(check::Args),
     /// Check, then time, the kernels on any shape
     Bench(Box<bench::Args>),
+    /// Judge kernels by their error, their latency and Nsight Compute's counters
+    Profile(Box<profile::Args>),
 }
 
 fn main() -> ExitCode {
@@ -50,6 +53,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args, &device).map(|()| true),
         Command::Check(args) => check::check(&args, &device),
         Command::Bench(args) => bench::bench(&args, &device),
+        Command::Profile(args) => profile::profile(&args, &device),
     };
     match all_correct {
         Ok(true) => ExitCode::SUCCESS,
