@@ -29,7 +29,7 @@
 //! - `cuda` (default): [`Device::gpu`].
 //! - `dynamic-driver`: opens the driver at run time, so that the program starts without one.
 //! - `sim`: `Device::simulator`.
-#![cfg_attr(not(all(feature = "cuda", feature = "sim")), allow(dead_code))]
+#![cfg_attr(not(all(feature = "cuda", feature = "sim")), allow(dead_code, unused_imports))]
 
 mod arch;
 mod attention;

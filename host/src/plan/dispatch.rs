@@ -10,7 +10,7 @@ use crate::kernels::{Kernel, Kernels};
 use crate::validate::{MAX_SPLITS, Request};
 use crate::{Error, Result};
 
-/// Keys are split only while tiles would fill less than this share of the SMs.
+/// Keys are split only while the waves of tiles would fill less than this share of the SMs.
 const FULL_ENOUGH: f32 = 0.8;
 /// A split with fewer key blocks than this would be mostly overhead.
 const MIN_BLOCKS_PER_SPLIT: u32 = 3;
@@ -183,18 +183,20 @@ impl Model {
         if splits == 1 { attention } else { attention + COMBINE_CYCLES + traffic }
     }
 
-    /// Tries no split, and the splits that just fill one wave or a few.
+    /// Tries no split, and the splits that just fill as many waves or a few more.
     fn best_splits(&self) -> u32 {
         let most = (self.most_blocks / MIN_BLOCKS_PER_SPLIT).min(MAX_SPLITS);
-        if most <= 1 || self.tiles as f32 >= FULL_ENOUGH * self.sm_count as f32 {
+        let waves = self.tiles as f32 / self.sm_count as f32;
+        if most <= 1 || waves >= FULL_ENOUGH * waves.ceil() {
             return 1;
         }
-        let filling = |waves: u32| {
+        let filling = |more_waves: u32| {
+            let waves = waves.ceil() as u32 + more_waves;
             let splits = (waves * self.sm_count / self.tiles as u32).clamp(1, most);
             // Fewer will do if the longest is then no longer.
             self.most_blocks.div_ceil(self.most_blocks.div_ceil(splits))
         };
-        let options = [1, filling(1), filling(2), filling(3), filling(4)];
+        let options = [1, filling(0), filling(1), filling(2), filling(3)];
         let timed = options.map(|splits| (self.cycles(splits), splits));
         timed.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1, |(_, splits)| splits)
     }

@@ -71,6 +71,12 @@ fn decode_packs_heads_and_splits_only_to_fill_the_card() {
 }
 
 #[test]
+fn a_nearly_empty_last_wave_is_split_too() {
+    let (q, k) = (f16(&[17, 1, 32, 128]), f16(&[17, 8192, 8, 128]));
+    assert!(choice(&Attention::new(&q, &k, &k)).splits > 1);
+}
+
+#[test]
 fn heads_share_a_tile_when_that_saves_tiles_or_masked_work() {
     let heads_per_tile = |queries, heads, causal| {
         let (q, k) = (f16(&[8, queries, heads, 128]), f16(&[8, 4096, 4, 128]));
