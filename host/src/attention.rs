@@ -37,6 +37,16 @@ pub(crate) struct Settings<'a> {
     pub rotary_layout: Option<RotaryLayout>,
     pub splits: Option<usize>,
     pub kernel: Option<&'a str>,
+    pub backward_kernel: Option<&'a str>,
+    pub dropout: Dropout,
+    pub deterministic: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Dropout {
+    pub probability: f32,
+    pub seed: u64,
+    pub offset: u64,
 }
 
 /// Declares the optional tensors once, so that no walk over them can miss one.
@@ -64,14 +74,14 @@ macro_rules! optional_tensors {
 
 optional_tensors! {
     alibi_slopes, sinks, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
-    cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin
+    cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin, dropout_state
 }
 
 /// One attention call: `softmax(scale * Q Kᵀ) V`, and the options that alter it.
 ///
-/// With [`Tensor`]s, finish with [`forward`](Self::forward). With [`RawTensor`]s, finish with
-/// [`plan`](Self::plan). All checks are made there. Options combine freely, and most take either a
-/// value or an `Option` of one.
+/// With [`Tensor`]s, finish with [`forward`](Self::forward) or [`backward`](Self::backward). With
+/// [`RawTensor`]s, finish with [`plan`](Self::plan) or [`plan_backward`](Self::plan_backward). All
+/// checks are made there. Options combine freely, and most take either a value or an `Option` of one.
 ///
 /// A score is scaled, then capped, then ALiBi and the bias are added, then masks apply. A query
 /// that sees no key gets an output of 0 and an LSE of -∞.
@@ -176,6 +186,25 @@ impl<'a, T> Attention<'a, T> {
         /// Runs the kernel of this [name](crate::Device::kernel_names), not the one that looks
         /// fastest.
         settings.kernel: &'a str;
+        /// Likewise, the [name](crate::Device::backward_kernel_names) of the backward kernel.
+        settings.backward_kernel: &'a str;
+        /// Is added to the seed and the offset of [`dropout`](Self::dropout) when the kernel runs,
+        /// so that each replay of a CUDA graph can drop other weights: `i64`, `[2]`.
+        optional.dropout_state: &'a T;
+    }
+
+    /// Sets each softmax weight to 0 with a `probability` below 1, and divides the others by
+    /// `1 - probability`. The same `seed` and `offset` drop the same weights, in both passes.
+    pub fn dropout(mut self, probability: f32, seed: u64, offset: u64) -> Self {
+        self.settings.dropout = Dropout { probability, seed, offset };
+        self
+    }
+
+    /// Whether the [backward](Self::backward) pass adds up dQ in a fixed order, which takes longer
+    /// and gives the same bits on every run. Every other result is the same on every run anyway.
+    pub fn deterministic(mut self, deterministic: bool) -> Self {
+        self.settings.deterministic = deterministic;
+        self
     }
 
     /// First **writes** new keys and values, `[batch, seq_new, kv_heads, dim]`, into `k` and `v`

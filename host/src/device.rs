@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::catalog::Catalog;
 use crate::error::require;
 use crate::executor::{Buffer, DEFAULT_STREAM, Executor};
-use crate::kernels::Kernels;
+use crate::kernels::{Kernel, Kernels};
 use crate::plan::Machine;
 use crate::{Arch, Error, Result, Workspace};
 
@@ -96,8 +96,17 @@ impl Device {
 
     /// The attention kernels that can be asked for by [name](crate::Attention::kernel).
     pub fn kernel_names(&self) -> impl Iterator<Item = &str> {
-        let forward = self.kernels.iter().filter(|kernel| kernel.is_forward());
-        forward.filter(|kernel| self.arch().runs(&kernel.variant)).map(|kernel| &*kernel.name)
+        self.names_of(Kernel::is_forward)
+    }
+
+    /// The backward kernels that can be asked for by [name](crate::Attention::backward_kernel).
+    pub fn backward_kernel_names(&self) -> impl Iterator<Item = &str> {
+        self.names_of(Kernel::is_backward)
+    }
+
+    fn names_of(&self, suits: fn(&Kernel) -> bool) -> impl Iterator<Item = &str> {
+        let suitable = self.kernels.iter().filter(move |kernel| suits(kernel));
+        suitable.filter(|kernel| self.arch().runs(&kernel.variant)).map(|kernel| &*kernel.name)
     }
 
     /// Waits for all work on the default stream, and reports a failure of any of it.

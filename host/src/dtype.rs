@@ -16,6 +16,8 @@ pub enum DType {
     F32,
     /// A signed 32-bit integer.
     I32,
+    /// A signed 64-bit integer.
+    I64,
     /// One byte: 0 is false, and anything else true.
     Bool,
 }
@@ -27,6 +29,7 @@ impl DType {
             Self::Bool => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::F32 | Self::I32 => 4,
+            Self::I64 => 8,
         }
     }
 }
@@ -38,6 +41,7 @@ impl fmt::Display for DType {
             Self::Bf16 => "bf16",
             Self::F32 => "f32",
             Self::I32 => "i32",
+            Self::I64 => "i64",
             Self::Bool => "bool",
         })
     }
@@ -75,5 +79,6 @@ elements! {
     bf16: Bf16, bytemuck::pod_read_unaligned;
     f32: F32, bytemuck::pod_read_unaligned;
     i32: I32, bytemuck::pod_read_unaligned;
+    i64: I64, bytemuck::pod_read_unaligned;
     bool: Bool, |bytes| bytes != [0];
 }

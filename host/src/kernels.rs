@@ -33,6 +33,11 @@ impl Kernel {
         crate::plan::Tile::of(self).is_some()
     }
 
+    /// Whether it computes gradients, as opposed to a step before or after.
+    pub fn is_backward(&self) -> bool {
+        crate::plan::backward_tile(self).is_some()
+    }
+
     pub fn load_error(&self, reason: impl ToString) -> Error {
         Error::KernelLoad { what: format!("kernel {}", self.name), reason: reason.to_string() }
     }
@@ -87,11 +92,24 @@ impl Kernels {
     }
 
     pub fn named(&self, name: &str) -> Result<&Kernel> {
+        self.find("kernel", name, Kernel::is_forward)
+    }
+
+    pub fn named_backward(&self, name: &str) -> Result<&Kernel> {
+        self.find("backward_kernel", name, Kernel::is_backward)
+    }
+
+    fn find(
+        &self,
+        argument: &'static str,
+        name: &str,
+        suits: fn(&Kernel) -> bool,
+    ) -> Result<&Kernel> {
         self.iter().find(|kernel| kernel.name == name).ok_or_else(|| {
-            let known = self.iter().filter(|kernel| kernel.is_forward());
+            let known = self.iter().filter(|kernel| suits(kernel));
             let known: Vec<_> = known.map(|kernel| &*kernel.name).collect();
             let reason = format!("is {name:?}; use one of {}", known.join(", "));
-            Error::InvalidArgument { argument: "kernel", reason }
+            Error::InvalidArgument { argument, reason }
         })
     }
 }

@@ -33,6 +33,7 @@
 
 mod arch;
 mod attention;
+mod backward;
 mod catalog;
 mod device;
 mod dtype;
@@ -55,6 +56,7 @@ pub use half::{bf16, f16};
 
 pub use arch::Arch;
 pub use attention::{Alignment, Attention, RotaryLayout};
+pub use backward::{BackwardPlan, Gradients};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};

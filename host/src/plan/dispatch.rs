@@ -91,18 +91,29 @@ pub(super) fn check_forced(kernel: &Kernel, request: &Request, machine: Machine)
 
 /// The kernel's tile if it can run the request, and otherwise why not.
 fn fit(kernel: &Kernel, request: &Request, machine: Machine) -> Result<Tile, &'static str> {
-    if kernel.variant.element != request.element {
-        return Err("it is for the other element type");
-    }
     let tile = Tile::of(kernel).ok_or("it is no attention kernel")?;
-    if tile.dim_qk < request.problem.dim_qk || tile.dim_v < request.problem.dim_v {
+    admits(kernel, [tile.dim_qk, tile.dim_v], tile.scores, request, machine)?;
+    Ok(tile)
+}
+
+/// Says why not, unless a kernel with these head dims and scores can run the request.
+pub(super) fn admits(
+    kernel: &Kernel,
+    [dim_qk, dim_v]: [u32; 2],
+    scores: Scores,
+    request: &Request,
+    machine: Machine,
+) -> Result<(), &'static str> {
+    if kernel.variant.element != request.element {
+        Err("it is for the other element type")
+    } else if dim_qk < request.problem.dim_qk || dim_v < request.problem.dim_v {
         Err("its head dim is too small")
-    } else if (tile.scores, request.scores) == (Scores::Plain, Scores::General) {
+    } else if (scores, request.scores) == (Scores::Plain, Scores::General) {
         Err("it applies no score modifiers, and only ordinary positive scales")
     } else if !machine.arch.runs(&kernel.variant) {
         Err("it is for another architecture")
     } else {
-        Ok(tile)
+        Ok(())
     }
 }
 

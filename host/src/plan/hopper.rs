@@ -1,7 +1,7 @@
 //! What is particular to the `hopper` family: its speed and its tensor maps.
 
-use flashcore_kernels::abi::{Divisor, Forward, PANEL_COLUMNS, Problem, View};
-use flashcore_kernels::variants::{Element, Hopper};
+use flashcore_kernels::abi::{Backward, Divisor, Forward, PANEL_COLUMNS, Problem, Sequences, View};
+use flashcore_kernels::variants::{BackwardTile, Element, Hopper};
 
 use super::dispatch::Tile;
 use super::step::{Axis, Parameters, TensorMapLayout};
@@ -37,14 +37,17 @@ pub(super) fn prepare(config: &Hopper, problem: &mut Problem) -> Result<()> {
     let is_paged = pages.table != 0;
     let chunk = if is_paged { gcd(config.block_n, pages.rows.get()) } else { config.block_n };
     pages.chunk_rows = Divisor::new(chunk);
-    for (name, view) in [("k", k), ("v", v)] {
-        require!(
-            view.address > u64::from(chunk) * view.row_stride,
-            Unsupported(name),
-            "has rows {} bytes apart, too far for its address; pass a contiguous copy",
-            view.row_stride
-        );
-    }
+    check_room_before("k", k, chunk)?;
+    check_room_before("v", v, chunk)
+}
+
+fn check_room_before(name: &'static str, view: &View, rows: u32) -> Result<()> {
+    require!(
+        view.address > u64::from(rows) * view.row_stride,
+        Unsupported(name),
+        "has rows {} bytes apart, too far for its address; pass a contiguous copy",
+        view.row_stride
+    );
     Ok(())
 }
 
@@ -62,6 +65,26 @@ pub(super) fn parameters(element: Element, forward: Forward) -> Parameters {
     Parameters::Hopper { maps, forward }
 }
 
+pub(super) fn backward_parameters(
+    element: Element,
+    tile: &BackwardTile,
+    backward: Backward,
+) -> Result<Parameters> {
+    let Backward { problem, dout, schedule, .. } = &backward;
+    let Problem { q, k, v, queries, keys, heads, dim_qk, dim_v, .. } = problem;
+    let map = |name, view, sequences: &Sequences, heads, dim, chunk| {
+        let shape = [sequences.entries, sequences.rows, heads, dim];
+        check_room_before(name, view, chunk).map(|()| chunked_map(element, view, shape, chunk))
+    };
+    let maps = [
+        map("q", q, queries, *heads, *dim_qk, tile.block_m)?,
+        map("k", k, keys, schedule.kv_heads.get(), *dim_qk, tile.block_n)?,
+        map("v", v, keys, schedule.kv_heads.get(), *dim_v, tile.block_n)?,
+        map("dout", dout, queries, *heads, *dim_v, tile.block_m)?,
+    ];
+    Ok(Parameters::HopperBackward { maps, backward })
+}
+
 fn axis(size: u32, stride_bytes: u64, copied: u32) -> Axis {
     Axis { size: size.max(1), stride_bytes, copied }
 }
@@ -77,17 +100,24 @@ fn query_map(element: Element, Forward { problem, schedule, .. }: &Forward) -> T
     TensorMapLayout::new(element, q.address, &axes)
 }
 
-/// The map of K or V; [`HopperForward`](flashcore_kernels::abi::HopperForward) explains its shape.
+/// The map of K or V.
 fn cache_map(element: Element, problem: &Problem, view: &View, dim: u32) -> TensorMapLayout {
     let Problem { keys, pages, .. } = problem;
     let (entries, rows) =
         if pages.table == 0 { (keys.entries, keys.rows) } else { (pages.count, pages.rows.get()) };
-    let chunk = pages.chunk_rows.get();
+    let shape = [entries, rows, problem.head_ratio.quotient(problem.heads), dim];
+    chunked_map(element, view, shape, pages.chunk_rows.get())
+}
+
+/// A map that copies up to `chunk` rows of one head, and zeros after them.
+/// [`HopperForward`](flashcore_kernels::abi::HopperForward) explains how.
+fn chunked_map(element: Element, view: &View, shape: [u32; 4], chunk: u32) -> TensorMapLayout {
+    let [entries, rows, heads, dim] = shape;
     let axes = [
         axis(dim, 2, PANEL_COLUMNS),
         axis(chunk, view.row_stride, chunk),
         axis(rows + 1, view.row_stride, 1),
-        axis(problem.head_ratio.quotient(problem.heads), view.head_stride, 1),
+        axis(heads, view.head_stride, 1),
         axis(entries, view.batch_stride, 1),
     ];
     TensorMapLayout::new(element, view.address - u64::from(chunk) * view.row_stride, &axes)

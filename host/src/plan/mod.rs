@@ -1,6 +1,7 @@
 //! From a valid request and a description of the device to launches. Nothing here touches a device.
 
 mod append;
+mod backward;
 mod combine;
 mod dispatch;
 mod hopper;
@@ -14,6 +15,7 @@ use arrayvec::ArrayVec;
 use flashcore_kernels::abi::{Forward, Output, Schedule, View};
 use flashcore_kernels::variants::{self, Element};
 
+pub(crate) use self::backward::{BackwardPlan, tile_of as backward_tile};
 use self::combine::CombinePlan;
 use self::dispatch::Choice;
 pub(crate) use self::dispatch::Tile;

@@ -1,6 +1,6 @@
 //! The order in which a persistent grid works through its items.
 
-use flashcore_kernels::abi::{Divisor, Schedule};
+use flashcore_kernels::abi::{Divisor, Order, Schedule};
 use flashcore_kernels::variants::ROW_GROUP;
 
 use super::dispatch::Choice;
@@ -10,7 +10,7 @@ use crate::error::require;
 use crate::validate::Request;
 
 const MAX_ITEMS: u32 = 1 << 30;
-/// The keys and values that stay in L2 while a section is worked on.
+/// What stays in L2 while a section is worked on.
 const SECTION_BYTES: u64 = 32 << 20;
 /// With no more items an SM than this, a fixed order balances well enough to save a memset.
 const DEALT_ITEMS_PER_SM: u32 = 4;
@@ -24,10 +24,7 @@ pub(super) fn number_items(
     let problem = &request.problem;
     let (queries, heads_per_tile) = (&problem.queries, choice.heads_per_tile);
     let queries_per_tile = queries_per_tile(choice.tile.block_m, heads_per_tile);
-    let tiles_per_column = match queries.starts {
-        0 => queries.rows.div_ceil(queries_per_tile),
-        _ => queries.rows / queries_per_tile + problem.batch,
-    };
+    let tiles_per_column = queries.tiles_per_entry(problem.batch, queries_per_tile);
     let columns_per_entry = problem.heads / heads_per_tile;
     let columns = columns_per_entry.saturating_mul(queries.entries);
     let items = columns.saturating_mul(tiles_per_column).saturating_mul(choice.splits);
@@ -42,23 +39,24 @@ pub(super) fn number_items(
         queries_per_group: ROW_GROUP / heads_per_tile,
         queries_per_tile: Divisor::new(queries_per_tile),
         columns_per_entry: Divisor::new(columns_per_entry),
-        tiles_per_column,
-        section_columns: Divisor::new(section_columns),
-        section_tiles: Divisor::new(section_columns * tiles_per_column),
-        full_sections: columns / section_columns,
-        last_section_columns: Divisor::new((columns % section_columns).max(1)),
+        order: Order::new(columns, tiles_per_column, section_columns),
         ..Schedule::default()
     })
 }
 
-/// The columns of a section: whole KV heads, shared out evenly among the fewest sections.
+/// The columns of a section: whole KV heads.
 fn columns_in_l2(request: &Request, heads_per_tile: u32, columns: u32) -> u32 {
     let problem = &request.problem;
     let columns_per_kv_head = problem.head_ratio.get() / heads_per_tile;
     let kv_heads = columns / columns_per_kv_head;
     let kv_head_bytes = u64::from(request.max_keys) * u64::from(problem.dim_qk + problem.dim_v) * 2;
-    let fitting = (SECTION_BYTES / kv_head_bytes.max(1)).max(1) as u32;
-    kv_heads.div_ceil(kv_heads.div_ceil(fitting)) * columns_per_kv_head
+    fitting_l2(kv_heads, kv_head_bytes) * columns_per_kv_head
+}
+
+/// How many of `count` things of this size a section holds, shared out evenly among the fewest.
+pub(super) fn fitting_l2(count: u32, bytes: u64) -> u32 {
+    let fitting = (SECTION_BYTES / bytes.max(1)).max(1) as u32;
+    count.div_ceil(count.div_ceil(fitting))
 }
 
 /// Whether blocks should draw items from a counter as they become free.

@@ -1,6 +1,8 @@
 //! What a plan tells an executor to do.
 
-use flashcore_kernels::abi::{Append, Combine, Forward, HopperForward, Merge};
+use flashcore_kernels::abi::{
+    Append, Backward, Combine, Forward, HopperBackward, HopperForward, Merge,
+};
 use flashcore_kernels::variants::Element;
 
 use crate::Result;
@@ -35,10 +37,12 @@ pub(crate) enum Parameters {
     Combine(Combine),
     Merge(Merge),
     Append(Append),
+    HopperBackward { maps: [TensorMapLayout; 4], backward: Backward },
+    Backward(Backward),
 }
 
 /// The bytes of a kernel's parameter.
-pub(crate) struct Encoded(arrayvec::ArrayVec<u8, 1024>);
+pub(crate) struct Encoded(arrayvec::ArrayVec<u8, { size_of::<HopperBackward>() }>);
 
 impl Encoded {
     pub fn bytes(&self) -> &[u8] {
@@ -46,11 +50,12 @@ impl Encoded {
     }
 
     fn push(&mut self, bytes: &[u8]) {
-        self.0.try_extend_from_slice(bytes).expect("`HopperForward` is the largest parameter");
+        self.0.try_extend_from_slice(bytes).expect("`HopperBackward` is the largest parameter");
     }
 }
 
 const _: () = assert!(size_of::<HopperForward>() == 3 * 128 + size_of::<Forward>());
+const _: () = assert!(size_of::<HopperBackward>() == 4 * 128 + size_of::<Backward>());
 
 impl Parameters {
     pub fn encode(
@@ -62,6 +67,8 @@ impl Parameters {
             Self::Combine(combine) => (&[], bytemuck::bytes_of(combine)),
             Self::Merge(merge) => (&[], bytemuck::bytes_of(merge)),
             Self::Append(append) => (&[], bytemuck::bytes_of(append)),
+            Self::HopperBackward { maps, backward } => (maps, bytemuck::bytes_of(backward)),
+            Self::Backward(backward) => (&[], bytemuck::bytes_of(backward)),
         };
         let mut encoded = Encoded(Default::default());
         for map in maps {

@@ -3,6 +3,7 @@
 
 mod append;
 mod argument;
+mod backward;
 mod modifiers;
 mod results;
 mod sequences;
@@ -11,6 +12,7 @@ use flashcore_kernels::abi::{Divisor, Problem, Sweep, View, Window};
 use flashcore_kernels::variants::{Element, Scores};
 
 pub(crate) use self::argument::{ALIGNMENT, Argument, Rows};
+pub(crate) use self::backward::{BackwardRequest, backward};
 pub(crate) use self::results::{Results, not_in_place};
 use crate::attention::Settings;
 use crate::error::require;

@@ -1,6 +1,6 @@
-//! Softcap, ALiBi, biases and masks.
+//! Softcap, ALiBi, biases, masks and dropout.
 
-use flashcore_kernels::abi::{BiasType, Problem, ScoreView, View};
+use flashcore_kernels::abi::{BiasType, Dropout, Problem, ScoreView, View};
 
 use super::{Argument, Call};
 use crate::error::require;
@@ -28,7 +28,23 @@ pub(super) fn apply(call: &Call, problem: &mut Problem) -> Result<()> {
         let mask = Argument::new("mask", mask).typed(DType::Bool)?;
         problem.modifiers.mask = score_view(mask, call, problem)?;
     }
+    problem.modifiers.dropout = dropout(call)?;
     Ok(())
+}
+
+fn dropout(call: &Call) -> Result<Dropout> {
+    let crate::attention::Dropout { probability, seed, offset } = call.settings.dropout;
+    require!(
+        (0.0..1.0).contains(&probability),
+        "dropout",
+        "is {probability}; it must be at least 0 and below 1"
+    );
+    let state = call.optional.dropout_state;
+    let state = Argument::vector("dropout_state", state, DType::I64, "[seed, offset]", 2)?;
+    let threshold = (f64::from(probability) * 2f64.powi(32)) as u32;
+    let dropout =
+        Dropout { seed, offset, state, threshold, keep_scale: (1.0 - probability).recip() };
+    Ok(if threshold == 0 { Dropout::default() } else { dropout })
 }
 
 fn slope_view(slopes: &RawTensor, problem: &Problem) -> Result<View> {

@@ -1,6 +1,6 @@
 //! The parameters that all forward kernels share.
 
-use super::{Divisor, Problem, View};
+use super::{Divisor, Order, Problem, View};
 
 /// A problem, where its result goes, and how its work is shared out.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -36,9 +36,8 @@ pub struct Output {
 /// The numbering of work items. An item is one tile of query rows against one split of its keys.
 ///
 /// A tile's rows are `heads_per_tile` heads of the same KV head, for each of `queries_per_tile`
-/// queries. A *column* is all the tiles of those heads in one batch entry, and a *section* is a
-/// run of columns whose keys and values fit in L2 together. Items are numbered by section, then by
-/// tile from the last (under a causal mask, the longest) to the first, then by column, then by split.
+/// queries. A *column* is all the tiles of those heads in one batch entry. Items are numbered by
+/// tile, then by split.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
@@ -58,16 +57,8 @@ pub struct Schedule {
     pub queries_per_tile: Divisor,
     /// `heads / heads_per_tile`. There are this many columns for each batch entry of Q.
     pub columns_per_entry: Divisor,
-    /// `rows / queries_per_tile` rounded up; for packed queries, rounded down and plus `batch`.
-    pub tiles_per_column: u32,
-    /// The columns of a full section.
-    pub section_columns: Divisor,
-    /// `section_columns * tiles_per_column`.
-    pub section_tiles: Divisor,
-    /// `columns / section_columns`, rounded down.
-    pub full_sections: u32,
-    /// The columns left after the full sections, or 1 if none are.
-    pub last_section_columns: Divisor,
+    /// The last queries rank first, since under a causal mask they see the most keys.
+    pub order: Order,
     /// Fills the struct so that [`Forward`] is a multiple of 16 bytes.
     pub unused: u32,
 }

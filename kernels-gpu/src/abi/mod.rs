@@ -4,17 +4,21 @@
 //! padding, so each can be copied as bytes.
 
 mod append;
+mod backward;
 mod combine;
 mod divisor;
 mod forward;
+mod order;
 mod problem;
 mod sweep;
 
 pub use append::{Append, Rotary};
+pub use backward::{Backward, Gradients, HopperBackward, KeySchedule, LooseView, Strips};
 pub use combine::{Combine, Merge};
 pub use divisor::Divisor;
 pub use forward::{Forward, Output, Schedule};
-pub use problem::{BiasType, Modifiers, Pages, Problem, ScoreView, Sequences, Window};
+pub use order::Order;
+pub use problem::{BiasType, Dropout, Modifiers, Pages, Problem, ScoreView, Sequences, Window};
 pub use sweep::Sweep;
 
 /// The most rows that a sequence, or a whole packed batch, may have. Sums of a position and a

@@ -64,6 +64,26 @@ pub struct Sequences {
     pub longest: u32,
 }
 
+impl Sequences {
+    /// Whether finding a sequence reads device memory.
+    pub fn is_on_device(&self) -> bool {
+        self.starts | self.used | self.left_padding | self.entry_of != 0
+    }
+
+    /// Whether some of the tensor's rows may belong to no sequence.
+    pub fn may_leave_rows_out(&self) -> bool {
+        self.is_on_device() || self.longest < self.rows
+    }
+
+    /// The tiles of `tile_rows` that one batch entry is given.
+    ///
+    /// Packed sequence `s` owns those from `start / tile_rows + s` on. That is enough for each, with
+    /// at most one to spare, and needs no running total of tiles.
+    pub fn tiles_per_entry(&self, batch: u32, tile_rows: u32) -> u32 {
+        if self.starts == 0 { self.rows.div_ceil(tile_rows) } else { self.rows / tile_rows + batch }
+    }
+}
+
 /// The page table of a paged cache, in which the batch index of K and V is a page number.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
@@ -117,6 +137,25 @@ pub struct Modifiers {
     pub bias: ScoreView,
     /// Bytes; 0 hides a key.
     pub mask: ScoreView,
+    /// Which weights are dropped after the softmax.
+    pub dropout: Dropout,
+}
+
+/// Drops each weight, or not, by a counter-based generator.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct Dropout {
+    /// The generator's key.
+    pub seed: u64,
+    /// Where its counter starts.
+    pub offset: u64,
+    /// Two `u64` that are added to `seed` and `offset`, or 0.
+    pub state: u64,
+    /// The probability of being dropped, times 2³²; 0 for no dropout.
+    pub threshold: u32,
+    /// What the weights that stay are multiplied by.
+    pub keep_scale: f32,
 }
 
 /// The element type of a bias.

@@ -44,13 +44,11 @@ impl Work {
     pub fn of_item(params: &Forward, item: u32, block_n: u32) -> Option<Self> {
         let Forward { problem, schedule, .. } = params;
         let (tile, split) = schedule.splits.div_rem(item);
-        let (column, tile) = schedule.column_and_tile(tile);
+        let (column, rank) = schedule.order.column_and_rank(tile);
         let (entry, head_group) = schedule.columns_per_entry.div_rem(column);
-        let (sequence, tile) = if problem.queries.starts == 0 {
-            (entry, tile)
-        } else {
-            schedule.find_packed(problem, tile)
-        };
+        let tile = schedule.order.tiles_per_column - 1 - rank;
+        let (sequence, tile) =
+            problem.queries.find_tile(problem.batch, entry, schedule.queries_per_tile, tile);
 
         let queries = problem.queries.span(sequence);
         let first_query = tile.saturating_mul(schedule.queries_per_tile.get());
@@ -123,35 +121,6 @@ impl Work {
             (self.key_begin + (split * share + split.min(spare)) * block_n).min(self.key_end)
         };
         (self.key_begin, self.key_end) = (start_of(self.split), start_of(self.split + 1));
-    }
-}
-
-impl Schedule {
-    /// The column of the `nth` tile in the order of work, and the tile's index in that column.
-    fn column_and_tile(&self, nth: u32) -> (u32, u32) {
-        let (section, nth) = self.section_tiles.div_rem(nth);
-        // Choosing between the divisors instead would index the parameters, and copy them to the stack.
-        let (in_full, in_last) =
-            (self.section_columns.div_rem(nth), self.last_section_columns.div_rem(nth));
-        let (from_last, column) = if section < self.full_sections { in_full } else { in_last };
-        (section * self.section_columns.get() + column, self.tiles_per_column - 1 - from_last)
-    }
-
-    /// The sequence that a packed column's `tile` belongs to, and the tile's index in that sequence.
-    ///
-    /// Sequence `s` owns the tiles from `start / queries_per_tile + s` on. That is enough for each,
-    /// with at most one to spare, and needs no running total of tiles.
-    fn find_packed(&self, problem: &Problem, tile: u32) -> (u32, u32) {
-        let first_tile = |sequence| {
-            self.queries_per_tile.quotient(problem.queries.packed_start(sequence)) + sequence
-        };
-        let (mut low, mut high) = (0, problem.batch);
-        while high - low > 1 {
-            let middle = (low + high) / 2;
-            if first_tile(middle) <= tile { low = middle } else { high = middle }
-        }
-        // Before the first sequence's start this wraps, to a tile that no sequence has.
-        (low, tile.wrapping_sub(first_tile(low)))
     }
 }
 

@@ -13,11 +13,13 @@ macro_rules! configuration {
     )*};
 }
 
+mod backward;
 mod hopper;
 mod table;
 
 use core::fmt;
 
+pub use backward::BackwardTile;
 pub use hopper::Hopper;
 pub use table::shipped;
 
@@ -45,6 +47,12 @@ configuration! {
         Merge,
         /// Adds keys and values to a cache. Takes [`Append`](crate::abi::Append).
         Append,
+        /// The backward pass by TMA and wgmma. Takes [`HopperBackward`](crate::abi::HopperBackward).
+        HopperBackward(BackwardTile),
+        /// Fills the workspace of a backward pass. Takes [`Backward`](crate::abi::Backward).
+        BackwardPrepare,
+        /// Turns that workspace into dQ. Takes [`Backward`](crate::abi::Backward).
+        BackwardFinish,
     }
 
     /// A PTX target.
@@ -121,6 +129,8 @@ impl Variant {
         match self.kernel {
             Kernel::Hopper(config) => config.resources(),
             Kernel::Combine | Kernel::Merge | Kernel::Append => Resources::SWEEP,
+            Kernel::HopperBackward(tile) => tile.hopper_resources(),
+            Kernel::BackwardPrepare | Kernel::BackwardFinish => Resources::SWEEP,
         }
     }
 
@@ -128,6 +138,7 @@ impl Variant {
     pub const fn is_dispatchable(&self) -> bool {
         match self.kernel {
             Kernel::Hopper(_) | Kernel::Combine | Kernel::Merge | Kernel::Append => true,
+            Kernel::HopperBackward(_) | Kernel::BackwardPrepare | Kernel::BackwardFinish => true,
         }
     }
 }
@@ -143,6 +154,11 @@ impl fmt::Display for Variant {
             Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),
             Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
             Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),
+            Kernel::HopperBackward(tile) => write!(f, "hopper_backward_{element}_{tile}"),
+            Kernel::BackwardPrepare => {
+                write!(f, "backward_prepare_{element}_{}", self.target.name())
+            }
+            Kernel::BackwardFinish => write!(f, "backward_finish_{element}_{}", self.target.name()),
         }
     }
 }
