@@ -1,6 +1,8 @@
 //! Division by a number that the host knows in advance.
 
 /// Divides by a multiplication and a shift. Exact for dividends below 2³¹.
+///
+/// Pass it by reference: by value it becomes a 96-bit integer, which can cost a kernel a stack frame.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
@@ -23,18 +25,18 @@ impl Divisor {
     }
 
     /// The number that this divides by.
-    pub const fn get(self) -> u32 {
+    pub const fn get(&self) -> u32 {
         self.value
     }
 
     /// The quotient and the remainder.
-    pub const fn div_rem(self, dividend: u32) -> (u32, u32) {
+    pub const fn div_rem(&self, dividend: u32) -> (u32, u32) {
         let quotient = ((dividend as u64 * self.multiplier as u64) >> self.shift) as u32;
         (quotient, dividend - quotient * self.value)
     }
 
     /// The quotient, rounded down.
-    pub const fn quotient(self, dividend: u32) -> u32 {
+    pub const fn quotient(&self, dividend: u32) -> u32 {
         self.div_rem(dividend).0
     }
 }

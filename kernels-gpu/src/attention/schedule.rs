@@ -48,7 +48,7 @@ impl Work {
         let (entry, head_group) = schedule.columns_per_entry.div_rem(column);
         let tile = schedule.order.tiles_per_column - 1 - rank;
         let (sequence, tile) =
-            problem.queries.find_tile(problem.batch, entry, schedule.queries_per_tile, tile);
+            problem.queries.find_tile(problem.batch, entry, &schedule.queries_per_tile, tile);
 
         let queries = problem.queries.span(sequence);
         let first_query = tile.saturating_mul(schedule.queries_per_tile.get());

@@ -29,7 +29,7 @@ impl Sequences {
     /// The sequence that owns a `tile` of batch entry `entry`, and the tile's index in that sequence;
     /// [`tiles_per_entry`](Self::tiles_per_entry) defines the numbering. The index may be past the
     /// sequence's end.
-    pub fn find_tile(&self, batch: u32, entry: u32, tile_rows: Divisor, tile: u32) -> (u32, u32) {
+    pub fn find_tile(&self, batch: u32, entry: u32, tile_rows: &Divisor, tile: u32) -> (u32, u32) {
         if self.starts == 0 {
             return (entry, tile);
         }
