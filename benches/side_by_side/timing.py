@@ -8,7 +8,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -24,14 +24,17 @@ EAGER_CALLS = 500
 Selecting = Callable[[], AbstractContextManager[object]]
 
 
-class Meter(Protocol):
+class Sampler(Protocol):
+    rounds: int
+
+    def sample(self) -> float: ...
+
+
+class Meter(Sampler, Protocol):
     """Measures calls, going round the given ones. `out` is what the last of them returned."""
 
     field: str
-    rounds: int
     out: torch.Tensor
-
-    def sample(self) -> float: ...
 
 
 class GraphMeter:
@@ -101,7 +104,7 @@ METERS: dict[str, Callable[[list[Call], Selecting], Meter]] = {
 }
 
 
-def race(meters: dict[str, Meter]) -> dict[str, float]:
+def race(meters: Mapping[str, Sampler]) -> dict[str, float]:
     """The median of each meter's rounds."""
     samples: dict[str, list[float]] = {name: [] for name in meters}
     order = random.Random(0)

@@ -31,11 +31,11 @@ def work(jobs: list[tuple[str, Cell]], lineup: Lineup) -> Iterator[Record]:
     # PyTorch explains at length why each back end that was switched off is not used.
     warnings.simplefilter("ignore", UserWarning)
     forced_kernels = lineup.matching(_hooks.kernel_names(lineup.kernels))
-    card = torch.cuda.get_device_properties(0)
-    yield _describe_machine(card.name)
+    l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
+    yield describe_machine()
     for method, cell in jobs:
         racing = lineup.contenders(cell, forced_kernels)
-        yield measure(racing, method, torch.device("cuda", 0), card.L2_cache_size)
+        yield measure(racing, method, torch.device("cuda", 0), l2_bytes)
         torch.cuda.empty_cache()
 
 
@@ -110,9 +110,9 @@ def _verdict(error: float, bound: float) -> Record:
     return verdict
 
 
-def _describe_machine(card: str) -> Record:
+def describe_machine() -> Record:
     return {
-        "card": card,
+        "card": torch.cuda.get_device_name(0),
         "driver": _output_of(
             "nvidia-smi", "--id=0", "--query-gpu=driver_version", "--format=csv,noheader"
         ),

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+import flashcore
 from flashcore import _hooks
 from side_by_side import __main__ as command
 from side_by_side import contenders, report, timing, worker
@@ -160,3 +161,22 @@ def test_the_command_saves_every_cell_and_redraws(monkeypatch, tmp_path, capsys)
     assert (tmp_path / "decode.png").read_bytes().startswith(b"\x89PNG")
     assert command.main(["--redraw", str(tmp_path / "decode.png")]) == 2
     assert "decode.png is not JSON" in capsys.readouterr().err
+
+
+def test_models_are_compared_and_timed(device, monkeypatch):
+    pytest.importorskip("transformers")
+    from side_by_side import models
+
+    tiny = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 16}
+    monkeypatch.setattr(models, "LLAMA_3_8B_LAYERS", tiny | {"num_attention_heads": 1})
+    monkeypatch.setattr(models, "PROMPTS", [(2, 8, True)])
+    monkeypatch.setattr(models, "CHECKED_TOKENS", 16)
+    monkeypatch.setattr(models, "DECODED_TOKENS", 2)
+    monkeypatch.setattr(models.Stopwatch, "rounds", 1)
+    flashcore.register_transformers()
+    with torch.no_grad(), _hooks.recording_kernels() as kernels:
+        plain, padded, prefill, decode = models.measure_llama(device)
+    assert (plain["passed"], padded["passed"]) == (True, True)
+    assert (prefill["label"], decode["label"]) == ("prefill, 2×8, padded", "decode, 2×8, padded")
+    # Only our turns reach our kernels: 2 comparisons, then 2 prefills, and 2 with 2 tokens each.
+    assert len(kernels) == 2 + 2 + 2 * 3
