@@ -46,7 +46,7 @@ def _is_watched(q: Tensor, k: Tensor, v: Tensor, options: Options, append: Appen
         return False
     if q.requires_grad or k.requires_grad or v.requires_grad:
         return True
-    if append is options.bias is options.sinks is options.alibi_slopes is None:
+    if append is None and options.bias is options.sinks is options.alibi_slopes is None:
         return False
     return _any_requires_grad(*options, *(append or ()))
 

@@ -123,8 +123,8 @@ def score_options(
     alibi_slopes: Tensor | None,
 ) -> tuple[float | None, bool, int | None, int | None, float | None, Tensor | None]:
     """The first fields of `Options`, in which `None` stands for flash-attn's -1 and 0."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise ValueError(f"window_size must be a pair (left, right), not {window_size!r}")
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2 or None in window_size:
+        raise ValueError(f"window_size must be two integers, such as (-1, 0), not {window_size!r}")
     left, right = window_size
     return (
         softmax_scale,

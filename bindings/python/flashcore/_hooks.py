@@ -36,7 +36,7 @@ def recording_kernels() -> Iterator[list[str]]:
 def kernel_names(kernels: str | None = None) -> list[str]:
     """The shipped kernels that the current device can run, or those of a folder."""
     names = _derived(_current()[1], kernels, None).kernel_names()
-    return [name for name in names if kernels is None or any(Path(kernels).glob(f"{name}.ptx*"))]
+    return [name for name in names if kernels is None or Path(kernels, f"{name}.ptx").exists()]
 
 
 def _current() -> tuple[int, Device]:

@@ -97,6 +97,10 @@ def _append(
 
 
 def _require_room(used: int, k_cache: Tensor, table: Tensor | None, append: Append | None) -> None:
+    if not isinstance(used, (int, torch.SymInt)):
+        raise TypeError(
+            f"cache_seqlens must be an int or a torch.Tensor, not {type(used).__name__}"
+        )
     slots = k_cache.shape[1] * (1 if table is None else table.shape[-1])
     new = append.k_new.shape[1] if append else 0
     if not 0 <= used <= slots - new:

@@ -92,6 +92,8 @@ def mask_or_bias(
         attn_mask = _in_one_batch_dim(attn_mask, leading[:-1], attn_mask.shape[-3])
     if attn_mask.dtype == torch.bool:
         return attn_mask, None
+    if not attn_mask.is_floating_point():
+        raise TypeError(f"attn_mask is {attn_mask.dtype}; make a mask of 0 and 1 bool with .bool()")
     if attn_mask.dtype in (torch.float16, torch.bfloat16) and attn_mask.dtype != query.dtype:
         attn_mask = attn_mask.float()
     return None, attn_mask

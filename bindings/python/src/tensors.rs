@@ -117,8 +117,8 @@ impl<'a, 'py> Tensors<'a, 'py> {
 /// Whether the kernels can use a tensor of queries, keys, values or outputs as it is.
 #[pyfunction]
 pub fn has_aligned_rows(tensor: &Bound<PyAny>) -> PyResult<bool> {
-    let name = "a tensor";
-    Ok(is_aligned(&layout(name, tensor, dtype_among(name, tensor, ELEMENTS)?)?))
+    // Both element types have this size, and the launch refuses any other by the argument's name.
+    Ok(is_aligned(&layout("an input", tensor, DType::F16)?))
 }
 
 fn is_aligned(raw: &RawTensor) -> bool {
@@ -181,13 +181,16 @@ fn torch_types(py: Python<'_>) -> PyResult<&[TorchType]> {
 
 fn dtype_among(name: &str, tensor: &Bound<PyAny>, dtypes: &[DType]) -> PyResult<DType> {
     let (py, name) = (tensor.py(), public_name(name));
-    let Ok(given) = tensor.getattr(intern!(py, "dtype")) else {
-        let kind = tensor.get_type().name()?;
-        return Err(PyTypeError::new_err(format!("{name} must be a torch.Tensor, not {kind}")));
+    let not_a_tensor = || {
+        PyTypeError::new_err(format!("{name} must be a torch.Tensor, not {}", tensor.get_type()))
     };
+    let given = tensor.getattr(intern!(py, "dtype")).map_err(|_| not_a_tensor())?;
     let allowed = torch_types(py)?.iter().filter(|known| dtypes.contains(&known.dtype));
     if let Some(known) = allowed.clone().find(|known| known.object.is(&given)) {
         return Ok(known.dtype);
+    }
+    if !tensor.is_instance(&py.import("torch")?.getattr("Tensor")?)? {
+        return Err(not_a_tensor());
     }
     let choices: Vec<_> = allowed.map(|t| format!("{} with {}", t.object, t.conversion)).collect();
     Err(PyTypeError::new_err(format!("{name} is {given}; make it {}", choices.join(", or "))))

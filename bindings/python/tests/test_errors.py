@@ -38,6 +38,9 @@ from oracle import assert_attention, integers, needs_gpu, normal, qkv
         (lambda *_: {"softmax_scale": float("nan")}, ValueError, "scale"),
         (lambda *_: {"softmax_scale": "large"}, TypeError, "scale"),
         (lambda *_: {"window_size": 5}, ValueError, "window_size"),
+        (lambda *_: {"window_size": (None, 0)}, ValueError, "window_size"),
+        (lambda *_: {"window_size": (1.5, 0)}, TypeError, "window_size"),
+        (lambda *_: {"alibi_slopes": [1.0] * 4}, TypeError, "alibi_slopes must be a torch.Tensor"),
         (lambda *_: {"alibi_slopes": normal(4)}, TypeError, "alibi_slopes.*float32"),
         (lambda *_: {"alibi_slopes": normal(3).float()}, ValueError, "alibi_slopes"),
         (
@@ -77,12 +80,16 @@ def test_lengths_must_be_int32():
     q, starts = normal(4, 1, 64), integers([0, 4])
     with pytest.raises(TypeError, match=r"cu_seqlens_k.*int64.*int32"):
         flash_attn_varlen_func(q, q, q, starts, starts.long(), 4, 4)
+    with pytest.raises(TypeError, match="cache_seqlens must be an int"):
+        flash_attn_with_kvcache(*qkv(), cache_seqlens=1.5)
 
 
 def test_pytorch_signature():
     q, k, v = (t.transpose(1, 2) for t in qkv())
     with pytest.raises(ValueError, match="enable_gqa=True"):
         scaled_dot_product_attention(q, k, v)
+    with pytest.raises(TypeError, match=r"attn_mask.*\.bool\(\)"):
+        scaled_dot_product_attention(q, k, v, integers([1] * 37), enable_gqa=True)
     with pytest.raises(ValueError, match="mask"):
         scaled_dot_product_attention(q, k, v, normal(19, 36) > 0, enable_gqa=True)
 
@@ -91,6 +98,8 @@ def test_merging():
     out, lse = normal(1, 5, 2, 64), normal(1, 2, 5).float()
     with pytest.raises(ValueError, match="have 2 and 1"):
         merge_attention_states([out, out], [lse])
+    with pytest.raises(TypeError, match=r"outs is torch\.float32"):
+        merge_attention_states([out.float()], [lse])
     with pytest.raises(ValueError, match="lse"):
         merge_attention_states([out, out], [lse, lse.mT])
 

@@ -22,10 +22,11 @@ SIZES = {
     "eos_token_id": None,
 }
 DECODER = SIZES | {"num_key_value_heads": 1, "head_dim": 32}
+ONE_EXPERT = {"num_local_experts": 1, "num_experts_per_tok": 1, "experts_implementation": "eager"}
 CONFIGS = {
     "llama": DECODER,
     "gemma2": DECODER | {"sliding_window": 4, "attn_logit_softcapping": 1.0},
-    "gpt_oss": DECODER | {"sliding_window": 4, "num_local_experts": 1, "num_experts_per_tok": 1},
+    "gpt_oss": DECODER | {"sliding_window": 4} | ONE_EXPERT,
     "bert": SIZES,
     "t5": {
         "vocab_size": 64,
