@@ -186,3 +186,34 @@ impl Runner {
         Outcome { kernel, verdict }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use flashcore::Arch;
+
+    use super::*;
+
+    /// The report on three cases, of which the first fails and the second ends with `last`.
+    fn report_after(last: Option<Verdict>) -> String {
+        let cases: Vec<Case> = (0..3).map(cases::random).collect();
+        let (events, inbox) = mpsc::channel();
+        for verdict in [Some(Verdict::Failed("wrong".into())), last] {
+            events.send(Event::Started).unwrap();
+            if let Some(verdict) = verdict {
+                events.send(Event::Finished(Outcome { kernel: None, verdict })).unwrap();
+            }
+        }
+        let outcomes = watch(&cases, &inbox, Some(Duration::from_millis(1)));
+        Report::new(&Device::simulator(Arch::Sm90a), &cases, &outcomes, Duration::ZERO).to_string()
+    }
+
+    #[test]
+    fn a_fault_or_a_hang_stops_the_check_and_names_its_case() {
+        let fault = Verdict::Fatal("illegal address".into());
+        for (last, cause) in [(Some(fault), "illegal address"), (None, "it hangs")] {
+            let report = report_after(last);
+            assert!(report.contains(&format!("STOPPED at random/0001: {cause}")), "{report}");
+            assert!(report.contains("0 passed, 2 failed"), "{report}");
+        }
+    }
+}

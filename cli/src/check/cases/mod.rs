@@ -127,17 +127,21 @@ impl Case {
         Self { workload: self.workload.element(element), one_element: true, ..self }
     }
 
-    /// The case in both types, on all SMs and on few. The covering subset takes one, by `turn`.
+    /// The case in both types, on all SMs and on few. The covering subset takes one, by `turn`, so
+    /// that neighbouring cases differ in type.
     fn variations(self, turn: usize) -> Vec<Self> {
         let mut all = Vec::new();
-        for (element, element_name) in [(Element::F16, "f16"), (Element::Bf16, "bf16")] {
-            for (sms, sms_name) in [(None, "all-sms"), (Some(FEW_SMS), "few-sms")] {
-                let wanted = !self.one_element || element == self.workload.element;
-                if wanted && (sms.is_none() || self.tier != Tier::Huge) {
-                    let name = format!("{}/{element_name}-{sms_name}", self.name);
-                    let workload = self.workload.clone().element(element);
-                    all.push(Self { name, workload, sms, ..self.clone() });
-                }
+        for (suffix, element, sms) in [
+            ("f16-all-sms", Element::F16, None),
+            ("bf16-few-sms", Element::Bf16, Some(FEW_SMS)),
+            ("f16-few-sms", Element::F16, Some(FEW_SMS)),
+            ("bf16-all-sms", Element::Bf16, None),
+        ] {
+            let wanted = !self.one_element || element == self.workload.element;
+            if wanted && (sms.is_none() || self.tier != Tier::Huge) {
+                let name = format!("{}/{suffix}", self.name);
+                let workload = self.workload.clone().element(element);
+                all.push(Self { name, workload, sms, ..self.clone() });
             }
         }
         if self.tier == Tier::Quick {
