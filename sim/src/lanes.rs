@@ -27,7 +27,11 @@ pub fn contains(mask: Mask, lane: usize) -> bool {
 
 #[inline(always)]
 pub fn mask_where(holds: impl Fn(usize) -> bool) -> Mask {
-    (0..WARP_SIZE).fold(0, |mask, lane| mask | Mask::from(holds(lane)) << lane)
+    let mut mask = 0;
+    for lane in 0..WARP_SIZE {
+        mask |= Mask::from(holds(lane)) << lane;
+    }
+    mask
 }
 
 /// [`std::array::from_fn`], as a plain loop that is sure to be inlined into [`vectorized`] code.

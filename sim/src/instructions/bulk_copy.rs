@@ -60,7 +60,7 @@ fn load(d: &mut Decoder, rank: usize) -> Decoded {
         step.for_each_lane(|step, lane| {
             let pieces = region.pieces(step, shared, Direction::Load, lane)?;
             let (bytes, line) = (pieces.len() as u32 * CHUNK_BYTES, step.line);
-            let stamp = step.mbarrier(mbarriers[lane] as u32)?.0.deliver(bytes, line);
+            let stamp = step.mbarrier(mbarriers[lane] as u32)?.0.issue_load(bytes, line);
             let access = Access { stamp, clock: &step.warp.clock };
             for piece in &pieces {
                 let bits = if piece.bytes > 0 {

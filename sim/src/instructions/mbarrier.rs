@@ -114,7 +114,7 @@ fn test(d: &mut Decoder, space: Space) -> Decoded {
 
 fn acquire_phase(step: &mut Step, address: u32, phase: u32) -> Checked<bool> {
     let (mbarrier, warp) = step.mbarrier(address)?;
-    let complete = mbarrier.phase % 2 != phase % 2;
+    let complete = mbarrier.has_completed(phase);
     if complete {
         warp.clock.join(&mbarrier.released);
     }

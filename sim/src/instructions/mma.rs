@@ -142,7 +142,7 @@ fn dot_products(a: &Rows, b: &Columns, parity: usize) -> [Lanes<f32>; 2] {
         }
     }
     // Opaque, so that the compiler vectorises the loop above along rows, and shuffles only here.
-    let sums = std::hint::black_box(&sums);
+    let sums = std::hint::black_box(sums);
     [array_of(|lane| sums[lane % 4][lane / 4]), array_of(|lane| sums[lane % 4][8 + lane / 4])]
 }
 

@@ -1,5 +1,6 @@
 //! Barriers in shared memory that count arrivals and bytes, phase after phase.
 
+use std::collections::VecDeque;
 use std::fmt;
 
 use super::clock::{Clock, Stamp, Timeline};
@@ -14,7 +15,7 @@ pub struct Mbarrier {
     /// Arrivals in each phase; 0 once invalidated.
     count: u32,
     pending_arrivals: u32,
-    /// Negative while copies are ahead of their `expect_tx`.
+    /// Negative when more bytes have come than were expected.
     pending_bytes: i64,
     /// Phases completed since it was initialised.
     pub phase: u32,
@@ -22,7 +23,8 @@ pub struct Mbarrier {
     pub gathered: Clock,
     /// What they knew when the last phase completed.
     pub released: Clock,
-    /// The latest copy to signal this barrier.
+    /// The copies in flight, with their bytes.
+    loads: VecDeque<(Stamp, u32)>,
     latest_load: Stamp,
 }
 
@@ -45,14 +47,26 @@ impl Mbarrier {
         Ok(())
     }
 
-    /// Counts a copy's bytes. Its writes are over for whoever sees the current phase complete.
-    pub fn deliver(&mut self, bytes: u32, line: u32) -> Stamp {
-        let timeline = self.latest_load.timeline;
-        self.latest_load = Stamp { timeline, epoch: self.latest_load.epoch + 1, line };
-        self.gathered.advance(timeline, self.latest_load.epoch);
-        self.pending_bytes -= i64::from(bytes);
-        self.try_complete();
+    /// Starts a copy that signals this barrier, and returns the stamp of its writes.
+    pub fn issue_load(&mut self, bytes: u32, line: u32) -> Stamp {
+        self.latest_load = Stamp { epoch: self.latest_load.epoch + 1, line, ..self.latest_load };
+        self.loads.push_back((self.latest_load, bytes));
         self.latest_load
+    }
+
+    /// Whether the last phase of this one's parity is complete.
+    ///
+    /// Copies finish as late as they may: only when nothing else keeps someone waiting here.
+    pub fn has_completed(&mut self, phase: u32) -> bool {
+        while self.phase % 2 == phase % 2
+            && self.pending_arrivals == 0
+            && let Some((load, bytes)) = self.loads.pop_front()
+        {
+            self.gathered.advance(load.timeline, load.epoch);
+            self.pending_bytes -= i64::from(bytes);
+            self.try_complete();
+        }
+        self.phase % 2 != phase % 2
     }
 
     pub fn invalidate(&mut self) {
@@ -71,6 +85,8 @@ impl Mbarrier {
 impl fmt::Display for Mbarrier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { address, phase, pending_arrivals, count, pending_bytes, .. } = self;
+        let pending_bytes =
+            self.loads.iter().fold(*pending_bytes, |rest, load| rest - i64::from(load.1));
         write!(f, "the mbarrier at {address:#x} (phase {phase} lacks ")?;
         write!(f, "{pending_arrivals} of {count} arrivals and {pending_bytes} bytes)")
     }

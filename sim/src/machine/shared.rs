@@ -69,13 +69,22 @@ impl Touch {
 }
 
 #[derive(Clone, Copy, Default)]
+#[repr(align(64))]
 struct Chunk {
-    value: Value,
+    bits: u128,
+    undefined: Bytes,
     write: Touch,
     /// The timelines that have read the chunk since it was written, one bit each.
     readers: u128,
     /// The bytes that belong to an mbarrier.
     reserved: Bytes,
+}
+
+impl Chunk {
+    #[inline(always)]
+    fn value(&self) -> Value {
+        Value { bits: self.bits, undefined: self.undefined }
+    }
 }
 
 pub struct SharedMemory {
@@ -94,7 +103,7 @@ impl SharedMemory {
     }
 
     pub fn reset(&mut self) {
-        self.chunks.fill(Chunk { value: Value { bits: !0, undefined: !0 }, ..Chunk::default() });
+        self.chunks.fill(Chunk { bits: !0, undefined: !0, ..Chunk::default() });
         self.unwritten_read = None;
     }
 
@@ -111,7 +120,7 @@ impl SharedMemory {
             if stamp.timeline.in_async_proxy() && !access.clock.has_fenced(write) {
                 return missing_fence(address, write);
             }
-        } else if chunk.value.undefined & touched != 0 {
+        } else if chunk.undefined & touched != 0 {
             self.unwritten_read = Some((stamp, address));
         }
         let reads = &mut self.reads[usize::from(stamp.timeline.0)];
@@ -124,11 +133,7 @@ impl SharedMemory {
         } else {
             reads[index].record(stamp, touched);
         }
-        Ok(if bytes == CHUNK_BYTES {
-            chunk.value
-        } else {
-            chunk.value.slice(address % CHUNK_BYTES, bytes)
-        })
+        Ok(chunk.value().slice(address % CHUNK_BYTES, bytes))
     }
 
     #[inline(always)]
@@ -154,7 +159,9 @@ impl SharedMemory {
             chunk.readers &= !(u128::from(read.bytes == 0) << reader);
         }
         chunk.write.record(access.stamp, touched);
-        chunk.value.splice(address % CHUNK_BYTES, bytes, value);
+        let mut whole = chunk.value();
+        whole.splice(address % CHUNK_BYTES, bytes, value);
+        (chunk.bits, chunk.undefined) = (whole.bits, whole.undefined);
         Ok(())
     }
 

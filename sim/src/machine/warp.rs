@@ -8,7 +8,7 @@ use super::registers::{Registers, Role, Slot};
 use super::shared::{CHUNK_BYTES, Value};
 use super::step::{Flow, Step, Wait};
 use crate::decode::{Convergence, Instruction, Program};
-use crate::fault::{Checked, Violation, violation};
+use crate::fault::{Checked, InLane, Violation, violation};
 use crate::lanes::{ALL_LANES, Lanes, Mask, WARP_SIZE, each, first};
 
 pub const WARPS_PER_GROUP: usize = 4;
@@ -201,7 +201,7 @@ impl Warp {
                 path.state = State::Converging;
                 return Ok(());
             }
-            let flow = step.execute(instruction)?;
+            let flow = step.execute(instruction).in_lane(first(step.lanes))?;
             if let Flow::Yield(wait) | Flow::Retry(wait) = flow {
                 step.warp.wait = Some((wait, (path.next, first(step.lanes))));
                 path.state = State::Yielded;

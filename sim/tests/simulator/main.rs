@@ -1,0 +1,10 @@
+//! Small kernels that show what each instruction does, and that each planted fault is reported.
+
+mod arithmetic;
+mod barriers;
+mod copies;
+mod harness;
+mod interface;
+mod memory;
+mod products;
+mod warps;
