@@ -1,17 +1,18 @@
 //! Runs one block after another: gives warps their turns, and finds deadlocks.
 
+use std::mem::{replace, take};
+use std::sync::Mutex;
 use std::time::Duration;
 
-use super::barriers::{Barrier, NAMED_BARRIERS};
-use super::clock::Clock;
-use super::mbarriers::Mbarriers;
+use super::barriers::Barrier;
+use super::block::Block;
+use super::random::Random;
 use super::shared::SharedMemory;
 use super::step::Wait;
 use super::warp::{Position, WARPS_PER_GROUP, Warp};
 use crate::decode::{Preset, Special};
 use crate::fault::Violation;
 use crate::grid::{Grid, coordinates};
-use crate::instructions::Warpgroup;
 use crate::lanes::{ALL_LANES, WARP_SIZE, array_of, each, mask_where};
 use crate::{Counters, Fault, FaultKind};
 
@@ -20,56 +21,41 @@ const DEADLOCK_ROUNDS: u32 = 2000;
 /// A warpgroup gets up to 2 to this power of turns in a row, so that it can run far ahead of others.
 const MAX_BURST_LOG2: u64 = 6;
 
-/// What the warps of a block share.
-pub struct Block<'g> {
-    pub grid: &'g Grid<'g>,
-    pub shared: SharedMemory,
-    pub barriers: [Barrier; NAMED_BARRIERS],
-    pub mbarriers: Mbarriers,
-    pub warpgroups: Vec<Warpgroup>,
-    pub live_warps: u32,
-    /// What the warps that have exited knew.
-    pub exited: Clock,
-    /// What the warps that made atomic or volatile accesses to shared memory knew.
-    pub flags: Clock,
-    /// Registers for each lane of one warp that `setmaxnreg` has freed.
-    pub spare_registers: u32,
-    /// Counts everything that might end another warp's wait.
-    pub events: u64,
-    pub counters: Counters,
-}
-
 pub struct Multiprocessor<'g> {
     block: Block<'g>,
     index: u64,
     warps: Vec<Warp>,
     random: Random,
+    /// Whether the registers hold the presets that are the same in every block.
+    has_presets: bool,
+}
+
+/// The warps and shared memories of finished launches. For a small launch, getting these megabytes
+/// from the operating system would cost as much as all the rest.
+static SPARE: Mutex<Vec<(Vec<Warp>, SharedMemory)>> = Mutex::new(Vec::new());
+
+impl Drop for Multiprocessor<'_> {
+    fn drop(&mut self) {
+        if let Ok(mut spare) = SPARE.lock() {
+            spare.push((take(&mut self.warps), take(&mut self.block.shared)));
+        }
+    }
 }
 
 impl<'g> Multiprocessor<'g> {
     pub fn new(grid: &'g Grid<'g>) -> Self {
-        let warp_count = (grid.launch.threads() as usize).div_ceil(WARP_SIZE);
-        let block = Block {
-            grid,
-            shared: SharedMemory::new(
-                grid.program.layout.dynamic_shared + grid.launch.shared_bytes,
-            ),
-            barriers: Default::default(),
-            mbarriers: Mbarriers::default(),
-            warpgroups: (0..warp_count.div_ceil(WARPS_PER_GROUP))
-                .map(|_| Warpgroup::default())
-                .collect(),
-            live_warps: 0,
-            exited: Clock::default(),
-            flags: Clock::default(),
-            spare_registers: 0,
-            events: 0,
-            counters: Counters::default(),
-        };
-        let warps = (0..warp_count).map(|index| Warp::new(index, grid.program)).collect();
-        let mut multiprocessor = Self { block, index: 0, warps, random: Random(0) };
-        multiprocessor.write_presets(|_| true);
-        multiprocessor
+        let (mut warps, shared) =
+            SPARE.lock().ok().and_then(|mut spare| spare.pop()).unwrap_or_default();
+        let count = (grid.launch.threads() as usize).div_ceil(WARP_SIZE);
+
+        warps.resize_with(count, Warp::default);
+        Self {
+            block: Block::new(grid, shared, count),
+            index: 0,
+            warps,
+            random: Random(0),
+            has_presets: false,
+        }
     }
 
     pub fn run(&mut self, index: u64) -> Result<Counters, Box<Fault>> {
@@ -90,25 +76,22 @@ impl<'g> Multiprocessor<'g> {
     }
 
     fn start(&mut self, index: u64) {
-        let (launch, block) = (self.block.grid.launch, &mut self.block);
-        block.shared.reset();
-        block.barriers = Default::default();
-        block.mbarriers = Mbarriers::default();
-        block.warpgroups.iter_mut().for_each(|group| group.gate = Default::default());
-        (block.exited, block.flags) = Default::default();
-        (block.live_warps, block.spare_registers) = (self.warps.len() as u32, 0);
-        block.counters = Counters { blocks: 1, ..Counters::default() };
-        for warp in &mut self.warps {
-            let threads_left = launch.threads() as usize - warp.index * WARP_SIZE;
-            warp.start(mask_where(|lane| lane < threads_left));
+        let grid @ Grid { program, launch, .. } = self.block.grid;
+        self.block = Block::new(grid, take(&mut self.block.shared), self.warps.len());
+        self.block.shared.reset(program.layout.dynamic_shared + launch.shared_bytes);
+        for (index, warp) in self.warps.iter_mut().enumerate() {
+            let threads_left = launch.threads() as usize - index * WARP_SIZE;
+            warp.start(index, mask_where(|lane| lane < threads_left), program);
         }
         self.index = index;
         self.random = Random(Random(launch.seed).next() ^ index);
-        self.write_presets(|preset| matches!(preset, Preset::Special(Special::Block(_))));
+        self.write_presets();
     }
 
-    fn write_presets(&mut self, wanted: impl Fn(Preset) -> bool) {
+    fn write_presets(&mut self) {
         let Grid { program, launch, .. } = self.block.grid;
+        let has_presets = replace(&mut self.has_presets, true);
+        let wanted = |preset| !has_presets || matches!(preset, Preset::Special(Special::Block(_)));
         let block = coordinates(self.index, launch.grid);
         for &(slot, preset) in program.presets.iter().filter(|(_, preset)| wanted(*preset)) {
             for warp in &mut self.warps {
@@ -236,26 +219,4 @@ impl<'g> Multiprocessor<'g> {
 
 fn thread(warp: &Warp, lane: usize, block: [u32; 3]) -> [u32; 3] {
     coordinates((warp.index * WARP_SIZE + lane) as u64, block)
-}
-
-/// SplitMix64, written out so that a seed means the same schedule in every version.
-struct Random(u64);
-
-impl Random {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ mixed >> 31
-    }
-
-    /// The numbers below `count`, which is at most 8, shuffled.
-    fn order(&mut self, count: usize) -> impl Iterator<Item = usize> + use<> {
-        let (mut order, draws) = ([0; 8], self.next().to_le_bytes());
-        for (number, draw) in draws.into_iter().enumerate().take(count) {
-            order[number] = number;
-            order.swap(number, usize::from(draw) % (number + 1));
-        }
-        order.into_iter().take(count)
-    }
 }

@@ -1,6 +1,7 @@
 //! A warp's registers: their values, which are undefined, and which a `wgmma` holds.
 
 use super::clock::Stamp;
+use super::refill;
 use super::shared::Value;
 use crate::lanes::{ALL_LANES, Lanes, Mask, WARP_SIZE, array_of, contains, mask_where, vectorized};
 
@@ -37,6 +38,7 @@ pub enum Role {
     Accumulator,
 }
 
+#[derive(Default)]
 pub struct Registers {
     values: Vec<Lanes>,
     /// The lanes whose value depends on memory that nobody wrote.
@@ -46,15 +48,11 @@ pub struct Registers {
 }
 
 impl Registers {
-    pub fn new(slots: usize) -> Self {
-        let holders = vec![Default::default(); slots];
-        Self { values: vec![[0; WARP_SIZE]; slots], undefined: vec![0; slots], holders }
-    }
-
-    /// Values stay as the last block left them, as on a GPU.
-    pub fn reset(&mut self) {
-        self.undefined.fill(0);
-        self.holders.fill(Default::default());
+    /// Makes room for a kernel's slots. Values stay as the last block left them, as on a GPU.
+    pub fn reset(&mut self, slots: usize) {
+        self.values.resize(slots.max(self.values.len()), [0; WARP_SIZE]);
+        refill(&mut self.undefined, slots, 0);
+        refill(&mut self.holders, slots, Default::default());
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 use std::iter::successors;
 
 use super::clock::{Access, Stamp, Timeline};
+use super::refill;
 use crate::fault::{Checked, violation};
 use crate::lanes::array_of;
 
@@ -87,6 +88,7 @@ impl Chunk {
     }
 }
 
+#[derive(Default)]
 pub struct SharedMemory {
     chunks: Vec<Chunk>,
     /// Each timeline's last read of each chunk. Stale unless the chunk lists the reader.
@@ -97,21 +99,18 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
-    pub fn new(end: u32) -> Self {
-        let chunks = vec![Chunk::default(); end.div_ceil(CHUNK_BYTES) as usize];
-        Self { chunks, reads: vec![Vec::new(); Timeline::READERS], end, unwritten_read: None }
-    }
-
-    pub fn reset(&mut self) {
-        self.chunks.fill(Chunk { bits: !0, undefined: !0, ..Chunk::default() });
-        self.unwritten_read = None;
+    /// Makes it the memory of a new block, which ends at the address `end`.
+    pub fn reset(&mut self, end: u32) {
+        let unwritten = Chunk { bits: !0, undefined: !0, ..Chunk::default() };
+        refill(&mut self.chunks, end.div_ceil(CHUNK_BYTES) as usize, unwritten);
+        self.reads.resize(Timeline::READERS, Vec::new());
+        (self.end, self.unwritten_read) = (end, None);
     }
 
     #[inline(always)]
     pub fn read(&mut self, address: u32, bytes: u32, access: &Access) -> Checked<Value> {
         let (index, touched) = self.locate(address, bytes)?;
-        let (chunk_count, stamp) = (self.chunks.len(), access.stamp);
-        let chunk = &mut self.chunks[index];
+        let (chunk, stamp) = (&mut self.chunks[index], access.stamp);
         if chunk.write.bytes & touched != 0 {
             let write = chunk.write.stamp;
             if !access.clock.has_seen(write) {
@@ -124,8 +123,8 @@ impl SharedMemory {
             self.unwritten_read = Some((stamp, address));
         }
         let reads = &mut self.reads[usize::from(stamp.timeline.0)];
-        if reads.is_empty() {
-            reads.resize(chunk_count, Touch::default());
+        if index >= reads.len() {
+            reads.resize(index + 1, Touch::default());
         }
         if chunk.readers & 1 << stamp.timeline.0 == 0 {
             chunk.readers |= 1 << stamp.timeline.0;

@@ -1,8 +1,8 @@
 //! What an instruction works on, and what it tells its warp to do next.
 
+use super::block::Block;
 use super::clock::Access;
 use super::mbarriers::Mbarrier;
-use super::multiprocessor::Block;
 use super::registers::Register;
 use super::warp::Warp;
 use crate::decode::Address;

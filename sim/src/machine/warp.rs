@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use super::block::Block;
 use super::clock::{Access, Clock, Groups, Stamp, Timeline};
-use super::multiprocessor::Block;
+use super::refill;
 use super::registers::{Registers, Role, Slot};
 use super::shared::{CHUNK_BYTES, Value};
 use super::step::{Flow, Step, Wait};
@@ -43,6 +44,7 @@ pub struct PendingStore {
     pub adds_f32: bool,
 }
 
+#[derive(Default)]
 pub struct Warp {
     pub index: usize,
     pub registers: Registers,
@@ -65,28 +67,12 @@ pub struct Warp {
 
 /// State.
 impl Warp {
-    pub fn new(index: usize, program: &Program) -> Self {
+    /// Makes this the warp `index` of a new block, with `lanes` at the first instruction.
+    pub fn start(&mut self, index: usize, lanes: Mask, program: &Program) {
         let local_chunks = program.layout.local_bytes.div_ceil(CHUNK_BYTES) as usize;
-        Self {
-            index,
-            registers: Registers::new(program.slot_names.len()),
-            local: vec![[Value::default(); WARP_SIZE]; local_chunks],
-            live: 0,
-            clock: Clock::default(),
-            copies: Groups::default(),
-            wgmmas: Groups::default(),
-            bulk_stores: Groups::default(),
-            pending_stores: VecDeque::new(),
-            register_limit: None,
-            wait: None,
-            paths: Vec::new(),
-        }
-    }
-
-    /// Puts `lanes` at the first instruction of a new block.
-    pub fn start(&mut self, lanes: Mask) {
-        self.registers.reset();
-        self.local.fill([Value::default(); WARP_SIZE]);
+        self.index = index;
+        self.registers.reset(program.slot_names.len());
+        refill(&mut self.local, local_chunks, [Value::default(); WARP_SIZE]);
         self.live = lanes;
         self.clock = Clock::default();
         self.copies = Groups::new(Timeline::copies(self.index));

@@ -31,7 +31,9 @@ fn an_async_copy_is_in_flight_until_its_wait_and_a_barrier() {
     test.with("wait_group 1", "wait_group 2").fails_at(BufferInFlight, "ld.shared");
     test.with("[%r1]", "[%r1+256]").fails_at(BufferInFlight, "ld.shared");
     test.with("[%r1]", "[%r1+256]").with("wait_group 1", "wait_all").gives(|t| t ^ 32);
-    test.without("bar.sync 0;").fails(BufferInFlight);
+    test.without("bar.sync 0;")
+        .with("cp.async.wait_group 1;", "bar.sync 0; cp.async.wait_group 1;")
+        .fails(BufferInFlight);
 }
 
 #[test]
