@@ -25,6 +25,7 @@ impl KernelInfo {
         let variant = compiled(device, name)?.variant;
         let (sizes, scores) = match variant.kernel {
             Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
+            Kernel::Ampere(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
             _ => bail!("`check` has no cases for the family of {name}"),
         };
         let [dim, dim_v, block_m, block_n] = sizes.map(|size| size as usize);

@@ -42,8 +42,13 @@ impl Arch {
         }
     }
 
+    /// The target whose kernels are the fastest here.
+    pub(crate) fn target(self) -> Target {
+        if self == Self::Sm90a { Target::Sm90a } else { Target::Sm80 }
+    }
+
     pub(crate) fn runs(self, variant: &Variant) -> bool {
-        (variant.target == Target::Sm80 || self == Self::Sm90a)
+        [Target::Sm80, self.target()].contains(&variant.target)
             && variant.resources().shared_bytes <= self.shared_bytes_limit()
     }
 }

@@ -33,6 +33,25 @@ macro_rules! entry {
         }
     };
 
+    (@Ampere $name:ident, $config:expr) => {
+        const TILE: Ampere = $config;
+        struct Compiled;
+        impl forward::ampere::Config for Compiled {
+            const TILE: Ampere = TILE;
+            type Element = E;
+            type Queries = Blocks<{ TILE.block_m as usize / 16 }>;
+            type Keys = Blocks<{ TILE.block_n as usize / 16 }>;
+            type DimQk = Blocks<{ TILE.dim_qk as usize / 16 }>;
+            type DimV = Blocks<{ TILE.dim_v as usize / 16 }>;
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::Forward) {
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { forward::ampere::run::<Compiled, { TILE.strips() as usize }>(&params) }
+        }
+    };
+
     (@Combine $name:ident) => { $crate::entry!(@sweep $name, combine, Combine); };
     (@Merge $name:ident) => { $crate::entry!(@sweep $name, merge, Merge); };
     (@Append $name:ident) => { $crate::entry!(@sweep $name, append, Append); };

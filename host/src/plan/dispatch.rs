@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use flashcore_kernels::variants::{self, ROW_GROUP, Scores};
 
 use super::workload::{Workload, queries_per_tile};
-use super::{Machine, hopper};
+use super::{Machine, ampere, hopper};
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{MAX_SPLITS, Request};
 use crate::{Error, Result};
@@ -27,6 +27,8 @@ pub(crate) struct Tile {
     pub scores: Scores,
     pub block_m: u32,
     pub block_n: u32,
+    /// The work items that share an SM at any time.
+    pub items_per_sm: u32,
     /// The time for one block of keys.
     pub cycles_per_block: u32,
     /// The time to start and finish a work item.
@@ -37,6 +39,7 @@ impl Tile {
     pub fn of(kernel: &Kernel) -> Option<Self> {
         match &kernel.variant.kernel {
             variants::Kernel::Hopper(config) => Some(hopper::tile(config)),
+            variants::Kernel::Ampere(config) => Some(ampere::tile(config)),
             _ => None,
         }
     }
@@ -123,8 +126,10 @@ fn candidates<'d>(
     machine: Machine,
     kernels: &'d Kernels,
 ) -> ArrayVec<(&'d Kernel, Tile), 16> {
+    let is_default =
+        |kernel: &&Kernel| kernel.is_default && kernel.variant.target == machine.arch.target();
     let mut best = ArrayVec::<(_, Tile), _>::new();
-    for kernel in kernels.iter().filter(|kernel| kernel.is_default) {
+    for kernel in kernels.iter().filter(is_default) {
         let Ok(tile) = fit(kernel, request, machine) else { continue };
         let beats = |a: &Tile, b: &Tile| a.block_m == b.block_m && a.bucket() < b.bucket();
         if tile.scores == request.scores && !best.iter().any(|(_, rival)| beats(rival, &tile)) {
@@ -154,6 +159,8 @@ struct Model {
     tile: Tile,
     tiles: u64,
     sm_count: u32,
+    /// The items that run at once.
+    slots: u32,
     mean_blocks: u32,
     most_blocks: u32,
     /// The elements of the output.
@@ -168,6 +175,7 @@ impl Model {
             tile,
             tiles: load.tiles(tile.block_m, heads_per_tile),
             sm_count: machine.sm_count,
+            slots: machine.sm_count * tile.items_per_sm,
             mean_blocks: mean_keys.div_ceil(tile.block_n),
             most_blocks: most_keys.div_ceil(tile.block_n),
             elements: [load.sequences, load.queries, load.heads, tile.dim_v]
@@ -183,7 +191,7 @@ impl Model {
                 + self.tile.cycles_per_item as f32
         };
         let sm_count = self.sm_count as f32;
-        let waves = self.tiles as f32 * splits as f32 / sm_count;
+        let waves = self.tiles as f32 * splits as f32 / self.slots as f32;
         // Equal items run in whole waves. Unequal ones, taken longest first, even out.
         let attention = if self.mean_blocks == self.most_blocks {
             waves.ceil() * item(self.most_blocks)
@@ -197,13 +205,13 @@ impl Model {
     /// Tries no split, and the splits that just fill as many waves or a few more.
     fn best_splits(&self) -> u32 {
         let most = (self.most_blocks / MIN_BLOCKS_PER_SPLIT).min(MAX_SPLITS);
-        let waves = self.tiles as f32 / self.sm_count as f32;
+        let waves = self.tiles as f32 / self.slots as f32;
         if most <= 1 || waves >= FULL_ENOUGH * waves.ceil() {
             return 1;
         }
         let filling = |more_waves: u32| {
             let waves = waves.ceil() as u32 + more_waves;
-            let splits = (waves * self.sm_count / self.tiles as u32).clamp(1, most);
+            let splits = (waves * self.slots / self.tiles as u32).clamp(1, most);
             // Fewer will do if the longest is then no longer.
             self.most_blocks.div_ceil(self.most_blocks.div_ceil(splits))
         };

@@ -26,6 +26,7 @@ pub(super) fn tile(config: &Hopper) -> Tile {
         scores,
         block_m,
         block_n,
+        items_per_sm: 1,
         cycles_per_block: products + softmax,
         cycles_per_item: LATENCY_CYCLES + block_m * dim_v / 16,
     }

@@ -1,5 +1,6 @@
 //! From a valid request and a description of the device to launches. Nothing here touches a device.
 
+mod ampere;
 mod append;
 mod backward;
 mod combine;
@@ -138,22 +139,22 @@ impl<'d> Attend<'d> {
         kernels: &'d Kernels,
     ) -> Result<Self> {
         request.scores = choice.tile.scores;
-        if let variants::Kernel::Hopper(config) = &choice.kernel.variant.kernel {
-            hopper::prepare(config, &mut request.problem)?;
-        }
         let load = Workload::of(request);
         let schedule = schedule::number_items(request, &load, &choice)?;
+        let (blocks, has_counter) = match &choice.kernel.variant.kernel {
+            variants::Kernel::Hopper(config) => {
+                hopper::prepare(config, &mut request.problem)?;
+                let has_counter = schedule::needs_counter(&load, schedule.items, machine.sm_count);
+                (schedule.items.min(machine.sm_count), has_counter)
+            }
+            // With a block for each item, the card itself hands them out as SMs become free.
+            _ => (schedule.items, false),
+        };
         let combine = (choice.splits > 1).then(|| {
             let kernel = machine.find(kernels, variants::Kernel::Combine, request.element)?;
             CombinePlan::new(kernel, request, choice.splits)
         });
-        Ok(Self {
-            choice,
-            schedule,
-            blocks: schedule.items.min(machine.sm_count),
-            has_counter: schedule::needs_counter(&load, schedule.items, machine.sm_count),
-            combine: combine.transpose()?,
-        })
+        Ok(Self { choice, schedule, blocks, has_counter, combine: combine.transpose()? })
     }
 
     fn partial_bytes(&self) -> u64 {
@@ -170,7 +171,10 @@ impl<'d> Attend<'d> {
 
     fn launch(&self, forward: Forward) -> Launch<'d> {
         let kernel = self.choice.kernel;
-        let parameters = hopper::parameters(kernel.variant.element, forward);
+        let parameters = match kernel.variant.kernel {
+            variants::Kernel::Hopper(_) => hopper::parameters(kernel.variant.element, forward),
+            _ => Parameters::Forward(forward),
+        };
         Launch { kernel, blocks: self.blocks, parameters }
     }
 }

@@ -34,6 +34,7 @@ impl<'d> Launch<'d> {
 #[expect(clippy::large_enum_variant, reason = "a launch must not allocate")]
 pub(crate) enum Parameters {
     Hopper { maps: [TensorMapLayout; 3], forward: Forward },
+    Forward(Forward),
     Combine(Combine),
     Merge(Merge),
     Append(Append),
@@ -64,6 +65,7 @@ impl Parameters {
     ) -> Result<Encoded> {
         let (maps, rest): (&[_], _) = match self {
             Self::Hopper { maps, forward } => (maps, bytemuck::bytes_of(forward)),
+            Self::Forward(forward) => (&[], bytemuck::bytes_of(forward)),
             Self::Combine(combine) => (&[], bytemuck::bytes_of(combine)),
             Self::Merge(merge) => (&[], bytemuck::bytes_of(merge)),
             Self::Append(append) => (&[], bytemuck::bytes_of(append)),

@@ -14,12 +14,14 @@ mod partial;
 mod schedule;
 mod sequence;
 mod softmax;
+mod strips;
 
 pub use epilogue::Epilogue;
 pub use partial::Partial;
 pub use schedule::{Items, QueryRow, Work};
 pub use sequence::Span;
 pub use softmax::RowTotal;
+pub use strips::StripAttention;
 
 use crate::abi::Forward;
 use crate::isa::Half;

@@ -1,9 +1,11 @@
 //! From the number of a work item to its queries and keys; [`Schedule`] defines the numbering.
 
+use core::mem::transmute;
+
 use super::Span;
 use crate::abi::{Forward, Problem, Schedule, Window};
 use crate::isa::{global, thread, warp};
-use crate::tile::uniform;
+use crate::tile::{uniform, unrolled};
 use crate::variants::ROW_GROUP;
 
 /// One tile of query rows, and the keys to go through for it.
@@ -70,6 +72,14 @@ impl Work {
         work.cover_visible_keys(params);
         work.keep_own_split(schedule, block_n);
         Some(work)
+    }
+
+    /// The same work, in a form that can stay in [uniform] registers. The whole warp must call it.
+    pub fn uniform(self) -> Self {
+        // SAFETY: `Work` is twelve `u32`.
+        let words = unsafe { transmute::<Self, [u32; 12]>(self) };
+        // SAFETY: as above.
+        unsafe { transmute::<[u32; 12], Self>(unrolled(|i| uniform(words[i]))) }
     }
 
     /// The KV head that all the tile's rows read.

@@ -1,5 +1,6 @@
 //! The forward kernels, and the small ones that run before and after them.
 
+pub mod ampere;
 pub mod append;
 pub mod combine;
 pub mod hopper;

@@ -55,11 +55,13 @@ macro_rules! pure {
 }
 use pure;
 
-/// Wraps instructions that order or wait, and take no address.
+/// Wraps instructions that order or wait, and take no address. One that names a target does nothing
+/// on earlier ones.
 macro_rules! ordering {
-    ($($(#[$doc:meta])* pub fn $name:ident$(<const $constant:ident>)?($($arg:ident),*) = $text:literal;)*) => {$(
+    ($($(#[$doc:meta])* pub fn $name:ident$(<const $constant:ident>)?($($arg:ident),*) = $text:literal $(if $feature:literal)?;)*) => {$(
         $(#[$doc])*
         pub fn $name$(<const $constant: u32>)?($($arg: u32),*) {
+            $(#[cfg(target_feature = $feature)])?
             // SAFETY: the instruction accesses no memory of its own.
             unsafe { core::arch::asm!($text, $(const $constant,)? $(in(reg32) $arg,)* options(nostack)) }
         }

@@ -25,10 +25,10 @@ ordering! {
     /// Waits for every thread of the block, and orders their memory accesses.
     pub fn sync_threads() = "bar.sync 0;";
     /// Waits until the kernels before this one in the stream have finished. A kernel that may be
-    /// launched early must call this before it touches global memory.
-    pub fn wait_for_earlier_kernels() = "griddepcontrol.wait;";
+    /// launched early, which takes Hopper, must call this before it touches global memory.
+    pub fn wait_for_earlier_kernels() = "griddepcontrol.wait;" if "sm_90";
     /// Lets the next kernel in the stream start, as far as its own wait.
-    pub fn allow_next_kernel() = "griddepcontrol.launch_dependents;";
+    pub fn allow_next_kernel() = "griddepcontrol.launch_dependents;" if "sm_90";
     /// Gives up all but `COUNT` registers a thread. The whole warpgroup must call it.
     pub fn shrink_registers<const COUNT>() = "setmaxnreg.dec.sync.aligned.u32 {};";
     /// Waits until each thread can have `COUNT` registers. The whole warpgroup must call it.

@@ -16,8 +16,9 @@ pub use registers::{Accumulator, Operand, Place, Rows, per_row, quad_reduce, qua
 pub use shared::{Arena, Buffer, SharedTile};
 pub use warp_product::{SharedStrip, Strip, add_product, add_product_transposed};
 
-use core::mem::MaybeUninit;
+use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::IndexMut;
+use core::ptr;
 
 use crate::isa::wgmma::{self, Descriptor, Left};
 use crate::isa::{Half, thread, warp};
@@ -80,6 +81,20 @@ pub fn unrolled<T, const N: usize>(mut value: impl FnMut(usize) -> T) -> [T; N] 
     }
     // SAFETY: every element has been written.
     unsafe { array.as_ptr().cast::<[T; N]>().read() }
+}
+
+/// Calls `visit` with each index, and the elements of `a` and `b` there. Unlike a loop over their
+/// iterators, it always unrolls.
+pub fn unrolled_zip<A, B, const N: usize>(
+    a: [A; N],
+    b: [B; N],
+    mut visit: impl FnMut(usize, A, B),
+) {
+    let (a, b) = (ManuallyDrop::new(a), ManuallyDrop::new(b));
+    for i in 0..N {
+        // SAFETY: each element is moved out once, and the arrays are not dropped.
+        unsafe { visit(i, ptr::read(&a[i]), ptr::read(&b[i])) }
+    }
 }
 
 /// `value`, which all lanes of the warp must agree on, in a form that lets ptxas keep it and what

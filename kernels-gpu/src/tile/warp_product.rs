@@ -31,9 +31,10 @@ pub struct SharedStrip<E, R, C> {
 impl<E: Half, R: Extent, K: Extent> Strip<E, K> for SharedStrip<E, R, K> {
     fn blocks(&self) -> impl Fn(usize) -> [u32; 4] {
         let lane = lane_id();
-        let piece = self.tile.in_each_block(self.first_row + lane % 16, lane / 16 * 8);
+        let piece = self.tile.in_each_block(lane % 16, lane / 16 * 8);
+        let rows_down = SharedTile::<E, R, K>::offset(self.first_row, 0);
         // SAFETY: the address is that of a 16-byte piece of the tile.
-        move |block| unsafe { shared::load_matrices(piece(0, block)) }
+        move |block| unsafe { shared::load_matrices(piece(0, block) + rows_down) }
     }
 }
 

@@ -2,8 +2,7 @@
 
 use core::fmt;
 
-use super::{ROW_GROUP, Resources, Scores};
-use crate::abi::PANEL_COLUMNS;
+use super::{ROW_GROUP, Resources, Scores, shared_tile_bytes};
 
 configuration! {
     /// The tile shape and pipeline of a `hopper` forward kernel.
@@ -39,13 +38,10 @@ impl Hopper {
 
     /// The shared memory of Q, of all K stages and of all V stages.
     pub const fn tile_bytes(&self) -> [u32; 3] {
-        const fn bytes(rows: u32, columns: u32) -> u32 {
-            rows * columns.next_multiple_of(PANEL_COLUMNS) * 2
-        }
         [
-            bytes(self.block_m, self.dim_qk),
-            bytes(self.block_n, self.dim_qk) * self.stages,
-            bytes(self.block_n, self.dim_v) * self.stages,
+            shared_tile_bytes(self.block_m, self.dim_qk),
+            shared_tile_bytes(self.block_n, self.dim_qk) * self.stages,
+            shared_tile_bytes(self.block_n, self.dim_v) * self.stages,
         ]
     }
 

@@ -13,12 +13,14 @@ macro_rules! configuration {
     )*};
 }
 
+mod ampere;
 mod backward;
 mod hopper;
 mod table;
 
 use core::fmt;
 
+pub use ampere::Ampere;
 pub use backward::BackwardTile;
 pub use hopper::Hopper;
 pub use table::shipped;
@@ -41,6 +43,8 @@ configuration! {
     pub enum Kernel {
         /// The forward pass by TMA and wgmma. Takes [`HopperForward`](crate::abi::HopperForward).
         Hopper(Hopper),
+        /// The forward pass by cp.async and mma.sync. Takes [`Forward`](crate::abi::Forward).
+        Ampere(Ampere),
         /// Finishes a forward pass with split keys. Takes [`Combine`](crate::abi::Combine).
         Combine,
         /// Joins finished results by their LSE. Takes [`Merge`](crate::abi::Merge).
@@ -123,11 +127,17 @@ impl Resources {
         Self { threads: 128, shared_bytes: 0, min_blocks_per_sm: 1, max_registers: None };
 }
 
+/// The size of a swizzled tile of 16-bit elements, which has whole panels.
+const fn shared_tile_bytes(rows: u32, columns: u32) -> u32 {
+    rows * columns.next_multiple_of(crate::abi::PANEL_COLUMNS) * 2
+}
+
 impl Variant {
     /// What a block needs.
     pub const fn resources(&self) -> Resources {
         match self.kernel {
             Kernel::Hopper(config) => config.resources(),
+            Kernel::Ampere(config) => config.resources(),
             Kernel::Combine | Kernel::Merge | Kernel::Append => Resources::SWEEP,
             Kernel::HopperBackward(tile) => tile.hopper_resources(),
             Kernel::BackwardPrepare | Kernel::BackwardFinish => Resources::SWEEP,
@@ -137,7 +147,8 @@ impl Variant {
     /// Whether dispatch can pick it, in which case it must be free of spills and stack frames.
     pub const fn is_dispatchable(&self) -> bool {
         match self.kernel {
-            Kernel::Hopper(_) | Kernel::Combine | Kernel::Merge | Kernel::Append => true,
+            Kernel::Hopper(_) | Kernel::Ampere(_) => true,
+            Kernel::Combine | Kernel::Merge | Kernel::Append => true,
             Kernel::HopperBackward(_) | Kernel::BackwardPrepare | Kernel::BackwardFinish => true,
         }
     }
@@ -151,6 +162,7 @@ impl fmt::Display for Variant {
         };
         match self.kernel {
             Kernel::Hopper(config) => write!(f, "hopper_{element}_{config}"),
+            Kernel::Ampere(config) => write!(f, "ampere_{element}_{config}"),
             Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),
             Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
             Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),

@@ -1,12 +1,15 @@
 //! The table of shipped variants.
 
-use super::{Element, Hopper, Kernel, Scores, Target, Variant};
+use super::{Ampere, Element, Hopper, Kernel, Scores, Target, Variant};
 
 /// Every variant that the library ships.
 pub fn shipped() -> impl Iterator<Item = Variant> {
-    let forward = HOPPER.iter().map(|&config| Kernel::Hopper(config));
-    let kernels = forward.chain([Kernel::Combine, Kernel::Merge, Kernel::Append]);
-    kernels.flat_map(|kernel| in_both_types(Target::Sm90a, kernel))
+    let hopper = HOPPER.iter().map(|&config| Kernel::Hopper(config));
+    let ampere = AMPERE.iter().map(|&config| Kernel::Ampere(config));
+    let helpers = [Kernel::Combine, Kernel::Merge, Kernel::Append];
+    let sm_90a = hopper.chain(helpers).flat_map(|kernel| in_both_types(Target::Sm90a, kernel));
+    let sm_80 = ampere.chain(helpers).flat_map(|kernel| in_both_types(Target::Sm80, kernel));
+    sm_90a.chain(sm_80)
 }
 
 fn in_both_types(target: Target, kernel: Kernel) -> [Variant; 2] {
@@ -45,4 +48,39 @@ const HOPPER: &[Hopper] = &[
     Hopper { scores: Scores::General, ..hopper(64, 128, 96) },
     Hopper { scores: Scores::General, ..hopper(128, 128, 96) },
     Hopper { scores: Scores::General, ..hopper(256, 128, 48) },
+];
+
+/// A plain kernel with four warps and one stage, two blocks of which share an SM.
+const fn ampere(dim: u32, block_m: u32, block_n: u32) -> Ampere {
+    Ampere {
+        dim_qk: dim,
+        dim_v: dim,
+        block_m,
+        block_n,
+        warps: 4,
+        stages: 1,
+        blocks_per_sm: 2,
+        q_in_registers: false,
+        lazy_rescale: true,
+        late: true,
+        scores: Scores::Plain,
+    }
+}
+
+#[rustfmt::skip]
+const AMPERE: &[Ampere] = &[
+    // Enough queries to fill the card.
+    Ampere { q_in_registers: true, stages: 2, ..ampere(64, 128, 64) },
+    ampere(96, 128, 64),
+    ampere(128, 128, 64),
+    Ampere { dim_v: 128, ..ampere(192, 128, 48) },
+    Ampere { q_in_registers: true, ..ampere(192, 64, 64) },
+    ampere(256, 64, 64),
+    // Small problems and decode.
+    Ampere { q_in_registers: true, ..ampere(64, 64, 128) },
+    Ampere { q_in_registers: true, ..ampere(128, 64, 64) },
+    // Score modifiers and unusual scales.
+    Ampere { scores: Scores::General, ..ampere(64, 64, 64) },
+    Ampere { scores: Scores::General, ..ampere(128, 64, 64) },
+    Ampere { scores: Scores::General, ..ampere(256, 64, 32) },
 ];

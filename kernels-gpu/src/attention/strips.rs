@@ -1,0 +1,78 @@
+//! [`Attention`](super::Attention) for a warp that has several strips of 16 rows, and no registers
+//! to spare. Only the softmax lasts from block to block; the rest follows again from the [`Work`].
+
+use core::ops::Range;
+
+use super::{Epilogue, OnlineSoftmax, QueryRow, RowModifiers, VisibleKeys, Work, query_rows};
+use crate::abi::Forward;
+use crate::isa::Half;
+use crate::tile::{Accumulator, Extent, Rows, uniform, unrolled, unrolled_zip};
+use crate::variants::Scores;
+
+/// What a thread keeps about its rows in `M` adjacent strips, all in one row group. The whole warp
+/// must call each function together.
+pub struct StripAttention<'a, const M: usize> {
+    params: &'a Forward,
+    scores: Scores,
+    work: &'a Work,
+    first_row: u32,
+    /// The keys that every row of the warp sees.
+    common_keys: Range<i32>,
+    softmax: [OnlineSoftmax; M],
+}
+
+impl<'a, const M: usize> StripAttention<'a, M> {
+    /// Starts on the rows of `work` from `first_row` on.
+    pub fn new(params: &'a Forward, scores: Scores, work: &'a Work, first_row: u32) -> Self {
+        let Forward { problem, schedule, .. } = params;
+        let window = &problem.window;
+        let seen_by =
+            |row| window.keys_seen_from(work.position(window, work.row(schedule, row).query));
+        let begin = seen_by(first_row + 16 * M as u32 - 1).start;
+        let end = seen_by(first_row).end.min(work.key_end as i32);
+        Self {
+            params,
+            scores,
+            work,
+            first_row,
+            common_keys: uniform(begin as u32) as i32..uniform(end as u32) as i32,
+            softmax: unrolled(|_| OnlineSoftmax::new(scores, problem.scale)),
+        }
+    }
+
+    /// Turns the products of the rows with the keys from `first_key` on into softmax weights.
+    /// Returns the factor by which each row's output so far must shrink.
+    pub fn weigh<E: Half, N: Extent>(
+        &mut self,
+        products: &mut [Accumulator<N>; M],
+        first_key: u32,
+    ) -> [Rows<f32>; M] {
+        let problem = &self.params.problem;
+        if self.scores == Scores::General {
+            for strip in 0..M {
+                RowModifiers::new(problem, self.work, self.rows(strip))
+                    .apply::<E, N>(&mut products[strip], first_key);
+            }
+        }
+        let keys = first_key as i32..(first_key + N::LEN) as i32;
+        if (keys.start < self.common_keys.start) | (keys.end > self.common_keys.end) {
+            for strip in 0..M {
+                VisibleKeys::new(&problem.window, self.work, self.rows(strip))
+                    .hide_others(&mut products[strip], first_key);
+            }
+        }
+        unrolled(|strip| self.softmax[strip].absorb(&mut products[strip]))
+    }
+
+    /// Writes the LSE and the output. `out` is the sum of all weights times values.
+    pub fn finish<E: Half, N: Extent>(self, out: [Accumulator<N>; M]) {
+        let rows: [_; M] = unrolled(|strip| self.rows(strip));
+        unrolled_zip(self.softmax, out, |strip, softmax, out| {
+            Epilogue::new(self.params, self.work, rows[strip], softmax).store::<E, N>(out);
+        });
+    }
+
+    fn rows(&self, strip: usize) -> Rows<QueryRow> {
+        query_rows(self.params, self.work, self.first_row + 16 * strip as u32)
+    }
+}
