@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use flashcore::Device;
 use flashcore::unstable::{self, CompiledKernel};
 use flashcore_kernels::variants::{self, Kernel, Scores};
-use flashcore_reference::Element;
+use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
 use rayon::prelude::*;
 
@@ -18,6 +18,8 @@ pub struct KernelInfo {
     pub block_n: usize,
     /// Whether it takes a softcap, ALiBi, a mask, a bias and any scale.
     pub modifies_scores: bool,
+    /// Whether it takes a paged cache and split keys.
+    pub pages_and_splits: bool,
 }
 
 impl KernelInfo {
@@ -26,6 +28,7 @@ impl KernelInfo {
         let (sizes, scores) = match variant.kernel {
             Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
             Kernel::Ampere(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
+            Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
             _ => bail!("`check` has no cases for the family of {name}"),
         };
         let [dim, dim_v, block_m, block_n] = sizes.map(|size| size as usize);
@@ -34,13 +37,31 @@ impl KernelInfo {
             variants::Element::Bf16 => Element::Bf16,
         };
         let modifies_scores = scores == Scores::General;
-        Ok(Self { name: name.to_owned(), element, dim, dim_v, block_m, block_n, modifies_scores })
+        let pages_and_splits = !matches!(variant.kernel, Kernel::Tiled(_));
+        Ok(Self {
+            name: name.to_owned(),
+            element,
+            dim,
+            dim_v,
+            block_m,
+            block_n,
+            modifies_scores,
+            pages_and_splits,
+        })
     }
 }
 
 pub fn compiled<'a>(device: &'a Device, name: &str) -> Result<&'a CompiledKernel> {
     let found = unstable::kernels(device).find(|kernel| kernel.name == name);
     found.with_context(|| format!("there is no kernel {name}"))
+}
+
+/// How close to float64 a kernel's results must be. Only scores rounded to f16 earn more room.
+pub fn bound(device: &Device, name: &str) -> Result<Bound> {
+    Ok(match compiled(device, name)?.variant.kernel {
+        Kernel::Tiled(config) if config.half_scores => Bound::AllClose(1e-2),
+        _ => Bound::Unfused,
+    })
 }
 
 /// The kernels that the patterns stand for. A pattern is a whole name, a part of names, or `all`.

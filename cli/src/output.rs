@@ -17,6 +17,10 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(&serde_json::to_string_pretty(value)?)
 }
 
+pub fn print_report(report: &(impl Serialize + std::fmt::Display), as_json: bool) -> Result<()> {
+    if as_json { print_json(report) } else { print(&report.to_string()) }
+}
+
 /// Lines up rows under a header. The first `text_columns` go to the left, and numbers to the right.
 pub fn table(header: &[&str], text_columns: usize, rows: &[Vec<String>]) -> String {
     let header: Vec<String> = header.iter().map(|&title| title.to_owned()).collect();

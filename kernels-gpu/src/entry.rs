@@ -56,6 +56,28 @@ macro_rules! entry {
     (@Merge $name:ident) => { $crate::entry!(@sweep $name, merge, Merge); };
     (@Append $name:ident) => { $crate::entry!(@sweep $name, append, Append); };
 
+    (@Tiled $name:ident, $config:expr) => {
+        use $crate::variants::{Layout::*, Reduce::*, RowState::*};
+        const TILE: Tiled = $config;
+        const _: () = if let Some(rule) = TILE.broken_rule() { panic!("{}", rule) };
+        const _: Option<$crate::isa::F16> = None::<E>;
+        #[derive(Clone, Copy)]
+        struct Compiled;
+        impl forward::tiled::Config for Compiled {
+            const TILE: Tiled = TILE;
+            type Rows = Blocks<{ TILE.patch_rows() as usize / 16 }>;
+            type Keys = Blocks<{ (TILE.block_n / TILE.warps_across()) as usize / 16 }>;
+            type Dim = Blocks<{ (TILE.dim / TILE.warps_across()) as usize / 16 }>;
+        }
+        $crate::keep_loops_rolled!();
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::Forward) {
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { forward::tiled::run::<Compiled>(&params) }
+        }
+    };
+
     (@sweep $name:ident, $module:ident, $params:ident) => {
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::$params) {

@@ -1,5 +1,6 @@
 //! `flashcore bench`: checks kernels on a shape, then times them side by side.
 
+mod ladder;
 mod report;
 mod shapes;
 mod timing;
@@ -39,6 +40,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    series: ladder::Series,
+    #[command(flatten)]
     shapes: shapes::Shapes,
     #[command(flatten)]
     method: timing::Method,
@@ -47,6 +50,12 @@ pub struct Args {
 /// Returns whether every result was correct.
 pub fn bench(args: &Args, options: &device::Options) -> Result<bool> {
     let device = options.open()?;
+    if args.series.is_asked_for() {
+        let report = args.series.measure(&device, &args.shapes.workloads(None)?, args.method)?;
+        options.announce(&device);
+        output::print_report(&report, args.json)?;
+        return Ok(report.is_correct());
+    }
     let patterns: Vec<String> = args.kernel.iter().filter(|&name| name != AUTO).cloned().collect();
     let forced = kernels::matching(&device, &patterns)?;
     let mut contenders: Vec<Option<&str>> = forced.iter().map(|name| Some(&**name)).collect();
@@ -82,7 +91,7 @@ pub fn bench(args: &Args, options: &device::Options) -> Result<bool> {
     // What was measured before a failure is worth printing.
     if !report.is_empty() {
         options.announce(&device);
-        if args.json { output::print_json(&report) } else { output::print(&report.to_string()) }?;
+        output::print_report(&report, args.json)?;
     }
     match refusal {
         Some(error) if report.is_empty() || !is_unsuitable(&error) => Err(error),
@@ -118,7 +127,8 @@ fn measure(
     let mut measurements = Vec::new();
     for (call, forced) in calls.iter().map(|calls| &calls[0]).zip(&contenders) {
         let kernel = call.plan.kernel_name().context("the problem is empty")?;
-        let accuracy = verify(device, call, &outputs, &oracle).context(kernel.to_owned())?;
+        let bound = kernels::bound(device, kernel)?;
+        let accuracy = verify(device, call, &outputs, &oracle, bound).context(kernel.to_owned())?;
         measurements.push(Measurement {
             workload: workload.clone(),
             kernel: kernel.to_owned(),
@@ -166,9 +176,15 @@ fn cache_count(device: &Device, operands: &Operands) -> usize {
     (TIMES_L2 * unstable::l2_bytes(device)).div_ceil(bytes("k") + bytes("v")).min(MOST_CACHES)
 }
 
-fn verify(device: &Device, call: &Call, outputs: &Outputs, oracle: &Oracle) -> Result<Accuracy> {
+fn verify(
+    device: &Device,
+    call: &Call,
+    outputs: &Outputs,
+    oracle: &Oracle,
+    bound: Bound,
+) -> Result<Accuracy> {
     outputs.poison()?;
     progress::while_simulating(device, || call.run())?;
     let actual: Vec<_> = oracle.indices().map(|index| outputs.read_row(index)).try_collect()?;
-    Ok(oracle.compare(&actual, Bound::Unfused))
+    Ok(oracle.compare(&actual, bound))
 }

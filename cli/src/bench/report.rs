@@ -67,11 +67,11 @@ struct Speed {
 }
 
 #[derive(Serialize)]
-struct Resources {
-    threads: u32,
-    registers: u32,
-    shared_bytes: u32,
-    spill_bytes: u32,
+pub struct Resources {
+    pub threads: u32,
+    pub registers: u32,
+    pub shared_bytes: u32,
+    pub spill_bytes: u32,
 }
 
 #[derive(Serialize)]
@@ -146,7 +146,7 @@ impl Report {
 }
 
 impl Resources {
-    fn new(kernel: &CompiledKernel) -> Self {
+    pub fn new(kernel: &CompiledKernel) -> Self {
         let block = kernel.variant.resources();
         Self {
             threads: block.threads,

@@ -7,6 +7,7 @@ use flashcore_reference::{Accuracy, Bound, Problem, Row, Tensor};
 
 use super::cases::{Case, Trial};
 use super::verify;
+use crate::kernels;
 use crate::workload::{Call, Inputs, Layout, Operands, Oracle, Outputs, Results, Workload};
 
 /// A case whose float64 answer takes more multiplications than this is checked on a sample of rows.
@@ -59,7 +60,7 @@ impl<'a> Prepared<'a> {
         *kernel = call.plan.kernel_name().map(str::to_owned);
         call.run()?;
         let results = call.take_results()?;
-        let accuracy = self.verify(&operands, &results)?;
+        let accuracy = self.verify(device, &operands, &results)?;
 
         let same_bits = |run, other: Results| {
             verify::same_bits(run, (&results, &other), verify::every_row(&self.oracle.problem))
@@ -94,15 +95,14 @@ impl<'a> Prepared<'a> {
         names_a_tensor && matches!(self.case.trial, Trial::AsContiguousOrRefused)
     }
 
-    fn verify(&self, operands: &Operands, results: &Results) -> Result<Accuracy> {
+    fn verify(&self, device: &Device, operands: &Operands, results: &Results) -> Result<Accuracy> {
+        let bound = self.bound(device)?;
         let (oracle, trial) = (&self.oracle, &self.case.trial);
         match trial {
             Trial::NanSpreads => {
                 results.check_complete(&oracle.problem, true)?;
                 verify::nan_spreads(oracle, results)?;
-                return verify::accurate(oracle, results, Bound::Unfused, |row| {
-                    !verify::has_nan(row)
-                });
+                return verify::accurate(oracle, results, bound, |row| !verify::has_nan(row));
             }
             Trial::OutOfRange(_) => {
                 results.check_complete(&oracle.problem, false)?;
@@ -110,7 +110,7 @@ impl<'a> Prepared<'a> {
                     operands.placed("k").read("k")?;
                     operands.placed("v").read("v")?;
                 }
-                return verify::accurate(oracle, results, Bound::Unfused, |e| e.row.sequence == 0);
+                return verify::accurate(oracle, results, bound, |e| e.row.sequence == 0);
             }
             _ => {}
         }
@@ -118,10 +118,10 @@ impl<'a> Prepared<'a> {
             verify::appended(operands, &self.inputs, &oracle.problem)?;
         }
         results.check_complete(&oracle.problem, false)?;
-        if let &Trial::AllClose(tolerance) = trial {
+        if let (&Trial::AllClose(tolerance), Bound::Unfused) = (trial, bound) {
             verify::accurate(oracle, results, Bound::AllClose(tolerance), |_| true)?;
         }
-        verify::accurate(oracle, results, Bound::Unfused, |_| true)
+        verify::accurate(oracle, results, bound, |_| true)
     }
 
     fn run_other(&self, device: &Device, workload: &Workload, inputs: &Inputs) -> Result<Results> {
@@ -156,7 +156,8 @@ impl<'a> Prepared<'a> {
             unsafe { stream.replay(&graph) }?;
             stream.synchronize()?;
             let replayed = call.take_results()?;
-            next.verify(operands, &replayed).with_context(|| format!("in replay {step}"))?;
+            next.verify(device, operands, &replayed)
+                .with_context(|| format!("in replay {step}"))?;
 
             call.run()?;
             let rows = verify::every_row(&next.oracle.problem);
@@ -197,7 +198,11 @@ impl<'a> Prepared<'a> {
         let parts = cuts.windows(2).map(part).collect::<Result<Vec<_>>>()?;
         let parts: Vec<_> = parts.iter().map(|part| (&part.out, &part.lse)).collect();
         Merge::new(&parts).run_into(&outputs.out, Some(&outputs.lse))?;
-        verify::accurate(&self.oracle, &outputs.read()?, Bound::Unfused, |_| true).map(drop)
+        verify::accurate(&self.oracle, &outputs.read()?, self.bound(device)?, |_| true).map(drop)
+    }
+
+    fn bound(&self, device: &Device) -> Result<Bound> {
+        self.case.kernel.as_deref().map_or(Ok(Bound::Unfused), |name| kernels::bound(device, name))
     }
 }
 

@@ -14,6 +14,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use flashcore::unstable;
+use flashcore_reference::Bound;
 use serde::{Deserialize, Serialize};
 
 use self::gates::{Gate, Thresholds};
@@ -112,7 +113,7 @@ fn survey(args: &Args, options: &device::Options) -> Result<(Provenance, Vec<Sub
     );
     kernels::preload(&device, names.iter().map(String::as_str));
     let subject = |name: String| {
-        let has_f16_scores = false;
+        let has_f16_scores = kernels::bound(&device, &name)? != Bound::Unfused;
         let load_error = unstable::load(&device, &name).err().map(|error| output::one_line(&error));
         Ok(Subject { name, has_f16_scores, load_error })
     };

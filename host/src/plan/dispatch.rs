@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use flashcore_kernels::variants::{self, ROW_GROUP, Scores};
 
 use super::workload::{Workload, queries_per_tile};
-use super::{Machine, ampere, hopper};
+use super::{Machine, ampere, hopper, tiled};
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{MAX_SPLITS, Request};
 use crate::{Error, Result};
@@ -40,6 +40,7 @@ impl Tile {
         match &kernel.variant.kernel {
             variants::Kernel::Hopper(config) => Some(hopper::tile(config)),
             variants::Kernel::Ampere(config) => Some(ampere::tile(config)),
+            variants::Kernel::Tiled(config) => Some(tiled::tile(config)),
             _ => None,
         }
     }
@@ -75,6 +76,9 @@ pub(super) fn choose<'d>(
         None => candidates(request, machine, kernels),
     };
     let best_use = |(kernel, tile): (&'d Kernel, Tile)| {
+        if let variants::Kernel::Tiled(_) = kernel.variant.kernel {
+            return (0.0, Choice { kernel, tile, heads_per_tile: 1, splits: 1 });
+        }
         let heads_per_tile = heads_per_tile(&load, tile.block_m);
         let model = Model::new(&load, tile, heads_per_tile, machine);
         let splits = request.splits.unwrap_or_else(|| model.best_splits());
@@ -96,6 +100,9 @@ pub(super) fn check_forced(kernel: &Kernel, request: &Request, machine: Machine)
 fn fit(kernel: &Kernel, request: &Request, machine: Machine) -> Result<Tile, &'static str> {
     let tile = Tile::of(kernel).ok_or("it is no attention kernel")?;
     admits(kernel, [tile.dim_qk, tile.dim_v], tile.scores, request, machine)?;
+    if let variants::Kernel::Tiled(config) = &kernel.variant.kernel {
+        tiled::check_options(config, request)?;
+    }
     Ok(tile)
 }
 

@@ -10,6 +10,7 @@ mod schedule;
 mod step;
 #[cfg(test)]
 mod tests;
+mod tiled;
 mod workload;
 
 use arrayvec::ArrayVec;

@@ -201,3 +201,24 @@ fn extreme_sizes_are_planned_or_refused_without_overflow() {
         }
     }
 }
+
+#[test]
+fn the_tiled_kernel_runs_only_by_name_and_names_what_it_lacks() {
+    let (x, table) = (f16(&[2, 64, 1, 64]), i32(&[2, 1]));
+    let call = || Attention::new(&x, &x, &x);
+    for call in [call(), call().scale(-1.0)] {
+        assert!(choice(&call).kernel.name.starts_with("hopper"));
+    }
+    let wide = KERNELS.named("tiled_f16_d64_wide").ok();
+    for (call, option) in [
+        (call().softcap(30.0), "`softcap`"),
+        (call().dropout(0.1, 0, 0), "`dropout`"),
+        (call().block_table(&table), "`block_table`"),
+        (call().splits(2), "`splits`"),
+        (call().scale(-2.0), "`scale`"),
+    ] {
+        let plan = ForwardPlan::new(validate::forward(&call).unwrap(), H100, &KERNELS, wide);
+        let error = plan.err().unwrap().to_string();
+        assert!(error.contains(option), "{error}");
+    }
+}

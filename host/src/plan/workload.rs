@@ -81,5 +81,6 @@ impl Workload {
 }
 
 pub(super) fn queries_per_tile(block_m: u32, heads_per_tile: u32) -> u32 {
-    ROW_GROUP / heads_per_tile * (block_m / ROW_GROUP)
+    // A tile of one head need not be whole row groups.
+    ROW_GROUP / heads_per_tile * block_m / ROW_GROUP
 }

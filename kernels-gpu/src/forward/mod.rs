@@ -5,6 +5,7 @@ pub mod append;
 pub mod combine;
 pub mod hopper;
 pub mod merge;
+pub mod tiled;
 
 use crate::isa::thread;
 use crate::variants::Resources;

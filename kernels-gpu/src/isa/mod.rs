@@ -6,6 +6,7 @@
 pub mod barrier;
 pub mod cp_async;
 pub mod global;
+pub mod loops;
 pub mod math;
 pub mod mma;
 pub mod shared;

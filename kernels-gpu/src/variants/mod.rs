@@ -17,6 +17,7 @@ mod ampere;
 mod backward;
 mod hopper;
 mod table;
+mod tiled;
 
 use core::fmt;
 
@@ -24,6 +25,7 @@ pub use ampere::Ampere;
 pub use backward::BackwardTile;
 pub use hopper::Hopper;
 pub use table::shipped;
+pub use tiled::{Layout, Reduce, RowState, Tiled};
 
 /// The query rows that one warpgroup's matrix instructions cover.
 pub const ROW_GROUP: u32 = 64;
@@ -45,6 +47,8 @@ configuration! {
         Hopper(Hopper),
         /// The forward pass by cp.async and mma.sync. Takes [`Forward`](crate::abi::Forward).
         Ampere(Ampere),
+        /// The plain forward pass, to learn from. Takes [`Forward`](crate::abi::Forward).
+        Tiled(Tiled),
         /// Finishes a forward pass with split keys. Takes [`Combine`](crate::abi::Combine).
         Combine,
         /// Joins finished results by their LSE. Takes [`Merge`](crate::abi::Merge).
@@ -138,6 +142,7 @@ impl Variant {
         match self.kernel {
             Kernel::Hopper(config) => config.resources(),
             Kernel::Ampere(config) => config.resources(),
+            Kernel::Tiled(config) => config.resources(),
             Kernel::Combine | Kernel::Merge | Kernel::Append => Resources::SWEEP,
             Kernel::HopperBackward(tile) => tile.hopper_resources(),
             Kernel::BackwardPrepare | Kernel::BackwardFinish => Resources::SWEEP,
@@ -146,11 +151,7 @@ impl Variant {
 
     /// Whether dispatch can pick it, in which case it must be free of spills and stack frames.
     pub const fn is_dispatchable(&self) -> bool {
-        match self.kernel {
-            Kernel::Hopper(_) | Kernel::Ampere(_) => true,
-            Kernel::Combine | Kernel::Merge | Kernel::Append => true,
-            Kernel::HopperBackward(_) | Kernel::BackwardPrepare | Kernel::BackwardFinish => true,
-        }
+        !matches!(self.kernel, Kernel::Tiled(_))
     }
 }
 
@@ -163,6 +164,7 @@ impl fmt::Display for Variant {
         match self.kernel {
             Kernel::Hopper(config) => write!(f, "hopper_{element}_{config}"),
             Kernel::Ampere(config) => write!(f, "ampere_{element}_{config}"),
+            Kernel::Tiled(config) => write!(f, "tiled_{element}_{config}"),
             Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),
             Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
             Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),

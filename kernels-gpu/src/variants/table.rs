@@ -1,6 +1,6 @@
 //! The table of shipped variants.
 
-use super::{Ampere, Element, Hopper, Kernel, Scores, Target, Variant};
+use super::{Ampere, Element, Hopper, Kernel, Scores, Target, Tiled, Variant};
 
 /// Every variant that the library ships.
 pub fn shipped() -> impl Iterator<Item = Variant> {
@@ -9,7 +9,13 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
     let helpers = [Kernel::Combine, Kernel::Merge, Kernel::Append];
     let sm_90a = hopper.chain(helpers).flat_map(|kernel| in_both_types(Target::Sm90a, kernel));
     let sm_80 = ampere.chain(helpers).flat_map(|kernel| in_both_types(Target::Sm80, kernel));
-    sm_90a.chain(sm_80)
+    sm_90a.chain(sm_80).chain(tiled())
+}
+
+/// The ladder at both dims, and the tile sweep.
+fn tiled() -> impl Iterator<Item = Variant> {
+    let rungs = [64, 128].into_iter().flat_map(Tiled::ladder).map(|(_, config)| config);
+    rungs.chain(Tiled::tile_sweep(64)).map(Tiled::variant)
 }
 
 fn in_both_types(target: Target, kernel: Kernel) -> [Variant; 2] {

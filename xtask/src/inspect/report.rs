@@ -166,6 +166,9 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
     let mut tiles: Vec<_> = match variant.kernel {
         Family::Hopper(config) => ["Q", "K", "V"].into_iter().zip(config.tile_bytes()).collect(),
         Family::Ampere(config) => ["Q", "K", "V"].into_iter().zip(config.tile_bytes()).collect(),
+        Family::Tiled(config) => {
+            ["Q", "K", "V", "S", "P", "rows"].into_iter().zip(config.tile_bytes()).collect()
+        }
         #[allow(unreachable_patterns)]
         _ => Vec::new(),
     };

@@ -77,10 +77,14 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         case("sinks", shape().sinks()),
         case("packed", packed(&[m + 1, 0, 1, m], &[n - 1, 5, 3 * n, n]).causal().splits(1)),
         case("left-padding", cache().left_padding(&[n + 3, 0, 1, 0]).splits(1)),
-        case("small-pages", cache().pages(16).splits(1)),
-        case("large-pages", cache().pages(256).splits(1)),
-        case("split", cache().splits(3)),
     ];
+    if kernel.pages_and_splits {
+        cases.extend([
+            case("small-pages", cache().pages(16).splits(1)),
+            case("large-pages", cache().pages(256).splits(1)),
+            case("split", cache().splits(3)),
+        ]);
+    }
     if kernel.modifies_scores {
         cases.extend([
             case("softcap-alibi", shape().softcap(2.0).alibi(Slopes::PerHead).causal()),
