@@ -119,6 +119,7 @@ pub(crate) trait InLane {
 }
 
 impl<T> InLane for Checked<T> {
+    #[inline(always)]
     fn in_lane(self, lane: usize) -> Self {
         self.map_err(|mut violation| {
             violation.lane.get_or_insert(lane);
@@ -127,9 +128,11 @@ impl<T> InLane for Checked<T> {
     }
 }
 
+#[inline(always)]
 pub(crate) fn check_alignment(what: &str, address: u64, bytes: u32) -> Checked {
-    if address & u64::from(bytes - 1) != 0 {
-        violation!(Misaligned, "{what} {address:#x} is not a multiple of {bytes}");
+    #[cold]
+    fn misaligned(what: &str, address: u64, bytes: u32) -> Checked {
+        violation!(Misaligned, "{what} {address:#x} is not a multiple of {bytes}")
     }
-    Ok(())
+    if address & u64::from(bytes - 1) == 0 { Ok(()) } else { misaligned(what, address, bytes) }
 }

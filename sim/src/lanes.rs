@@ -44,9 +44,16 @@ pub fn array_of<T: Copy + Default, const N: usize>(element: impl Fn(usize) -> T)
     array
 }
 
+/// `yes` in the lanes of `mask`, and `no` in the others.
+#[inline(always)]
+pub fn blend(mask: Mask, yes: &Lanes, no: &Lanes) -> Lanes {
+    array_of(|lane| no[lane] ^ (no[lane] ^ yes[lane]) & (mask >> lane & 1).wrapping_neg())
+}
+
 /// Runs `work` compiled for AVX2 and FMA where the CPU has them. The result is the same either way.
 ///
-/// Only inlined code gains, so mark the closure `#[inline(always)]`.
+/// Only inlined code gains, so mark the closure `#[inline(always)]`. Its loops should fill arrays of
+/// its own: the compiler cannot tell that captured ones do not overlap.
 #[inline(always)]
 pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]

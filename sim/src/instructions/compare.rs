@@ -1,9 +1,9 @@
 //! Comparing and selecting.
 
-use super::lanewise::{narrow, wide};
-use super::{effect, float, unsupported};
+use super::lanewise::{narrow, vector_effect, wide};
+use super::{float, unsupported};
 use crate::decode::{Decoded, Decoder, Type};
-use crate::lanes::{array_of, contains, vectorized};
+use crate::lanes::blend;
 use crate::machine::SINK;
 
 const LESS: u32 = 1;
@@ -55,20 +55,17 @@ pub fn select(d: &mut Decoder) -> Decoded {
     d.ty()?;
     let (target, [yes, no], condition) = (d.destination()?, d.sources()?, d.predicate()?);
     let halves = [(target.low, yes.low, no.low), (target.high, yes.high, no.high)];
-    effect(move |step| {
-        let registers = &mut step.warp.registers;
-        let chosen = registers.holds(condition);
-        for (target, yes, no) in halves.into_iter().filter(|&(target, ..)| target != SINK) {
-            let undefined = registers.undefined(yes) & chosen
-                | registers.undefined(no) & !chosen
-                | registers.undefined(condition.slot);
-            let (yes, no) = (registers.words(yes), registers.words(no));
-            let words = vectorized(
-                #[inline(always)]
-                || array_of(|lane| if contains(chosen, lane) { yes[lane] } else { no[lane] }),
-            );
-            registers.write(target, step.lanes, &words, undefined);
-        }
-        Ok(())
-    })
+    vector_effect(
+        #[inline(always)]
+        move |registers, lanes| {
+            let chosen = registers.holds(condition);
+            for (target, yes, no) in halves.into_iter().filter(|&(target, ..)| target != SINK) {
+                let undefined = registers.undefined(yes) & chosen
+                    | registers.undefined(no) & !chosen
+                    | registers.undefined(condition.slot);
+                let words = blend(chosen, registers.words(yes), registers.words(no));
+                registers.write(target, lanes, &words, undefined);
+            }
+        },
+    )
 }

@@ -2,7 +2,8 @@
 
 use super::effect;
 use crate::decode::{Decoded, Decoder};
-use crate::lanes::{Lanes, WARP_SIZE, array_of, vectorized};
+use crate::lanes::{Mask, array_of, vectorized};
+use crate::machine::{Registers, ZERO};
 
 /// What a closure needs to be part of a kernel.
 pub trait Portable: Send + Sync + 'static {}
@@ -14,22 +15,20 @@ pub fn narrow<const N: usize>(
     function: impl Fn([u32; N]) -> u32 + Portable,
 ) -> Decoded {
     let (target, sources) = (d.destination()?, d.sources::<N>()?);
-    effect(move |step| {
-        let registers = &mut step.warp.registers;
-        let undefined = registers.any_undefined(&sources);
-        let inputs = sources.map(|source| registers.words(source.low));
-        let mut results: Lanes = [0; WARP_SIZE];
-        vectorized(
-            #[inline(always)]
-            || {
-                for (lane, result) in results.iter_mut().enumerate() {
-                    *result = function(array_of(|input| inputs[input][lane]));
-                }
-            },
-        );
-        registers.write(target.low, step.lanes, &results, undefined);
-        Ok(())
-    })
+    vector_effect(
+        #[inline(always)]
+        move |registers, lanes| {
+            let mut inputs = [registers.words(ZERO); N];
+            for (input, source) in inputs.iter_mut().zip(&sources) {
+                *input = registers.words(source.low);
+            }
+            let results = array_of(
+                #[inline(always)]
+                |lane| function(array_of(|at| inputs[at][lane])),
+            );
+            registers.write(target.low, lanes, &results, registers.any_undefined(&sources));
+        },
+    )
 }
 
 /// For operands of any width.
@@ -38,25 +37,32 @@ pub fn wide<const N: usize>(
     function: impl Fn([u64; N]) -> u64 + Portable,
 ) -> Decoded {
     let (target, sources) = (d.destination()?, d.sources::<N>()?);
+    vector_effect(
+        #[inline(always)]
+        move |registers, lanes| {
+            let mut inputs = [[registers.words(ZERO); 2]; N];
+            for (input, source) in inputs.iter_mut().zip(&sources) {
+                *input = [registers.words(source.low), registers.words(source.high)];
+            }
+            let input = |at: usize, lane: usize| {
+                u64::from(inputs[at][1][lane]) << 32 | u64::from(inputs[at][0][lane])
+            };
+            let results = array_of(
+                #[inline(always)]
+                |lane| function(array_of(|at| input(at, lane))),
+            );
+            registers.write_wide(target, lanes, &results, registers.any_undefined(&sources));
+        },
+    )
+}
+
+/// An instruction that only computes registers from registers, compiled for the widest vectors.
+pub fn vector_effect(run: impl Fn(&mut Registers, Mask) + Portable) -> Decoded {
     effect(move |step| {
-        let registers = &mut step.warp.registers;
-        let undefined = registers.any_undefined(&sources);
-        let lows = sources.map(|source| registers.words(source.low));
-        let highs = sources.map(|source| registers.words(source.high));
-        let (mut low, mut high) = ([0; WARP_SIZE], [0; WARP_SIZE]);
         vectorized(
             #[inline(always)]
-            || {
-                for lane in 0..WARP_SIZE {
-                    let result = function(array_of(|at| {
-                        u64::from(highs[at][lane]) << 32 | u64::from(lows[at][lane])
-                    }));
-                    (low[lane], high[lane]) = (result as u32, (result >> 32) as u32);
-                }
-            },
+            || run(&mut step.warp.registers, step.lanes),
         );
-        registers.write(target.low, step.lanes, &low, undefined);
-        registers.write(target.high, step.lanes, &high, undefined);
         Ok(())
     })
 }

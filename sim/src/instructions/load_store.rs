@@ -4,10 +4,10 @@ use std::sync::atomic::{Ordering, fence};
 
 use super::{ORDERINGS, SCOPES, action, effect, ignore_cache_hints, no_effect, space};
 use crate::decode::{Decoded, Decoder, Type};
-use crate::fault::Checked;
-use crate::lanes::{Lanes, Mask, WARP_SIZE, array_of, first, mask_where};
+use crate::fault::{Checked, InLane, check_alignment};
+use crate::lanes::{Lanes, Mask, WARP_SIZE, array_of, each, first, mask_where};
 use crate::machine::{
-    CHUNK_BYTES, Flow, Register, Space, Step, Value, Wait, count_sectors, count_wavefronts,
+    Block, CHUNK_BYTES, Flow, Register, Space, Step, Value, Wait, count_sectors, count_wavefronts,
 };
 
 /// What one lane moves.
@@ -59,23 +59,59 @@ pub fn load(d: &mut Decoder) -> Decoded {
     action(move |step| {
         let addresses = step.addresses(address)?;
         let mut values = [Value::default(); WARP_SIZE];
-        let mut previous: Option<usize> = None;
         let spaces = Spaces::of(step, space, &addresses);
         spaces.ordered(step, strong, |step| {
-            step.for_each_lane(|step, lane| {
-                values[lane] = match previous.replace(lane) {
-                    Some(other) if !spaces.private && addresses[other] == addresses[lane] => {
-                        values[other]
-                    }
-                    _ => step.load(space, addresses[lane], shape.bytes(), lane)?,
-                };
-                Ok(())
-            })
+            let (bytes, access) = (shape.bytes(), step.warp.access(step.line));
+            let Block { shared, grid, .. } = step.block;
+            gather(
+                &mut values,
+                spaces.shared,
+                &addresses,
+                bytes,
+                #[inline(always)]
+                |at| shared.read(at as u32, bytes, &access),
+            )?;
+            gather(
+                &mut values,
+                spaces.global,
+                &addresses,
+                bytes,
+                #[inline(always)]
+                |at| grid.memory.load(at, bytes).map(Value::defined),
+            )?;
+            gather(&mut values, spaces.parameter, &addresses, bytes, |at| {
+                step.load(space, at, bytes, 0)
+            })?;
+            for lane in each(spaces.local) {
+                values[lane] = step.load(space, addresses[lane], bytes, lane).in_lane(lane)?;
+            }
+            Ok(())
         })?;
         unpack(step, &targets, shape, &values);
         step.block.counters.sectors_read += spaces.count(step, &addresses, shape.bytes());
         Ok(if strong { spaces.poll(step, &addresses) } else { Flow::Next })
     })
+}
+
+/// Loads a value for each of `lanes`, once for each run of equal addresses.
+#[inline(always)]
+fn gather(
+    values: &mut Lanes<Value>,
+    lanes: Mask,
+    addresses: &Lanes<u64>,
+    bytes: u32,
+    mut load: impl FnMut(u64) -> Checked<Value>,
+) -> Checked {
+    let (mut loaded, mut value) = (None, Value::default());
+    for lane in each(lanes) {
+        let address = addresses[lane];
+        if loaded.replace(address) != Some(address) {
+            check_alignment("the address", address, bytes).in_lane(lane)?;
+            value = load(address).in_lane(lane)?;
+        }
+        values[lane] = value;
+    }
+    Ok(())
 }
 
 pub fn store(d: &mut Decoder) -> Decoded {
@@ -85,10 +121,10 @@ pub fn store(d: &mut Decoder) -> Decoded {
     effect(move |step| {
         let addresses = step.addresses(address)?;
         let spaces = Spaces::of(step, space, &addresses);
+        let values = step.warp.registers.pack(&sources, shape.element_bytes());
         spaces.ordered(step, strong, |step| {
             step.for_each_lane(|step, lane| {
-                let value = step.warp.registers.pack(&sources, shape.element_bytes(), lane);
-                step.store(space, addresses[lane], shape.bytes(), value, lane)
+                step.store(space, addresses[lane], shape.bytes(), values[lane], lane)
             })
         })?;
         step.block.counters.sectors_written += spaces.count(step, &addresses, shape.bytes());
@@ -101,7 +137,11 @@ pub fn unpack(step: &mut Step, targets: &[Register], shape: Shape, values: &Lane
     let (extend, bytes) = (shape.ty.extender(), shape.element_bytes());
     let all_defined = values.iter().all(|value| value.undefined == 0);
     for (start, &target) in (0..).step_by(bytes as usize).zip(targets) {
-        let elements = array_of(|lane| extend((values[lane].bits >> (8 * start)) as u64));
+        // An element never straddles the two halves of a value.
+        let half = |lane: usize| {
+            if start < 8 { values[lane].bits as u64 } else { (values[lane].bits >> 64) as u64 }
+        };
+        let elements = array_of(|lane| extend(half(lane) >> (start % 8 * 8)));
         let undefined = if all_defined {
             0
         } else {
@@ -116,8 +156,8 @@ pub fn unpack(step: &mut Step, targets: &[Register], shape: Shape, values: &Lane
 pub struct Spaces {
     shared: Mask,
     global: Mask,
-    /// Whether any goes to local memory, where equal addresses are different places.
-    private: bool,
+    local: Mask,
+    parameter: Mask,
 }
 
 impl Spaces {
@@ -132,7 +172,8 @@ impl Spaces {
         Self {
             shared: lanes_in(Space::Shared),
             global: lanes_in(Space::Global),
-            private: lanes_in(Space::Local) != 0,
+            local: lanes_in(Space::Local),
+            parameter: lanes_in(Space::Parameter),
         }
     }
 

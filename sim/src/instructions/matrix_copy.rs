@@ -39,13 +39,21 @@ impl Form {
         count_wavefronts(&mut step.block.counters, &addresses, step.lanes, CHUNK_BYTES);
         Ok(rows)
     }
+}
 
-    /// The row and column of the element in one half of a lane's register.
-    #[inline(always)]
-    fn element(self, lane: usize, half: usize) -> (usize, usize) {
-        let (across, along) = (lane / 4, lane % 4 * 2 + half);
-        if self.transposed { (along, across) } else { (across, along) }
-    }
+/// The row and column of the element in one half of a lane's register.
+#[inline(always)]
+fn element(transposed: bool, lane: usize, half: usize) -> (usize, usize) {
+    let (across, along) = (lane / 4, lane % 4 * 2 + half);
+    if transposed { (along, across) } else { (across, along) }
+}
+
+fn fragment<const TRANSPOSED: bool>(elements: &[[u16; 8]; 8]) -> Lanes {
+    array_of(|lane| {
+        let ((row, column), (next_row, next_column)) =
+            (element(TRANSPOSED, lane, 0), element(TRANSPOSED, lane, 1));
+        u32::from(elements[next_row][next_column]) << 16 | u32::from(elements[row][column])
+    })
 }
 
 pub fn load(d: &mut Decoder) -> Decoded {
@@ -55,18 +63,19 @@ pub fn load(d: &mut Decoder) -> Decoded {
         let addresses = form.rows(step, address)?;
         for (matrix, target) in targets.iter().enumerate() {
             let (mut elements, mut undefined) = ([[0u16; 8]; 8], [0u16; 8]);
+            let access = step.warp.access(step.line);
             for (row, lane) in (8 * matrix..8 * matrix + 8).enumerate() {
-                let access = step.warp.access(step.line);
                 let value =
                     step.block.shared.read(addresses[lane], CHUNK_BYTES, &access).in_lane(lane)?;
                 (elements[row], undefined[row]) = (value.halves(), value.undefined);
             }
-            let halves = |lane| [0, 1].map(|half| form.element(lane, half));
-            let words = array_of(|lane| {
-                let [low, high] =
-                    halves(lane).map(|(row, column)| u32::from(elements[row][column]));
-                high << 16 | low
-            });
+            // With each case compiled apart, the places of the elements are constants.
+            let words = if form.transposed {
+                fragment::<true>(&elements)
+            } else {
+                fragment::<false>(&elements)
+            };
+            let halves = |lane| [0, 1].map(|half| element(form.transposed, lane, half));
             let is_undefined =
                 |&(row, column): &(usize, usize)| undefined[row] >> (2 * column) & 3 != 0;
             let undefined = if undefined == [0; 8] {
@@ -90,7 +99,7 @@ pub fn store(d: &mut Decoder) -> Decoded {
                 (step.warp.registers.words(source.low), step.warp.registers.undefined(source.low));
             let mut rows = [Value::default(); 8];
             for (lane, half) in (0..WARP_SIZE).flat_map(|lane| [(lane, 0), (lane, 1)]) {
-                let (row, column) = form.element(lane, half);
+                let (row, column) = element(form.transposed, lane, half);
                 rows[row].bits |= u128::from((words[lane] >> (16 * half)) as u16) << (16 * column);
                 rows[row].undefined |= (3 * u16::from(contains(undefined, lane))) << (2 * column);
             }

@@ -52,10 +52,10 @@ fn groups_of(lanes: Mask) -> u8 {
 
 impl Rows {
     pub fn from_fragment(registers: &Registers, fragment: &[Register], format: Format) -> Self {
-        let mut rows = Self::default();
         vectorized(
             #[inline(always)]
             || {
+                let mut rows = Self::default();
                 for (index, register) in fragment.iter().enumerate().take(4) {
                     let (top, left) = (index % 2 * 8, index / 2 * 8);
                     for (half, values) in
@@ -69,18 +69,18 @@ impl Rows {
                     rows.undefined |=
                         u16::from(groups_of(registers.undefined(register.low))) << top;
                 }
+                rows
             },
-        );
-        rows
+        )
     }
 }
 
 impl Columns {
     fn from_fragment(registers: &Registers, fragment: &[Register], format: Format) -> Self {
-        let mut columns = Self::default();
         vectorized(
             #[inline(always)]
             || {
+                let mut columns = Self::default();
                 for (index, register) in fragment.iter().enumerate().take(2) {
                     let halves = widen(registers.words(register.low), format);
                     for (g, column) in columns.values.iter_mut().enumerate() {
@@ -89,9 +89,9 @@ impl Columns {
                     }
                     columns.undefined |= groups_of(registers.undefined(register.low));
                 }
+                columns
             },
-        );
-        columns
+        )
     }
 }
 

@@ -69,38 +69,41 @@ impl Matrix {
 
     /// Eight rows of A or columns of B.
     fn read(self, shared: &mut SharedMemory, across: usize, access: &Access) -> Checked<Columns> {
-        let mut result = Columns::default();
-        for along in 0..DEPTH / 8 {
+        let (mut blocks, mut undefined) = ([[[0; 8]; 8]; DEPTH / 8], 0);
+        for (along, block) in blocks.iter_mut().enumerate() {
             let start = self.block_address(across as u32, along as u32);
-            let mut block = [[0; 8]; 8];
             for (row, elements) in block.iter_mut().enumerate() {
                 let address = self.swizzle.apply(start + row as u32 * self.swizzle.span_bytes());
                 let value = shared.read(address, CHUNK_BYTES, access)?;
                 *elements = value.halves();
                 if value.undefined != 0 {
-                    let spoiled = |at: &usize| value.undefined >> (2 * at) & 3 != 0;
-                    let places =
-                        (0..8).filter(spoiled).map(|at| if self.transposed { at } else { row });
-                    places.for_each(|place| result.undefined |= 1 << place);
+                    for at in (0..8).filter(|at| value.undefined >> (2 * at) & 3 != 0) {
+                        undefined |= 1 << if self.transposed { at } else { row };
+                    }
                 }
             }
-            if self.transposed {
-                block = array_of(|row| array_of(|column| block[column][row]));
-            }
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (values, elements) in result.values.iter_mut().zip(&block) {
-                        let widened: [f32; 8] = array_of(
-                            #[inline(always)]
-                            |k| self.format.widen(elements[k].into()),
-                        );
-                        values[8 * along..8 * along + 8].copy_from_slice(&widened);
-                    }
-                },
-            );
         }
-        Ok(result)
+        Ok(Columns { values: self.widen(&blocks), undefined })
+    }
+
+    fn widen(self, blocks: &[[[u16; 8]; 8]; DEPTH / 8]) -> [[f32; DEPTH]; 8] {
+        vectorized(
+            #[inline(always)]
+            || {
+                let elements: [[u16; DEPTH]; 8] = if self.transposed {
+                    array_of(|across| array_of(|k| blocks[k / 8][k % 8][across]))
+                } else {
+                    array_of(|across| array_of(|k| blocks[k / 8][across][k % 8]))
+                };
+                let mut values = [[0.0; DEPTH]; 8];
+                for (value, &bits) in
+                    values.as_flattened_mut().iter_mut().zip(elements.as_flattened())
+                {
+                    *value = self.format.widen(bits.into());
+                }
+                values
+            },
+        )
     }
 }
 

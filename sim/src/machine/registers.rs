@@ -3,7 +3,9 @@
 use super::clock::Stamp;
 use super::refill;
 use super::shared::Value;
-use crate::lanes::{ALL_LANES, Lanes, Mask, WARP_SIZE, array_of, contains, mask_where, vectorized};
+use crate::lanes::{
+    ALL_LANES, Lanes, Mask, WARP_SIZE, array_of, blend, contains, mask_where, vectorized,
+};
 
 /// The place of 32 bits for each lane.
 pub type Slot = usize;
@@ -83,7 +85,11 @@ impl Registers {
 
     #[inline(always)]
     pub fn any_undefined(&self, registers: &[Register]) -> Mask {
-        registers.iter().fold(0, |mask, it| mask | self.undefined[it.low] | self.undefined[it.high])
+        let mut mask = 0;
+        for register in registers {
+            mask |= self.undefined[register.low] | self.undefined[register.high];
+        }
+        mask
     }
 
     #[inline(always)]
@@ -94,7 +100,7 @@ impl Registers {
         if lanes == ALL_LANES {
             self.values[slot] = *words;
         } else {
-            blend(&mut self.values[slot], lanes, words);
+            overwrite(&mut self.values[slot], lanes, words);
         }
         self.undefined[slot] = self.undefined[slot] & !lanes | undefined & lanes;
     }
@@ -122,31 +128,26 @@ impl Registers {
         self.write(slot, lanes, &array_of(|lane| holds >> lane & 1), undefined);
     }
 
-    /// One lane's elements of a vector, side by side as they lie in memory.
-    pub fn pack(&self, vector: &[Register], element_bytes: u32, lane: usize) -> Value {
-        let mut packed = Value::default();
-        let bytes = element_bytes.min(4);
-        let slots = vector
-            .iter()
-            .flat_map(|it| [it.low, it.high].into_iter().take((element_bytes / bytes) as usize));
-        for (index, slot) in (0..).zip(slots) {
-            let undefined = if contains(self.undefined[slot], lane) { !0 } else { 0 };
-            packed.splice(
-                index * bytes,
-                bytes,
-                Value { bits: self.values[slot][lane].into(), undefined },
-            );
+    /// For each lane, the elements of a vector side by side, as they lie in memory.
+    pub fn pack(&self, vector: &[Register], element_bytes: u32) -> Lanes<Value> {
+        let mut packed = [Value::default(); WARP_SIZE];
+        let (bytes, slots_each) = (element_bytes.min(4), element_bytes.div_ceil(4) as usize);
+        let slots = vector.iter().flat_map(|it| [it.low, it.high].into_iter().take(slots_each));
+        for (start, slot) in (0..).step_by(bytes as usize).zip(slots) {
+            let (words, undefined) = (self.words(slot), self.undefined(slot));
+            for (lane, value) in packed.iter_mut().enumerate() {
+                let undefined = if contains(undefined, lane) { !0 } else { 0 };
+                value.splice(start, bytes, Value { bits: words[lane].into(), undefined });
+            }
         }
         packed
     }
 }
 
-fn blend(target: &mut Lanes, lanes: Mask, words: &Lanes) {
-    vectorized(
+#[inline(never)]
+fn overwrite(target: &mut Lanes, lanes: Mask, words: &Lanes) {
+    *target = vectorized(
         #[inline(always)]
-        || {
-            *target =
-                array_of(|lane| if contains(lanes, lane) { words[lane] } else { target[lane] });
-        },
+        || blend(lanes, words, target),
     );
 }

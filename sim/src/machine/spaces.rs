@@ -48,6 +48,7 @@ impl Space {
     }
 
     /// For instructions that work on shared memory alone.
+    #[inline(always)]
     pub fn shared_address(self, address: u64) -> Checked<u32> {
         match self.resolve(address) {
             (Self::Shared, address) => Ok(address as u32),
@@ -59,7 +60,6 @@ impl Space {
 }
 
 impl Step<'_, '_> {
-    #[inline(always)]
     pub fn load(&mut self, space: Space, address: u64, bytes: u32, lane: usize) -> Checked<Value> {
         check_alignment("the address", address, bytes)?;
         match space.resolve(address) {

@@ -114,7 +114,7 @@ fn body<'a>(tokens: &mut Tokens<'a>, entry: &mut Entry<'a>) -> Parsed {
             "}" => match entry.scopes[scope].parent {
                 Some(parent) => scope = parent,
                 None => {
-                    let operands = Vec::new();
+                    let (guard, operands) = (None, Vec::new());
                     entry.statements.push(Statement {
                         line,
                         scope,

@@ -46,6 +46,27 @@ fn text_cut_short_anywhere_is_an_error() {
 }
 
 #[test]
+fn text_that_lacks_any_one_word_gives_a_result_and_no_panic() {
+    let ptx = Test::new(
+        "@%first mbarrier.init.shared.b64 [ %s ] , 32 ; bar.sync 0 , 32 ;
+        cp.async.ca.shared.global [ %s +16 ] , [ %in ] , 4 , 0 ;
+        mov.b64 { %r0 , %r1 } , %out ; shfl.sync.idx.b32 %r0 | %p0 , %t , 0 , 31 , -1 ;
+        @%p0 bra end ; end: @%p0 ret ;",
+    )
+    .ptx()
+    .replace("\nret;", "");
+    let words: Vec<_> = ptx.split_ascii_whitespace().collect();
+    let parse_without =
+        |at| Kernel::parse(&[&words[..at], &words[at + 1..]].concat().join(" "), "test");
+    let kernels: Vec<_> = (0..words.len()).filter_map(|at| parse_without(at).ok()).collect();
+    assert!((1..words.len() / 4).contains(&kernels.len()), "{} still parse", kernels.len());
+    for kernel in kernels {
+        let result = kernel.launch(&mut Memory::new(), &Launch::new([1; 3], [1; 3], 64, &[0; 144]));
+        assert!(!matches!(result, Err(LaunchError::Invalid(_))));
+    }
+}
+
+#[test]
 fn a_launch_that_the_driver_would_refuse_is_refused() {
     let kernel = Kernel::parse(&Test::new("").ptx(), "test").unwrap();
     let parameters = [0; 144];
