@@ -68,7 +68,7 @@ pub struct TensorMapError(String);
 pub struct TensorMap<'a> {
     /// The type of the elements.
     pub element: Element,
-    /// The address of the element at the origin. It need not lie in an allocation.
+    /// The address of the element at the origin. A copy that leaves the tensor also touches it.
     pub base: u64,
     /// Elements along each dimension, innermost first.
     pub dims: &'a [u64],

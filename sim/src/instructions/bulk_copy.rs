@@ -198,7 +198,17 @@ impl Region {
                 map.element
             );
         }
-        tensor_box::tensor_box(&map, corner, shared)
+        let pieces = tensor_box::tensor_box(&map, corner, shared)?;
+        // The manual does not say so, but in place of what is out of bounds a Hopper card reads at the base.
+        let is_cut = pieces.iter().any(|piece| piece.bytes < CHUNK_BYTES);
+        if is_cut && step.block.grid.memory.check_bounds(map.base, 1).is_err() {
+            violation!(
+                OutOfBounds,
+                "the box leaves its tensor, whose base {:#x} is in no allocation",
+                map.base
+            );
+        }
+        Ok(pieces)
     }
 }
 

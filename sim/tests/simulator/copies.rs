@@ -103,28 +103,36 @@ fn swizzles_permute_chunks_as_the_manual_draws_them() {
 
 #[test]
 fn a_box_is_zero_outside_its_tensor_and_touches_nothing_there() {
-    // Row 1 of the tensor is the input's first. The third dimension repeats, and the fourth overlaps.
+    // The third dimension repeats, and the fourth overlaps.
     let map = Map {
         in_output: false,
-        offset: -32,
+        offset: 0,
         dims: vec![11, 3, 2, 2, 1],
         strides_bytes: vec![32, 0, 16, 0],
         box_dims: vec![24, 3, 2, 2, 1],
         swizzle: Swizzle::None,
     };
-    let test = box_load(map.clone(), "-8, 1, 0, 0, 0").input(1..=35);
+    let test = box_load(map.clone(), "-8, 1, 0, 0, 0").input(1..=51);
     for (at, &found) in (0..288u16).zip(&test.halves()) {
         let (column, row, outer) = (at % 24, at / 24 % 3, at / 144);
         let inside = (8..19).contains(&column) && row < 2;
         assert_eq!(
             found,
-            if inside { column - 7 + 16 * row + 8 * outer } else { 0 },
+            if inside { column + 9 + 16 * row + 8 * outer } else { 0 },
             "element {at}"
         );
     }
-    assert_eq!(box_load(map, "0, 0, 0, 0, 7").halves()[..288], [0; 288]);
-    test.with("-8, 1", "-8, 0").fails_at(OutOfBounds, "tensor.5d");
+    assert_eq!(box_load(map, "0, 0, 0, 0, 7").input([1]).halves()[..288], [0; 288]);
+    test.clone().input(1..=50).fails_at(OutOfBounds, "tensor.5d");
     test.with("-8, 1", "-4, 1").fails_at(Misaligned, "tensor.5d");
+}
+
+#[test]
+fn a_box_that_leaves_its_tensor_needs_a_base_in_an_allocation() {
+    let shifted = Map { offset: -16, ..matrix(17, 8, Swizzle::None) };
+    let test = box_load(shifted, "0, 1").input(0..128);
+    assert_eq!(test.halves()[..128], Vec::from_iter(0..128));
+    assert_mentions(test.with("{0, 1}", "{0, 2}").fails(OutOfBounds), "is in no allocation");
 }
 
 #[test]
