@@ -194,19 +194,17 @@ mod tests {
             Arch::Sm80 => Sm::SM_80,
         };
         let is_hopper = sm.name == Sm::SM_90.name;
-        let compare = |kernel: &CompiledKernel| {
-            let resources = kernel.variant.resources();
-            let runs = is_hopper || kernel.variant.target == Target::Sm80;
-            if runs && sm.occupancy(resources, kernel.registers).blocks > 0 {
-                let (registers, blocks) = gpu.context.with(|| ask_driver(gpu, kernel)).unwrap();
-                assert_eq!(sm.occupancy(resources, registers).blocks, blocks, "{}", kernel.name);
-            }
+        let runs = |kernel: &&CompiledKernel| {
+            let fits = sm.occupancy(kernel.variant.resources(), kernel.registers).blocks > 0;
+            fits && (is_hopper || kernel.variant.target == Target::Sm80)
         };
-        assert!(!Catalog::shipped().kernels().is_empty());
-        std::thread::scope(|scope| {
-            for kernels in Catalog::shipped().kernels().chunks(8) {
-                scope.spawn(|| kernels.iter().for_each(compare));
-            }
-        });
+        let (mut ours, mut drivers) = (Vec::new(), Vec::new());
+        for kernel in Catalog::shipped().kernels().iter().filter(runs) {
+            let (registers, blocks) = gpu.context.with(|| ask_driver(gpu, kernel)).unwrap();
+            ours.push((&kernel.name, sm.occupancy(kernel.variant.resources(), registers).blocks));
+            drivers.push((&kernel.name, blocks));
+        }
+        let differing: Vec<_> = ours.iter().zip(&drivers).filter(|(a, b)| a != b).collect();
+        assert!(!ours.is_empty() && differing.is_empty(), "{differing:?}");
     }
 }
