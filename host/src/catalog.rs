@@ -195,6 +195,8 @@ fn read_text(path: &Path) -> Result<String, CatalogError> {
 
 #[cfg(test)]
 mod tests {
+    use flashcore_kernels::variants::Target;
+
     use super::*;
 
     fn manifest_line(name: &str, variant: &Variant) -> String {
@@ -208,6 +210,14 @@ mod tests {
         assert_eq!(Catalog::shipped().kernels().len(), SHIPPED_PTX.len());
         for kernel in Catalog::shipped().kernels() {
             assert!(kernel.ptx().unwrap().contains(&format!(".entry {}(", kernel.name)));
+        }
+    }
+
+    #[test]
+    fn every_kernel_that_may_start_early_waits_for_the_one_before() {
+        let starts_early = |kernel: &&CompiledKernel| kernel.variant.target == Target::Sm90a;
+        for kernel in Catalog::shipped().kernels().iter().filter(starts_early) {
+            assert!(kernel.ptx().unwrap().contains("griddepcontrol.wait"), "{}", kernel.name);
         }
     }
 

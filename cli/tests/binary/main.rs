@@ -6,6 +6,7 @@ mod check;
 mod files;
 mod gpu;
 mod mutations;
+mod profile;
 mod run;
 
 use std::path::Path;

@@ -138,7 +138,8 @@ fn tiles(report: &Report) -> String {
 }
 
 fn conflicts(report: &Report) -> String {
-    report.simulated.as_ref().map_or("not simulated".into(), |counters| {
+    let absent = if report.shared_bytes == 0 { "no shared memory" } else { "not simulated" };
+    report.simulated.as_ref().map_or(absent.into(), |counters| {
         format!("{} of {}", counters.bank_conflicts, counters.shared_wavefronts)
     })
 }

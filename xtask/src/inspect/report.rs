@@ -94,7 +94,10 @@ impl Inspector {
             loads: Mix::of_loads(&sass.instructions),
             ptx_loop: LoopMix::of(&Listing::parse(&kernel.ptx)),
             sass_loop: LoopMix::of(&sass),
-            simulated: flashcore.map(|binary| self.simulate(kernel, binary)).transpose()?,
+            simulated: flashcore
+                .filter(|_| is_benchable(&variant))
+                .map(|binary| self.simulate(kernel, binary))
+                .transpose()?,
         })
     }
 
@@ -139,6 +142,7 @@ impl Inspector {
         }
         let mut bench = Command::new(flashcore);
         bench.args(["bench", "--device=sim", "--json", "--kernel", &kernel.entry.name]);
+        bench.args(["--arch", kernel.entry.variant.target.name()]);
         bench.args(SIMULATED_SHAPE.split(' ')).arg("--kernels").arg(&self.folder);
         let printed =
             process::capture(&mut bench).context("cannot simulate it (--no-sim does without)")?;
@@ -159,6 +163,11 @@ fn assembler_name(target: Target, sm: &Sm) -> Result<&'static str> {
         Target::Sm90a if sm.name == Sm::SM_90.name => Ok(target.name()),
         Target::Sm90a => anyhow::bail!("PTX for {} does not run on {}", target.name(), sm.name),
     }
+}
+
+/// Whether `flashcore bench --kernel` takes it.
+fn is_benchable(variant: &Variant) -> bool {
+    matches!(variant.kernel, Family::Hopper(_) | Family::Ampere(_) | Family::Tiled(_))
 }
 
 /// Where a block's shared memory goes.
