@@ -17,7 +17,7 @@ pub fn details(report: &Report) -> String {
     for (label, value) in facts(report) {
         text += &wrapped(&label, &value);
     }
-    for (label, mix) in mixes(report) {
+    for (label, mix) in mixes(report).into_iter().filter(|(_, mix)| mix.total() > 0) {
         text += &wrapped(label, &format!("{} in all: {mix}", mix.total()));
     }
     text
@@ -71,8 +71,10 @@ pub fn difference(a: &Report, b: &Report) -> String {
     let row = |((label, a), (_, b))| vec![label, a, b];
     let mut text = table(head(""), facts(a).into_iter().zip(facts(b)).map(row));
     for ((label, a), (_, b)) in mixes(a).into_iter().zip(mixes(b)) {
-        text += "\n";
-        text += &table(head(label), changed_counts(a, b).into_iter());
+        if a.total() + b.total() > 0 {
+            text += "\n";
+            text += &table(head(label), changed_counts(a, b).into_iter());
+        }
     }
     text
 }
