@@ -6,7 +6,6 @@ use flashcore::unstable::{self, CompiledKernel};
 use flashcore_kernels::variants::{self, Kernel, Scores};
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
-use rayon::prelude::*;
 
 /// What `check` needs to know to aim at a kernel's edges.
 pub struct KernelInfo {
@@ -83,11 +82,4 @@ pub fn matching(device: &Device, patterns: &[String]) -> Result<Vec<String>> {
         names.extend(found);
     }
     Ok(names.into_iter().unique().collect())
-}
-
-/// Has the driver compile these kernels side by side, which first use would do one at a time.
-pub fn preload<'a>(device: &Device, names: impl IntoIterator<Item = &'a str>) {
-    let names: Vec<&str> = names.into_iter().unique().collect();
-    // A kernel that fails to load fails again when it is used, and is reported there.
-    names.par_iter().for_each(|name| drop(unstable::load(device, name)));
 }

@@ -122,7 +122,6 @@ fn measure(
         copies.iter().map(|operands| Call::new(device, operands, &outputs, kernel)).collect()
     };
     let calls: Vec<Vec<Call>> = contenders.iter().map(on_each_copy).try_collect()?;
-    kernels::preload(device, calls.iter().filter_map(|calls| calls[0].plan.kernel_name()));
 
     let mut measurements = Vec::new();
     for (call, forced) in calls.iter().map(|calls| &calls[0]).zip(&contenders) {

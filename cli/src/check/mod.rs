@@ -19,7 +19,7 @@ use self::cases::Case;
 use self::report::{Outcome, Report, Verdict};
 use self::trial::Prepared;
 use crate::device::{self, is_simulated};
-use crate::{kernels, output, progress};
+use crate::{output, progress};
 
 /// Float64's answers are computed on all cores, for this many cases at a time.
 const CASES_AT_A_TIME: usize = 64;
@@ -142,7 +142,6 @@ struct Runner {
 
 impl Runner {
     fn run(&self, cases: &[Case], events: &Sender<Event>) {
-        kernels::preload(&self.device, cases.iter().filter_map(|case| case.kernel.as_deref()));
         for batch in cases.chunks(CASES_AT_A_TIME) {
             let prepared: Vec<_> = batch.par_iter().map(|case| self.prepare(case)).collect();
             for (prepared, simulated) in prepared {

@@ -111,7 +111,6 @@ fn survey(args: &Args, options: &device::Options) -> Result<(Provenance, Vec<Sub
         !is_simulated(&device),
         "profiling needs a GPU; `cargo xtask inspect` shows what can be known without one"
     );
-    kernels::preload(&device, names.iter().map(String::as_str));
     let subject = |name: String| {
         let has_f16_scores = kernels::bound(&device, &name)? != Bound::Unfused;
         let load_error = unstable::load(&device, &name).err().map(|error| output::one_line(&error));

@@ -63,7 +63,7 @@ impl Mutant {
     }
 }
 
-const FAMILIES: [&str; 1] = ["hopper"];
+const FAMILIES: [&str; 2] = ["hopper", "ampere"];
 
 /// How the simulator reports a read that nothing orders after the write.
 const UNORDERED: &[&str] = &["in flight", "race", "nobody wrote"];
@@ -100,8 +100,8 @@ fn dropping_the_causal_mask_is_caught() {
         let mutant = Mutant::new(family, drop_mask);
         mutant.assert_caught(&["expected"]);
         // With no tail to mask, only the causal problem goes wrong.
-        mutant.flashcore("bench --heads 1 --seq 896").exits_with(0);
-        let causal = mutant.flashcore("bench --heads 1 --seq 896 --causal").exits_with(1);
+        mutant.flashcore("bench --heads 1 --seq 768").exits_with(0);
+        let causal = mutant.flashcore("bench --heads 1 --seq 768 --causal").exits_with(1);
         assert!(causal.stdout.contains("WRONG"), "{}", causal.stdout);
     }
 }
@@ -123,6 +123,14 @@ fn dropping_the_barrier_wait_before_the_first_product_is_caught() {
         format!("{}setp.eq.u32 {}, 0, 0;{}", &ptx[..range.start], &last[1], &ptx[range.end..])
     };
     Mutant::new("hopper", drop_wait).assert_caught(UNORDERED);
+}
+
+#[test]
+fn dropping_the_barrier_or_the_wait_after_a_copy_is_caught() {
+    for pattern in [r"bar\.sync 0;", r"cp\.async\.wait_group \d+;"] {
+        let drop_first = |ptx: &str| regex(pattern).replace(ptx, "").into_owned();
+        Mutant::new("ampere", drop_first).assert_caught(UNORDERED);
+    }
 }
 
 #[test]
