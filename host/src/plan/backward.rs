@@ -99,7 +99,7 @@ impl<'d> BackwardPlan<'d> {
 
     fn main_launch(&self, params: Backward) -> Result<Launch<'d>> {
         let kernel = self.main;
-        let parameters = hopper::backward_parameters(kernel.variant.element, &self.tile, params)?;
+        let parameters = hopper::backward_parameters(kernel.variant.element, &self.tile, params);
         Ok(Launch { kernel, blocks: params.schedule.items.min(self.sm_count), parameters })
     }
 

@@ -5,8 +5,6 @@ use flashcore_kernels::variants::{BackwardTile, Element, Hopper};
 
 use super::dispatch::Tile;
 use super::step::{Axis, Parameters, TensorMapLayout};
-use crate::Result;
-use crate::error::require;
 
 /// Multiply-adds that an SM's tensor cores do in a cycle.
 const PRODUCTS_PER_CYCLE: u32 = 2048;
@@ -32,24 +30,11 @@ pub(super) fn tile(config: &Hopper) -> Tile {
     }
 }
 
-/// Sets the rows of one copy of K or V, and checks that their maps can start that far before them.
-pub(super) fn prepare(config: &Hopper, problem: &mut Problem) -> Result<()> {
-    let Problem { k, v, pages, .. } = problem;
+/// Sets the rows of one copy of K or V.
+pub(super) fn prepare(config: &Hopper, Problem { pages, .. }: &mut Problem) {
     let is_paged = pages.table != 0;
     let chunk = if is_paged { gcd(config.block_n, pages.rows.get()) } else { config.block_n };
     pages.chunk_rows = Divisor::new(chunk);
-    check_room_before("k", k, chunk)?;
-    check_room_before("v", v, chunk)
-}
-
-fn check_room_before(name: &'static str, view: &View, rows: u32) -> Result<()> {
-    require!(
-        view.address > u64::from(rows) * view.row_stride,
-        Unsupported(name),
-        "has rows {} bytes apart, too far for its address; pass a contiguous copy",
-        view.row_stride
-    );
-    Ok(())
 }
 
 fn gcd(a: u32, b: u32) -> u32 {
@@ -70,20 +55,20 @@ pub(super) fn backward_parameters(
     element: Element,
     tile: &BackwardTile,
     backward: Backward,
-) -> Result<Parameters> {
+) -> Parameters {
     let Backward { problem, dout, schedule, .. } = &backward;
     let Problem { q, k, v, queries, keys, heads, dim_qk, dim_v, .. } = problem;
-    let map = |name, view, sequences: &Sequences, heads, dim, chunk| {
+    let map = |view, sequences: &Sequences, heads, dim, chunk| {
         let shape = [sequences.entries, sequences.rows, heads, dim];
-        check_room_before(name, view, chunk).map(|()| chunked_map(element, view, shape, chunk))
+        rows_map(element, view, shape, chunk)
     };
     let maps = [
-        map("q", q, queries, *heads, *dim_qk, tile.block_m)?,
-        map("k", k, keys, schedule.kv_heads.get(), *dim_qk, tile.block_n)?,
-        map("v", v, keys, schedule.kv_heads.get(), *dim_v, tile.block_n)?,
-        map("dout", dout, queries, *heads, *dim_v, tile.block_m)?,
+        map(q, queries, *heads, *dim_qk, tile.block_m),
+        map(k, keys, schedule.kv_heads.get(), *dim_qk, tile.block_n),
+        map(v, keys, schedule.kv_heads.get(), *dim_v, tile.block_n),
+        map(dout, queries, *heads, *dim_v, tile.block_m),
     ];
-    Ok(Parameters::HopperBackward { maps, backward })
+    Parameters::HopperBackward { maps, backward }
 }
 
 fn axis(size: u32, stride_bytes: u64, copied: u32) -> Axis {
@@ -107,19 +92,17 @@ fn cache_map(element: Element, problem: &Problem, view: &View, dim: u32) -> Tens
     let (entries, rows) =
         if pages.table == 0 { (keys.entries, keys.rows) } else { (pages.count, pages.rows.get()) };
     let shape = [entries, rows, problem.head_ratio.quotient(problem.heads), dim];
-    chunked_map(element, view, shape, pages.chunk_rows.get())
+    rows_map(element, view, shape, pages.chunk_rows.get())
 }
 
-/// A map that copies up to `chunk` rows of one head, and zeros after them.
-/// [`HopperForward`](flashcore_kernels::abi::HopperForward) explains how.
-fn chunked_map(element: Element, view: &View, shape: [u32; 4], chunk: u32) -> TensorMapLayout {
+/// A map that copies `chunk` rows of one head.
+fn rows_map(element: Element, view: &View, shape: [u32; 4], chunk: u32) -> TensorMapLayout {
     let [entries, rows, heads, dim] = shape;
     let axes = [
         axis(dim, 2, PANEL_COLUMNS),
-        axis(chunk, view.row_stride, chunk),
-        axis(rows + 1, view.row_stride, 1),
+        axis(rows, view.row_stride, chunk),
         axis(heads, view.head_stride, 1),
         axis(entries, view.batch_stride, 1),
     ];
-    TensorMapLayout::new(element, view.address - u64::from(chunk) * view.row_stride, &axes)
+    TensorMapLayout::new(element, view.address, &axes)
 }

@@ -144,7 +144,7 @@ impl<'d> Attend<'d> {
         let schedule = schedule::number_items(request, &load, &choice)?;
         let (blocks, has_counter) = match &choice.kernel.variant.kernel {
             variants::Kernel::Hopper(config) => {
-                hopper::prepare(config, &mut request.problem)?;
+                hopper::prepare(config, &mut request.problem);
                 let has_counter = schedule::needs_counter(&load, schedule.items, machine.sm_count);
                 (schedule.items.min(machine.sm_count), has_counter)
             }

@@ -76,12 +76,8 @@ pub struct HopperForward {
     /// Q as `[dim, heads, rows, batch]`, innermost first, with a box of
     /// `[PANEL_COLUMNS, heads_per_tile, queries_per_group, 1]`.
     pub q_map: TensorMap,
-    /// K as `[dim, chunk, rows + 1, kv_heads, batch or pages]`, with a box of
-    /// `[PANEL_COLUMNS, chunk, 1, 1, 1]`, where `chunk` is [`Pages::chunk_rows`].
-    ///
-    /// The second and third dimensions both have the row stride, and the map starts `chunk` rows
-    /// *before* the tensor. A copy at `[_, chunk - n, row + n, _, _]` thus reads the `n` rows from
-    /// `row` on and runs out of bounds, so the rest of the box is zero whatever memory holds there.
+    /// K as `[dim, rows, kv_heads, batch or pages]`, with a box of
+    /// `[PANEL_COLUMNS, chunk_rows, 1, 1]`; see [`Pages::chunk_rows`].
     pub k_map: TensorMap,
     /// V, in the same way as K.
     pub v_map: TensorMap,

@@ -10,7 +10,7 @@ mod shared;
 mod warp_product;
 
 pub use copy::Copier;
-pub use pipeline::{Empty, Full, Mailbox, Ring, Turns};
+pub use pipeline::{Empty, Full, Mailbox, Patch, Ring, Turns};
 pub use product::{InFlight, LeftOperand};
 pub use registers::{Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose};
 pub use shared::{Arena, Buffer, SharedTile};

@@ -3,9 +3,9 @@
 use core::marker::PhantomData;
 use core::ops::Deref;
 
-use super::{Arena, Buffer};
+use super::{Arena, Buffer, Extent, SharedTile};
 use crate::isa::barrier::{self, MBarrier};
-use crate::isa::{shared, warp};
+use crate::isa::{Half, shared, warp};
 
 /// Buffers that one warp fills, and several read, round and round.
 ///
@@ -96,6 +96,59 @@ impl<B> Empty<B> {
         }
         warp::sync_warp();
         (self.buffer, self.filled)
+    }
+}
+
+impl<E: Half, R: Extent, C: Extent> Empty<SharedTile<E, R, C>> {
+    /// Hands the stage to the readers once the copies that `copy` starts have filled all of it.
+    /// They must report to the barrier that it is given. The whole warp must call it.
+    pub fn fill(self, copy: impl FnOnce(SharedTile<E, R, C>, MBarrier)) {
+        let (tile, done) = self.expect(SharedTile::<E, R, C>::BYTES);
+        copy(tile, done);
+        warp::sync_warp();
+    }
+
+    /// [`fill`](Self::fill), but the readers see zeros after the first `rows`. If the tile has
+    /// more, this warp waits for the copies, and overwrites them.
+    pub fn fill_rows(
+        self,
+        rows: u32,
+        patch: &mut Patch,
+        copy: impl FnOnce(SharedTile<E, R, C>, MBarrier),
+    ) {
+        let is_whole = rows >= R::LEN;
+        let landed = if is_whole { self.filled } else { patch.landed };
+        Self { buffer: self.buffer, filled: landed }.fill(copy);
+        if is_whole {
+            return;
+        }
+        while !landed.try_wait(patch.lap) {}
+        patch.lap ^= 1;
+        self.buffer.zero_rows_from(rows);
+        barrier::fence_async_proxy();
+        warp::sync_warp();
+        self.filled.arrive_if(warp::lane_id() == 0);
+    }
+}
+
+/// Where a filling warp waits for its own copies, to [change](Empty::fill_rows) what they brought.
+#[derive(Clone, Copy)]
+pub struct Patch {
+    landed: MBarrier,
+    lap: u32,
+}
+
+impl Patch {
+    /// Sets its barrier aside.
+    pub fn new(barriers: &mut Arena) -> Self {
+        // SAFETY: the bytes are reserved for it.
+        let landed = unsafe { MBarrier::at(barriers.reserve(MBarrier::BYTES, MBarrier::BYTES)) };
+        Self { landed, lap: 0 }
+    }
+
+    /// As [`Ring::init`].
+    pub fn init(&self) {
+        self.landed.init(1);
     }
 }
 

@@ -120,6 +120,18 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
         move |row, column| origin.advance(Self::offset(16 * row as u32, 16 * column as u32))
     }
 
+    /// Overwrites the rows from `first_row` on with zeros. The whole warp must call it.
+    pub(super) fn zero_rows_from(self, first_row: u32) {
+        let mut offset = first_row * Self::ROW_BYTES + 16 * warp::lane_id();
+        while offset < Self::PANEL_BYTES {
+            for panel in 0..Self::PANELS {
+                // SAFETY: the piece is within the tile, and no other lane has it.
+                unsafe { shared::store(self.panel_row(panel, 0) + offset, [0u32; 4]) }
+            }
+            offset += 16 * 32;
+        }
+    }
+
     /// Loads the 16 rows from `first_row` on into registers. The whole warp must call it.
     pub fn load_rows(self, first_row: u32) -> Operand<E, C> {
         let strip = SharedStrip { tile: self, first_row };

@@ -14,7 +14,7 @@ use crate::attention::Work;
 use crate::isa::tma::Map;
 use crate::isa::{Half, barrier, thread};
 use crate::tile::{
-    Arena, Blocks, Empty, Extent, Full, Mailbox, Ring, SharedTile, uniform, warp_index,
+    Arena, Blocks, Empty, Extent, Full, Mailbox, Patch, Ring, SharedTile, uniform, warp_index,
 };
 use crate::variants::Hopper;
 
@@ -89,6 +89,7 @@ struct Shared<C: Config> {
     q: Ring<QTile<C>>,
     k: Ring<KTile<C>>,
     v: Ring<VTile<C>>,
+    v_patch: Patch,
     /// The block's work, in order, and then `None`.
     work: Ring<WorkBox>,
 }
@@ -104,6 +105,7 @@ impl<C: Config> Shared<C> {
             q: Ring::new(&mut tiles, barriers, C::TILE.consumers()),
             k: Ring::new(&mut tiles, barriers, C::TILE.stages),
             v: Ring::new(&mut tiles, barriers, C::TILE.stages),
+            v_patch: Patch::new(barriers),
             work: Ring::new(&mut messages, barriers, Self::WORK_STAGES),
         }
     }
@@ -113,6 +115,7 @@ impl<C: Config> Shared<C> {
         self.q.init(4);
         self.k.init(consumer_warps);
         self.v.init(consumer_warps);
+        self.v_patch.init();
         // The loaders of Q and V read the work too.
         self.work.init(consumer_warps + 2);
         barrier::fence_async_proxy();

@@ -1,12 +1,12 @@
 //! The warps that load. Each operand has its own, so that none waits behind another's full ring.
 
 use super::{Config, QTile, Shared};
-use crate::abi::{Forward, PANEL_COLUMNS, Problem};
+use crate::abi::{Forward, MAX_ROWS, PANEL_COLUMNS, Problem};
 use crate::attention::{Items, Work};
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Half, thread};
-use crate::tile::{Buffer, Extent, Ring, SharedTile};
+use crate::tile::{Extent, Patch, Ring, SharedTile};
 
 /// Draws the block's work, tells the other warps, and loads K.
 ///
@@ -21,16 +21,17 @@ pub fn schedule_and_load_keys<C: Config>(params: &Forward, mut shared: Shared<C>
     for item in Items::new(&params.schedule) {
         let Some(work) = Work::of_item(params, item, C::Keys::LEN) else { continue };
         shared.work.acquire().send_work(Some(work));
-        load_blocks(problem, &work, &mut shared.k, map);
+        load_blocks(problem, &work, &mut shared.k, map, None);
     }
     shared.work.acquire().send_work(None);
 }
 
-/// Loads V.
+/// Loads V. Whatever follows a sequence in memory must not stay in its last block: the mask hides
+/// such keys, but a weight of 0 would not hide a NaN in their values.
 pub fn load_values<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
-        load_blocks(&params.problem, &work, &mut shared.v, map);
+        load_blocks(&params.problem, &work, &mut shared.v, map, Some(&mut shared.v_patch));
     }
 }
 
@@ -69,8 +70,8 @@ pub fn load_queries<C: Config>(
     }
 }
 
-/// Loads the blocks of K or V for `work`, with zeros past its last key. Work without keys gets one
-/// block of zeros, so that the consumers need no special case.
+/// Loads the blocks of K or V for `work`. Work without keys gets one block of zeros, so that the
+/// consumers need no special case. With a `patch`, rows past the sequence's end become zeros too.
 ///
 /// Each lane copies one chunk of rows: lane 0 the whole block, unless pages are smaller.
 fn load_blocks<E: Half, Keys: Extent, Dim: Extent>(
@@ -78,34 +79,43 @@ fn load_blocks<E: Half, Keys: Extent, Dim: Extent>(
     work: &Work,
     ring: &mut Ring<SharedTile<E, Keys, Dim>>,
     map: Map,
+    mut patch: Option<&mut Patch>,
 ) {
     let head = work.kv_head(problem);
-    let chunk_rows = problem.pages.chunk_rows.get();
-    let row_in_block = lane_id() * chunk_rows;
+    let row_in_block = lane_id() * problem.pages.chunk_rows.get();
     let mut first_key = work.key_begin;
     thread::wait_for_earlier_kernels();
     loop {
         let key = first_key + row_in_block;
-        let rows = if row_in_block < Keys::LEN {
-            work.key_end.saturating_sub(key).min(chunk_rows)
-        } else {
-            0
-        };
-        let (entry, row) = if rows > 0 { problem.pages.locate(work.keys, key) } else { (0, 0) };
-
-        let (tile, done) = ring.acquire().expect(SharedTile::<E, Keys, Dim>::BYTES);
-        if row_in_block < Keys::LEN {
-            for panel in 0..SharedTile::<E, Keys, Dim>::PANELS {
-                // `HopperForward::k_map` explains why this reads `rows` rows and no more.
-                let corner = [panel * PANEL_COLUMNS, chunk_rows - rows, row + rows, head, entry];
-                // SAFETY: the stage is ours to fill, and the box is this lane's chunk of a panel.
-                unsafe { map.load_5d(tile.panel_row(panel, row_in_block), corner, done) }
+        let is_needed = row_in_block < Keys::LEN && key < work.key_end;
+        // Out of bounds, the copy engine writes zeros.
+        let (entry, row) =
+            if is_needed { problem.pages.locate(work.keys, key) } else { (0, MAX_ROWS) };
+        let copy = |tile: SharedTile<E, Keys, Dim>, done| {
+            if row_in_block < Keys::LEN {
+                for panel in 0..SharedTile::<E, Keys, Dim>::PANELS {
+                    let corner = [panel * PANEL_COLUMNS, row, head, entry];
+                    // SAFETY: the stage is ours to fill, and the box is this lane's part of a panel.
+                    unsafe { map.load_4d(tile.panel_row(panel, row_in_block), corner, done) }
+                }
             }
+        };
+        match &mut patch {
+            Some(patch) => {
+                ring.acquire().fill_rows(rows_left(problem, work, first_key), patch, copy)
+            }
+            None => ring.acquire().fill(copy),
         }
-        sync_warp();
         first_key += Keys::LEN;
         if first_key >= work.key_end {
             break;
         }
     }
+}
+
+/// How many rows from `first_key` on are the sequence's, if other rows follow them in the tensor.
+fn rows_left(problem: &Problem, work: &Work, first_key: u32) -> u32 {
+    let ends_with_tensor =
+        problem.pages.table == 0 && work.keys.start + work.keys.len == problem.keys.rows;
+    if ends_with_tensor { u32::MAX } else { work.keys.len - first_key }
 }
