@@ -19,6 +19,7 @@ pub struct KernelInfo {
     pub modifies_scores: bool,
     /// Whether it takes a paged cache and split keys.
     pub pages_and_splits: bool,
+    pub is_backward: bool,
 }
 
 impl KernelInfo {
@@ -28,6 +29,7 @@ impl KernelInfo {
             Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
             Kernel::Ampere(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
             Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
+            Kernel::HopperBackward(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
             _ => bail!("`check` has no cases for the family of {name}"),
         };
         let [dim, dim_v, block_m, block_n] = sizes.map(|size| size as usize);
@@ -37,7 +39,9 @@ impl KernelInfo {
         };
         let modifies_scores = scores == Scores::General;
         let pages_and_splits = !matches!(variant.kernel, Kernel::Tiled(_));
+        let is_backward = device.backward_kernel_names().any(|backward| backward == name);
         Ok(Self {
+            is_backward,
             name: name.to_owned(),
             element,
             dim,
@@ -63,21 +67,31 @@ pub fn bound(device: &Device, name: &str) -> Result<Bound> {
     })
 }
 
-/// The kernels that the patterns stand for. A pattern is a whole name, a part of names, or `all`.
-pub fn matching(device: &Device, patterns: &[String]) -> Result<Vec<String>> {
+/// The kernels of both passes.
+pub fn names(device: &Device) -> impl Iterator<Item = &str> {
+    device.kernel_names().chain(device.backward_kernel_names())
+}
+
+/// The `candidates` that the patterns stand for. A pattern is a whole name, a part of names, or `all`.
+pub fn matching<'a>(
+    device: &Device,
+    candidates: impl Iterator<Item = &'a str>,
+    patterns: &[String],
+) -> Result<Vec<String>> {
+    let candidates: Vec<&str> = candidates.collect();
     let mut names = Vec::new();
     for pattern in patterns {
-        let is_whole = device.kernel_names().any(|name| name == pattern);
+        let is_whole = candidates.contains(&pattern.as_str());
         let matches = |name: &&str| match is_whole {
             true => name == pattern,
             false => pattern == "all" || name.contains(pattern),
         };
-        let found: Vec<_> = device.kernel_names().filter(matches).map(str::to_owned).collect();
+        let found: Vec<_> = candidates.iter().copied().filter(matches).map(str::to_owned).collect();
         ensure!(
             !found.is_empty(),
             "--kernel {pattern} matches no kernel for {}; there are: {}",
             device.arch(),
-            device.kernel_names().join(", ")
+            candidates.join(", ")
         );
         names.extend(found);
     }

@@ -24,6 +24,9 @@ pub struct ScoreOptions {
     /// Bound each score to X * tanh(score / X)
     #[arg(long, value_name = "X", allow_hyphen_values = true)]
     pub softcap: Option<f32>,
+    /// Drop each softmax weight with this probability, and scale the others up
+    #[arg(long, value_name = "P", allow_hyphen_values = true)]
+    pub dropout: Option<f32>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Element, Expected, Problem, Row};
+use crate::{Element, Expected, GradientRow, Problem, Row};
 
 /// A rule for how far a result may be from float64.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,11 +26,11 @@ pub struct Actual {
 /// How a result compares with float64.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Accuracy {
-    /// The largest error of an output; infinite if one is NaN.
+    /// The largest error of an output or a gradient; infinite if one is NaN.
     pub out_error: f64,
     /// The largest error of an LSE.
     pub lse_error: f64,
-    /// The largest error of an output, as a share of what the bound allows.
+    /// That of an output or a gradient, as a share of what the bound allows.
     pub share_of_bound: f64,
     /// How many values are out of bounds.
     pub mismatches: usize,
@@ -41,10 +41,8 @@ pub struct Accuracy {
 /// A value that is too far from float64.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mismatch {
-    /// Its row.
-    pub row: Row,
-    /// What it is in that row.
-    pub quantity: Quantity,
+    /// Which value it is.
+    pub place: Place,
     /// The value.
     pub got: f64,
     /// Float64's value.
@@ -53,13 +51,15 @@ pub struct Mismatch {
     pub allowed: f64,
 }
 
-/// One of the values that belong to a row.
+/// One value of a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Quantity {
-    /// This column of the output.
-    Out(usize),
-    /// The LSE.
-    Lse,
+pub enum Place {
+    /// A row and a column of the output.
+    Out(Row, usize),
+    /// The LSE of a row.
+    Lse(Row),
+    /// The name of a gradient, and an index in it.
+    Gradient(&'static str, [usize; 4]),
 }
 
 impl Problem {
@@ -67,7 +67,8 @@ impl Problem {
     /// side fails.
     pub fn compare(&self, expected: &[Expected], actual: &[Actual], bound: Bound) -> Accuracy {
         assert_eq!(expected.len(), actual.len(), "one result for each expected row");
-        let unfused_bound = unfused_bound(self.element, expected);
+        let unfused_bound =
+            OUTPUT.allowed(self.element, expected.iter().map(|row| (&row.out, &row.unfused)));
         let mut accuracy = Accuracy::default();
         for (exact @ &Expected { row, .. }, actual) in expected.iter().zip(actual) {
             assert_eq!(exact.out.len(), actual.out.len(), "columns of the output");
@@ -78,18 +79,41 @@ impl Problem {
                     Bound::Unfused => unfused_bound,
                     Bound::AllClose(tolerance) => tolerance * (1.0 + expected.abs()),
                 };
-                let quantity = Quantity::Out(column);
-                accuracy.record(Mismatch { row, quantity, got: got.into(), expected, allowed });
+                let place = Place::Out(row, column);
+                accuracy.record(Mismatch { place, got: got.into(), expected, allowed });
             }
             let allowed = match bound {
                 _ if sees_nothing => 0.0,
                 Bound::Unfused => self.lse_bound(exact),
                 Bound::AllClose(tolerance) => tolerance * (1.0 + exact.lse.abs()),
             };
-            let (quantity, got) = (Quantity::Lse, actual.lse.into());
-            accuracy.record(Mismatch { row, quantity, got, expected: exact.lse, allowed });
+            let (place, got) = (Place::Lse(row), actual.lse.into());
+            accuracy.record(Mismatch { place, got, expected: exact.lse, allowed });
         }
         accuracy
+    }
+
+    /// Compares the `expected` rows of the gradient called `name` with those of `actual`, and adds
+    /// the outcome to `accuracy`. The bound is three times the largest error of the unfused
+    /// computation, plus one rounding step of the largest value, plus 2e-4.
+    pub fn compare_gradient(
+        &self,
+        name: &'static str,
+        expected: &[GradientRow],
+        actual: &[Vec<f32>],
+        accuracy: &mut Accuracy,
+    ) {
+        assert_eq!(expected.len(), actual.len(), "one result for each expected row");
+        let bound =
+            GRADIENT.allowed(self.element, expected.iter().map(|row| (&row.exact, &row.unfused)));
+        for (row @ &GradientRow { index: [a, b, c], .. }, actual) in expected.iter().zip(actual) {
+            assert_eq!(row.exact.len(), actual.len(), "columns of {name}");
+            let allowed = if row.is_reached { bound } else { 0.0 };
+            for (column, (&got, &expected)) in actual.iter().zip(&row.exact).enumerate() {
+                let place = Place::Gradient(name, [a, b, c, column]);
+                accuracy.record(Mismatch { place, got: got.into(), expected, allowed });
+            }
+        }
     }
 
     /// What `f32` scores allow, and with a softcap the hardware's `tanh`, which is good to 2⁻¹¹.
@@ -100,12 +124,31 @@ impl Problem {
     }
 }
 
-fn unfused_bound(element: Element, expected: &[Expected]) -> f64 {
-    let values = || expected.iter().flat_map(|row| row.out.iter().zip(&row.unfused));
-    let step = element.step(values().map(|(exact, _)| exact.abs()).fold(0.0, f64::max));
-    let unfused_error =
-        values().map(|(&exact, &unfused)| error(unfused, exact)).fold(0.0, f64::max);
-    1e-5 + if unfused_error.is_finite() { 2.0 * unfused_error + step } else { 4.0 * step }
+/// How much worse than the unfused computation a result may be.
+struct Margin {
+    times: f64,
+    floor: f64,
+}
+
+const OUTPUT: Margin = Margin { times: 2.0, floor: 1e-5 };
+const GRADIENT: Margin = Margin { times: 3.0, floor: 2e-4 };
+
+impl Margin {
+    /// The error that passes, given each row in float64 and from the unfused computation.
+    fn allowed<'a>(
+        &self,
+        element: Element,
+        rows: impl Iterator<Item = (&'a Vec<f64>, &'a Vec<f64>)>,
+    ) -> f64 {
+        let (mut largest, mut unfused_error) = (0f64, 0f64);
+        for (&exact, &unfused) in rows.flat_map(|(exact, unfused)| exact.iter().zip(unfused)) {
+            largest = largest.max(exact.abs());
+            unfused_error = unfused_error.max(error(unfused, exact));
+        }
+        let step = element.step(largest);
+        self.floor
+            + if unfused_error.is_finite() { self.times * unfused_error + step } else { 4.0 * step }
+    }
 }
 
 /// The distance between two values: 0 between equal infinities, and infinite if either is NaN.
@@ -120,7 +163,7 @@ fn error(got: f64, expected: f64) -> f64 {
 impl Accuracy {
     fn record(&mut self, value: Mismatch) {
         let error = error(value.got, value.expected);
-        if value.quantity == Quantity::Lse {
+        if let Place::Lse(_) = value.place {
             self.lse_error = self.lse_error.max(error);
         } else {
             self.out_error = self.out_error.max(error);
@@ -141,9 +184,10 @@ impl fmt::Display for Row {
 
 impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.quantity {
-            Quantity::Out(column) => write!(f, "out at {}, column {column}", self.row)?,
-            Quantity::Lse => write!(f, "lse at {}", self.row)?,
+        match self.place {
+            Place::Out(row, column) => write!(f, "out at {row}, column {column}")?,
+            Place::Lse(row) => write!(f, "lse at {row}")?,
+            Place::Gradient(name, index) => write!(f, "{name} at {index:?}")?,
         }
         let (got, expected) = (self.got as f32, self.expected as f32);
         write!(f, ": got {got:?}, expected {expected:?} within {:.1e}", self.allowed)

@@ -20,10 +20,13 @@ pub struct Expected {
 }
 
 /// A key that a query sees.
-struct Visible<'a> {
-    key: usize,
-    product: f64,
-    value: &'a [f32],
+pub(crate) struct Visible<'a> {
+    pub key: usize,
+    pub vector: &'a [f32],
+    pub value: &'a [f32],
+    pub product: f64,
+    /// What dropout multiplies its weight by.
+    pub kept: f64,
 }
 
 impl Problem {
@@ -41,32 +44,35 @@ impl Problem {
         rows.par_iter().map(|&row| self.expect(row)).collect()
     }
 
-    fn scale(&self) -> f64 {
+    pub(crate) fn scale(&self) -> f64 {
         self.scale.map_or((self.q.shape()[3] as f64).powf(-0.5), f64::from)
     }
 
-    fn visible_keys(&self, row: Row) -> Vec<Visible<'_>> {
+    pub(crate) fn kv_head(&self, row: Row) -> usize {
+        row.head / (self.heads() / self.k.shape()[2])
+    }
+
+    pub(crate) fn visible_keys(&self, row: Row) -> Vec<Visible<'_>> {
         let query = self.q.row(self.query_index(row));
-        let kv_head = row.head / (self.heads() / self.k.shape()[2]);
-        let kept = |&key: &usize| {
+        let kv_head = self.kv_head(row);
+        let is_shown = |&key: &usize| {
             self.mask.as_ref().is_none_or(|mask| mask.at(score_index(row, key)) != 0.0)
         };
         let visit = |key| {
             let index = self.key_index(row.sequence, key, kv_head);
-            Visible { key, product: dot(query, self.k.row(index)), value: self.v.row(index) }
+            let (vector, value) = (self.k.row(index), self.v.row(index));
+            let (product, kept) = (dot(query, vector), self.dropout_factor(row, key));
+            Visible { key, vector, value, product, kept }
         };
-        self.window(row).filter(kept).map(visit).collect()
+        self.window(row).filter(is_shown).map(visit).collect()
     }
 
     /// The output and the LSE, with `round` applied wherever unfused code would store a tensor.
     fn attend(&self, row: Row, keys: &[Visible], round: impl Fn(f64) -> f64) -> (Vec<f64>, f64) {
-        let mut logits = self.scores(row, keys, &round);
-        logits.extend(self.sinks.as_ref().map(|sinks| f64::from(sinks[row.head])));
-        let (weights, lse) = softmax(&logits);
-
+        let (weights, lse) = self.weights(row, keys, &round);
         let mut out = vec![0.0; self.v.shape()[3]];
         for (key, weight) in keys.iter().zip(weights) {
-            let weight = round(weight);
+            let weight = round(weight * key.kept);
             for (sum, &value) in out.iter_mut().zip(key.value) {
                 *sum += weight * f64::from(value);
             }
@@ -74,13 +80,37 @@ impl Problem {
         (out.into_iter().map(round).collect(), lse)
     }
 
+    /// The softmax of the keys and then of any sink, and the LSE.
+    pub(crate) fn weights(
+        &self,
+        row: Row,
+        keys: &[Visible],
+        round: impl Fn(f64) -> f64,
+    ) -> (Vec<f64>, f64) {
+        let mut logits = self.scores(row, keys, &round);
+        logits.extend(self.sinks.as_ref().map(|sinks| f64::from(sinks[row.head])));
+        let (weights, lse) = softmax(&logits);
+        (weights.into_iter().map(round).collect(), lse)
+    }
+
+    /// `tanh(score / softcap)`, if there is a softcap.
+    pub(crate) fn softcap_tanh(
+        &self,
+        scale: f64,
+        product: f64,
+        round: impl Fn(f64) -> f64,
+    ) -> Option<f64> {
+        let softcap = f64::from(self.softcap?);
+        Some(round(round(round(scale * round(product)) / softcap).tanh()))
+    }
+
     fn scores(&self, row: Row, keys: &[Visible], round: impl Fn(f64) -> f64) -> Vec<f64> {
         let (scale, position) = (self.scale(), self.position(row));
         let score = |&Visible { key, product, .. }: &Visible| {
-            let mut score = round(scale * round(product));
-            if let Some(softcap) = self.softcap.map(f64::from) {
-                score = round(softcap * round(round(score / softcap).tanh()));
-            }
+            let mut score = match self.softcap.zip(self.softcap_tanh(scale, product, &round)) {
+                Some((softcap, tanh)) => round(f64::from(softcap) * tanh),
+                None => round(scale * round(product)),
+            };
             if let Some(slopes) = &self.slopes {
                 let slope = f64::from(slopes.at([0, 0, row.sequence, row.head]));
                 score = round(score - slope * position.abs_diff(key as i64) as f64);
@@ -98,7 +128,7 @@ fn score_index(row: Row, key: usize) -> [usize; 4] {
     [row.sequence, row.head, row.query, key]
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 

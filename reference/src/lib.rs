@@ -1,4 +1,4 @@
-//! Attention in float64, and the accuracy bound that FlashCore's kernels are held to.
+//! Attention and its gradients in float64, and the accuracy bound that FlashCore's kernels are held to.
 //!
 //! This crate shares no code with the kernels. It computes one output row at a time, so a problem
 //! of any size can be checked on a sample of its rows. It trusts its caller: shapes that disagree
@@ -16,14 +16,18 @@
 //! ```
 
 mod accuracy;
+mod backward;
 mod cache;
+mod dropout;
 mod element;
 mod forward;
 mod problem;
 mod tensor;
 
-pub use accuracy::{Accuracy, Actual, Bound, Mismatch, Quantity};
+pub use accuracy::{Accuracy, Actual, Bound, Mismatch, Place};
+pub use backward::{ExpectedGradients, GradientRow};
 pub use cache::{Append, Rotary};
+pub use dropout::Dropout;
 pub use element::Element;
 pub use forward::Expected;
 pub use problem::{Alignment, Problem, Row, Sequences};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Element, Tensor};
+use crate::{Dropout, Element, Tensor};
 
 /// Everything that decides the result of a forward pass.
 #[derive(Clone, Debug)]
@@ -39,6 +39,8 @@ pub struct Problem {
     pub mask: Option<Tensor>,
     /// For each head, a logit that joins the softmax's denominator.
     pub sinks: Option<Vec<f32>>,
+    /// Which weights are dropped after the softmax.
+    pub dropout: Option<Dropout>,
 }
 
 /// Where sequences lie in a tensor. By default, sequence `i` is all of batch entry `i`.
@@ -112,6 +114,7 @@ impl Problem {
             bias: None,
             mask: None,
             sinks: None,
+            dropout: None,
         }
     }
 

@@ -51,7 +51,8 @@ impl Tensor {
         Self::repeating(shape, random.map(|x| element.round(x) as f32).take(period).collect())
     }
 
-    fn repeating(shape: [usize; 4], run: Vec<f32>) -> Self {
+    /// These values over and over, in row-major order.
+    pub fn repeating(shape: [usize; 4], run: Vec<f32>) -> Self {
         let values = run.iter().copied().cycle().take(run.len() + shape[3]).collect();
         Self { shape, period: run.len(), values: Arc::new(values) }
     }

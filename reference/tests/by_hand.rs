@@ -1,7 +1,7 @@
 //! The reference against values that can be worked out on paper.
 
 use flashcore_reference::{
-    Actual, Alignment, Append, Bound, Element, Expected, Problem, Quantity, Rotary, Row, Tensor,
+    Actual, Alignment, Append, Bound, Element, Expected, Place, Problem, Rotary, Row, Tensor,
 };
 
 /// All scores are 0 and each value is its key's number, so an output is the mean visible key.
@@ -138,14 +138,14 @@ fn the_bound_passes_a_rounding_step_and_fails_more_or_nan() {
     let judge = |out: f32, lse: f32| {
         let accuracy =
             problem.compare(&expected, &[Actual { out: vec![out], lse }], Bound::Unfused);
-        accuracy.first_mismatch.map(|mismatch| mismatch.quantity)
+        accuracy.first_mismatch.map(|mismatch| mismatch.place)
     };
-    let (step, lse) = (1.0 / 1024.0, 4f32.ln());
+    let (row, step, lse) = (expected[0].row, 1.0 / 1024.0, 4f32.ln());
     assert_eq!(judge(1.5 + step, lse), None);
-    assert_eq!(judge(1.5 + 2.0 * step, lse), Some(Quantity::Out(0)));
-    assert_eq!(judge(f32::NAN, lse), Some(Quantity::Out(0)));
-    assert_eq!(judge(1.5, lse + 1e-3), Some(Quantity::Lse));
-    assert_eq!(judge(1.5, f32::NEG_INFINITY), Some(Quantity::Lse));
+    assert_eq!(judge(1.5 + 2.0 * step, lse), Some(Place::Out(row, 0)));
+    assert_eq!(judge(f32::NAN, lse), Some(Place::Out(row, 0)));
+    assert_eq!(judge(1.5, lse + 1e-3), Some(Place::Lse(row)));
+    assert_eq!(judge(1.5, f32::NEG_INFINITY), Some(Place::Lse(row)));
 }
 
 #[test]

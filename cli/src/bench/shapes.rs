@@ -204,6 +204,7 @@ impl Shapes {
             window_left: scores.window_left,
             window_right: causal.or(scores.window_right),
             softcap: scores.softcap,
+            dropout: scores.dropout,
             alibi: self.alibi.then_some(Slopes::PerHead),
             sinks: self.sinks,
             mask: self.mask,

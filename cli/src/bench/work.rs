@@ -31,6 +31,16 @@ pub fn bytes(problem: &Problem, f32_bias: bool) -> f64 {
     (row_bytes + bias_bytes + elements(&problem.mask)) as f64
 }
 
+/// The operations of the backward pass: three products as long as a key, and two as a value.
+pub fn backward_flops(problem: &Problem) -> f64 {
+    flops(problem) * (2.0 + problem.k.shape()[3] as f64 / columns(problem) as f64)
+}
+
+/// What the forward pass moves, and a gradient for each of its rows.
+pub fn backward_bytes(problem: &Problem, f32_bias: bool) -> f64 {
+    bytes(problem, f32_bias) + bytes(&Problem { mask: None, bias: None, ..problem.clone() }, false)
+}
+
 fn columns(problem: &Problem) -> usize {
     problem.k.shape()[3] + problem.v.shape()[3]
 }

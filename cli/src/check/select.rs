@@ -41,8 +41,8 @@ pub fn select(args: &Args, options: &device::Options, device: &Device) -> Result
 fn every_case(args: &Args, options: &device::Options, device: &Device) -> Result<Vec<Case>> {
     let is_forced = !args.kernel.is_empty();
     let names = match is_forced {
-        true => kernels::matching(device, &args.kernel)?,
-        false => device.kernel_names().map(str::to_owned).collect(),
+        true => kernels::matching(device, kernels::names(device), &args.kernel)?,
+        false => kernels::names(device).map(str::to_owned).collect(),
     };
     let kernels =
         names.iter().map(|name| KernelInfo::new(device, name)).collect::<Result<Vec<_>>>()?;
@@ -50,13 +50,16 @@ fn every_case(args: &Args, options: &device::Options, device: &Device) -> Result
 
     let mut general = cases::dispatched();
     general.extend((0..args.random).map(cases::random));
+    general.extend((0..args.random / 4).map(cases::random_gradients));
     let under = |prefix: String, case: &Case| Case {
         name: format!("{prefix}/{}", case.name),
         ..case.clone()
     };
     if is_forced {
         for kernel in &kernels {
-            let of_its_type = general.iter().filter(|case| case.workload.element == kernel.element);
+            let of_its_type = general.iter().filter(|Case { workload, .. }| {
+                (workload.element, workload.backward) == (kernel.element, kernel.is_backward)
+            });
             all.extend(of_its_type.map(|case| Case {
                 kernel: Some(kernel.name.clone()),
                 ..under(format!("kernels/{}", kernel.name), case)
@@ -78,5 +81,10 @@ fn every_case(args: &Args, options: &device::Options, device: &Device) -> Result
             }
         }
     }
+    let has_backward = |arch: Option<Arch>| {
+        let device = device.with_arch(arch.unwrap_or(device.arch()));
+        device.is_ok_and(|device| device.backward_kernel_names().next().is_some())
+    };
+    all.retain(|case| !case.workload.backward || has_backward(case.arch));
     Ok(all)
 }

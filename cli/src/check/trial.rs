@@ -6,9 +6,11 @@ use flashcore::{Device, Error, Merge};
 use flashcore_reference::{Accuracy, Bound, Problem, Row, Tensor};
 
 use super::cases::{Case, Trial};
-use super::verify;
+use super::{gradients, verify};
 use crate::kernels;
-use crate::workload::{Call, Inputs, Layout, Operands, Oracle, Outputs, Results, Workload};
+use crate::workload::{
+    Call, GradientOracle, Inputs, Layout, Operands, Oracle, Outputs, Results, Workload,
+};
 
 /// A case whose float64 answer takes more multiplications than this is checked on a sample of rows.
 const MULTIPLICATIONS: usize = 1 << 26;
@@ -20,6 +22,7 @@ pub struct Prepared<'a> {
     pub case: &'a Case,
     pub oracle: Oracle,
     inputs: Inputs,
+    gradients: Option<GradientOracle>,
 }
 
 /// What a case that passed has computed.
@@ -37,11 +40,16 @@ impl<'a> Prepared<'a> {
 
     fn of(case: &'a Case, workload: &Workload) -> Self {
         let mut inputs = case.inputs_of(workload);
-        let oracle = Oracle::new(inputs.attended(), MULTIPLICATIONS);
+        // The forward pass has cases of its own, so those for gradients spend little on it.
+        let multiplications =
+            if workload.backward { MULTIPLICATIONS / 64 } else { MULTIPLICATIONS };
+        let oracle = Oracle::new(inputs.attended(), multiplications);
         if let Trial::OutOfRange(spoil) = case.trial {
             spoil(&mut inputs.problem);
         }
-        Self { case, oracle, inputs }
+        let of_dout = |dout| GradientOracle::new(&oracle.problem, dout, MULTIPLICATIONS);
+        let gradients = inputs.dout.as_mut().map(of_dout);
+        Self { case, oracle, inputs, gradients }
     }
 
     /// Runs the case, and notes in `kernel` which kernel did.
@@ -53,11 +61,21 @@ impl<'a> Prepared<'a> {
 
         let operands = Operands::new(device, &case.workload, &self.inputs)?;
         let outputs = Outputs::new(device, &operands)?;
+        if let Some(expected) = &self.gradients {
+            let forward = Call::new(device, &operands, &outputs, None)?;
+            *kernel = forward.kernel_name().map(str::to_owned);
+            forward.run()?;
+            let results = outputs.read()?;
+            self.verify(device, &operands, &results)?;
+            let oracle = (&self.oracle.problem, expected);
+            let accuracy = gradients::attempt(device, case, oracle, (&operands, &outputs), kernel)?;
+            return Ok(Passed { accuracy, results: Some(results) });
+        }
         let call = match Call::new(device, &operands, &outputs, case.kernel.as_deref()) {
             Err(error) if self.may_be_refused(&error) => return Ok(Passed::default()),
             call => call?,
         };
-        *kernel = call.plan.kernel_name().map(str::to_owned);
+        *kernel = call.kernel_name().map(str::to_owned);
         call.run()?;
         let results = call.take_results()?;
         let accuracy = self.verify(device, &operands, &results)?;
@@ -79,7 +97,11 @@ impl<'a> Prepared<'a> {
             Trial::Replayed { growth } => self.replay(device, &operands, &call, growth)?,
             Trial::BatchInvariant => self.run_each_alone(device, &results)?,
             Trial::Merged(cuts) => self.merge(device, cuts, &outputs).context("after merging")?,
-            Trial::Once | Trial::AllClose(_) | Trial::NanSpreads | Trial::OutOfRange(_) => {}
+            Trial::Once
+            | Trial::AllClose(_)
+            | Trial::NanSpreads
+            | Trial::OutOfRange(_)
+            | Trial::FiniteGradients => {}
         }
         Ok(Passed { accuracy, results: Some(results) })
     }
@@ -170,7 +192,8 @@ impl<'a> Prepared<'a> {
     fn run_each_alone(&self, device: &Device, together: &Results) -> Result<()> {
         let problem = &self.inputs.problem;
         for sequence in [0, problem.batch() / 2, problem.batch() - 1] {
-            let alone = Inputs { problem: only_sequence(problem, sequence), append: None };
+            let alone =
+                Inputs { problem: only_sequence(problem, sequence), append: None, dout: None };
             let results = self.run_other(device, &self.case.workload, &alone)?;
             let pair = |row| {
                 let in_batch = Row { sequence, ..row };
@@ -206,7 +229,7 @@ impl<'a> Prepared<'a> {
     }
 }
 
-fn reorder_warps(device: &Device, seed: u64) {
+pub fn reorder_warps(device: &Device, seed: u64) {
     if let Some(simulator) = unstable::simulator(device) {
         simulator.set_seed(seed);
     }

@@ -106,7 +106,7 @@ pub fn profile(args: &Args, options: &device::Options) -> Result<bool> {
 /// Finds and loads the kernels, and lets go of the card again.
 fn survey(args: &Args, options: &device::Options) -> Result<(Provenance, Vec<Subject>)> {
     let device = options.open()?;
-    let names = kernels::matching(&device, &args.variants)?;
+    let names = kernels::matching(&device, kernels::names(&device), &args.variants)?;
     ensure!(
         !is_simulated(&device),
         "profiling needs a GPU; `cargo xtask inspect` shows what can be known without one"

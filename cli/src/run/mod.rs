@@ -6,8 +6,9 @@ mod tensors;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-use flashcore::{Alignment, Attention, Error, Output};
+use anyhow::{Result, bail, ensure};
+use flashcore::{Alignment, Attention, DType, Error, Gradients, Output, Tensor, unstable};
+use itertools::Itertools;
 use safetensors::tensor::TensorView;
 
 use self::tensors::{Tensors, file_dtype};
@@ -17,19 +18,26 @@ use crate::{device, progress};
 #[derive(clap::Args)]
 #[command(after_help = "\
 Reads q, k and v (f16 or bf16), and writes out and lse. Optional inputs: cu_seqlens_q, \
-cu_seqlens_k, seqused_k, block_table (i32); alibi_slopes, sinks (f32); mask (bool); bias.")]
+cu_seqlens_k, seqused_k, block_table (i32); alibi_slopes, sinks (f32); mask (bool); bias; \
+dout, which adds dq, dk, dv and, with sinks, dsinks to the output.")]
 pub struct Args {
     /// The safetensors file to read
     input: PathBuf,
     /// The safetensors file to write
     #[arg(long, short)]
     output: PathBuf,
-    /// The order of the axes of q, k, v and out
+    /// The order of the axes of q, k, v, out and their gradients
     #[arg(long, default_value = "bshd")]
     layout: AxisOrder,
-    /// Run this kernel, not the one that dispatch picks
+    /// Run this kernel, of either pass, not the one that dispatch picks
     #[arg(long, value_name = "VARIANT")]
     kernel: Option<String>,
+    /// Add up dQ in a fixed order, so that it has the same bits on every run
+    #[arg(long)]
+    deterministic: bool,
+    /// Decides which weights --dropout drops
+    #[arg(long, default_value = "0", requires = "dropout")]
+    seed: u64,
     #[command(flatten)]
     scores: ScoreOptions,
 }
@@ -41,25 +49,35 @@ pub fn run(args: &Args, options: &device::Options) -> Result<()> {
     let device = options.open()?;
     let tensors = Tensors::upload(&device, &contents, args.layout)?;
 
-    let attention = describe(&tensors, args);
+    let kernel = args.kernel.as_deref();
+    let attention = if device.backward_kernel_names().any(|name| Some(name) == kernel) {
+        ensure!(tensors.dout.is_some(), "--kernel names a backward kernel, but there is no `dout`");
+        describe(&tensors, args).backward_kernel(kernel)
+    } else {
+        describe(&tensors, args).kernel(kernel)
+    };
     attention.plan(&device).or_else(|error| explain(error, &tensors, args.layout))?;
     let [longest_q, longest_k] = tensors.check_lengths()?;
     let attention = attention.max_seqlen_q(longest_q).max_seqlen_k(longest_k);
     attention.plan(&device)?;
+    if let Some(dout) = &tensors.dout {
+        check_backward(&attention, &tensors.q, dout)?;
+    }
 
     options.announce(&device);
     let ignored = tensors::ignored(&contents);
     if !ignored.is_empty() {
         eprintln!("note: attention has no use for these tensors: {ignored}");
     }
-    let output = progress::while_simulating(&device, || attention.forward())?;
-    destination.write(&serialize(&output, args.layout)?)
+    let compute = || compute(&attention, tensors.dout.as_ref(), args.layout);
+    destination.write(&serialize(&progress::while_simulating(&device, compute)?)?)
 }
 
 fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Attention<'a> {
     let scores = &args.scores;
     Attention::new(&tensors.q, &tensors.k, &tensors.v)
-        .kernel(args.kernel.as_deref())
+        .deterministic(args.deterministic)
+        .dropout(scores.dropout.unwrap_or(0.0), args.seed, 0)
         .causal(scores.causal)
         .alignment(match scores.align {
             Align::BottomRight => Alignment::BottomRight,
@@ -81,7 +99,7 @@ fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Attention<'a> {
 /// Adds to a complaint about K or V how their axes were read, since that is the usual mistake.
 fn explain<T>(error: Error, tensors: &Tensors, layout: AxisOrder) -> Result<T> {
     let Error::InvalidArgument { argument: "k" | "v", .. } = error else { bail!(error) };
-    let [q, k] = [&tensors.q, &tensors.k].map(flashcore::Tensor::shape);
+    let [q, k] = [&tensors.q, &tensors.k].map(Tensor::shape);
     let (given, other) =
         if layout == AxisOrder::Bshd { ("bshd", "bhsd") } else { ("bhsd", "bshd") };
     bail!(
@@ -90,12 +108,42 @@ fn explain<T>(error: Error, tensors: &Tensors, layout: AxisOrder) -> Result<T> {
     )
 }
 
-fn serialize(output: &Output, layout: AxisOrder) -> Result<Vec<u8>> {
-    let out = tensors::reorder(output.out.clone(), layout)?;
-    let (out_bytes, lse_bytes) = (out.to_bytes()?, output.lse.to_bytes()?);
-    let view = |tensor: &flashcore::Tensor, bytes| {
-        TensorView::new(file_dtype(tensor.dtype()), tensor.shape().to_vec(), bytes)
-    };
-    let views = [("out", view(&out, &out_bytes)?), ("lse", view(&output.lse, &lse_bytes)?)];
+/// The output, the LSE and any gradients by name, with their axes in the file's order.
+fn compute(
+    attention: &Attention,
+    dout: Option<&Tensor>,
+    layout: AxisOrder,
+) -> Result<Vec<(&'static str, Tensor)>> {
+    let Output { out, lse, .. } = attention.forward()?;
+    let gradients = dout.map(|dout| attention.backward(&out, &lse, dout)).transpose()?;
+    let mut results = vec![("out", tensors::reorder(out, layout)?), ("lse", lse)];
+    if let Some(Gradients { dq, dk, dv, dsinks, .. }) = gradients {
+        for (name, gradient) in [("dq", dq), ("dk", dk), ("dv", dv)] {
+            results.push((name, tensors::reorder(gradient, layout)?));
+        }
+        results.extend(dsinks.map(|dsinks| ("dsinks", dsinks)));
+    }
+    Ok(results)
+}
+
+/// Refuses a bad backward call before the forward pass has taken its time.
+fn check_backward(attention: &Attention, q: &Tensor, dout: &Tensor) -> Result<()> {
+    let device = q.device();
+    let plan = attention.plan(device)?;
+    let out = unstable::unwritten(device, q.dtype(), plan.out_shape())?;
+    let lse = unstable::unwritten(device, DType::F32, plan.lse_shape())?;
+    attention.plan_backward(device, &out, &lse, dout)?;
+    Ok(())
+}
+
+fn serialize(results: &[(&str, Tensor)]) -> Result<Vec<u8>> {
+    let bytes: Vec<_> = results.iter().map(|(_, tensor)| tensor.to_bytes()).try_collect()?;
+    let mut views = Vec::new();
+    for ((name, tensor), bytes) in results.iter().zip(&bytes) {
+        views.push((
+            name,
+            TensorView::new(file_dtype(tensor.dtype()), tensor.shape().to_vec(), bytes)?,
+        ));
+    }
     Ok(safetensors::serialize(views, None)?)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use flashcore::{DType, Device, Tensor};
 use itertools::Itertools;
 use safetensors::{Dtype, SafeTensors};
@@ -13,10 +13,11 @@ use crate::options::AxisOrder;
 const HALF: &[DType] = &[DType::F16, DType::Bf16];
 
 /// Every tensor that is read, and the types that it may have.
-const INPUTS: [(&str, &[DType]); 11] = [
+const INPUTS: [(&str, &[DType]); 12] = [
     ("q", HALF),
     ("k", HALF),
     ("v", HALF),
+    ("dout", HALF),
     ("cu_seqlens_q", &[DType::I32]),
     ("cu_seqlens_k", &[DType::I32]),
     ("seqused_k", &[DType::I32]),
@@ -30,20 +31,17 @@ const INPUTS: [(&str, &[DType]); 11] = [
 /// A message lists at most this many of a file's tensors.
 const MOST_NAMES: usize = 12;
 
-/// Q, K and V have their axes in the library's order.
+/// Q, K, V and `dout` have their axes in the library's order.
 pub struct Tensors {
     pub q: Tensor,
     pub k: Tensor,
     pub v: Tensor,
+    pub dout: Option<Tensor>,
     optional: HashMap<&'static str, Tensor>,
 }
 
 impl Tensors {
     pub fn upload(device: &Device, file: &SafeTensors, layout: AxisOrder) -> Result<Self> {
-        ensure!(
-            file.tensor("dout").is_err(),
-            "`dout` asks for gradients, which this version does not compute; leave it out"
-        );
         let mut tensors = HashMap::new();
         for (name, allowed) in INPUTS {
             let Ok(view) = file.tensor(name) else { continue };
@@ -55,6 +53,7 @@ impl Tensors {
             let tensor = Tensor::from_bytes(device, dtype, view.data(), view.shape());
             tensors.insert(name, tensor.with_context(|| format!("cannot load `{name}`"))?);
         }
+        let dout = tensors.remove("dout").map(|dout| reorder(dout, layout)).transpose()?;
         let mut required = |name| {
             let missing = || {
                 let found = if file.is_empty() { "nothing".to_owned() } else { list(file.names()) };
@@ -62,7 +61,13 @@ impl Tensors {
             };
             reorder(tensors.remove(name).with_context(missing)?, layout)
         };
-        Ok(Self { q: required("q")?, k: required("k")?, v: required("v")?, optional: tensors })
+        Ok(Self {
+            q: required("q")?,
+            k: required("k")?,
+            v: required("v")?,
+            dout,
+            optional: tensors,
+        })
     }
 
     pub fn optional(&self, name: &str) -> Option<&Tensor> {

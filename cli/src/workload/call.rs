@@ -3,22 +3,28 @@
 use std::ffi::c_void;
 
 use anyhow::Result;
-use flashcore::{DType, Device, Plan, Workspace};
+use flashcore::{BackwardPlan, DType, Device, Plan, Workspace};
 
 use super::layout::Geometry;
 use super::placed::Placed;
-use super::{Operands, Outputs, Results};
+use super::{GradientOutputs, Operands, Outputs, Results};
 
 /// A plan with a poisoned, guarded workspace. It keeps its tensors alive.
 pub struct Call<'a> {
-    pub plan: Plan<'a>,
+    pass: Pass<'a>,
     device: &'a Device,
     outputs: &'a Outputs,
     storage: Placed,
     workspace: Workspace,
 }
 
+enum Pass<'a> {
+    Forward(Box<Plan<'a>>),
+    Backward(Box<BackwardPlan<'a>>, &'a GradientOutputs),
+}
+
 impl<'a> Call<'a> {
+    /// The forward pass.
     pub fn new(
         device: &'a Device,
         operands: &'a Operands,
@@ -26,10 +32,47 @@ impl<'a> Call<'a> {
         kernel: Option<&str>,
     ) -> Result<Self> {
         let plan = operands.attention().kernel(kernel).plan(device)?;
+        Self::with_workspace(device, outputs, plan.workspace_bytes(), Pass::Forward(plan.into()))
+    }
+
+    /// The backward pass, which reads what a forward pass has left in `outputs`.
+    pub fn backward(
+        device: &'a Device,
+        operands: &'a Operands,
+        (outputs, gradients): (&'a Outputs, &'a GradientOutputs),
+        kernel: Option<&str>,
+    ) -> Result<Self> {
+        let attention = operands.attention().backward_kernel(kernel);
+        let plan =
+            attention.plan_backward(device, &outputs.out, &outputs.lse, operands.view("dout"))?;
         let bytes = plan.workspace_bytes();
+        Self::with_workspace(device, outputs, bytes, Pass::Backward(plan.into(), gradients))
+    }
+
+    fn with_workspace(
+        device: &'a Device,
+        outputs: &'a Outputs,
+        bytes: usize,
+        pass: Pass<'a>,
+    ) -> Result<Self> {
         let storage = Placed::guarded(device, DType::Bool, Geometry::contiguous([1, 1, 1, bytes]))?;
         let workspace = Workspace::new(storage.view(&[3])?.as_raw().address(), bytes);
-        Ok(Self { plan, device, outputs, storage, workspace })
+        Ok(Self { pass, device, outputs, storage, workspace })
+    }
+
+    /// None if the problem is empty.
+    pub fn kernel_name(&self) -> Option<&str> {
+        match &self.pass {
+            Pass::Forward(plan) => plan.kernel_name(),
+            Pass::Backward(plan, _) => Some(plan.kernel_name()),
+        }
+    }
+
+    pub fn splits(&self) -> usize {
+        match &self.pass {
+            Pass::Forward(plan) => plan.splits(),
+            Pass::Backward(..) => 1,
+        }
     }
 
     /// Runs on the default stream, and waits.
@@ -49,15 +92,27 @@ impl<'a> Call<'a> {
         let (out, lse) = (self.outputs.out.as_raw(), self.outputs.lse.as_raw());
         // SAFETY: `self` borrows or owns every tensor, each has storage of its own, and the caller
         // vouches for the rest.
-        unsafe { self.plan.launch(out, Some(lse), self.workspace, stream) }
+        unsafe {
+            match &self.pass {
+                Pass::Forward(plan) => plan.launch(out, Some(lse), self.workspace, stream),
+                Pass::Backward(plan, gradients) => {
+                    plan.launch(&gradients.views, self.workspace, stream)
+                }
+            }
+        }
     }
 
     /// Reads the outputs back, and poisons them and the workspace for the next run.
     pub fn take_results(&self) -> Result<Results> {
         let results = self.outputs.read()?;
-        self.storage.read("workspace")?;
-        self.storage.poison()?;
+        self.renew_workspace()?;
         self.outputs.poison()?;
         Ok(results)
+    }
+
+    /// Poisons the workspace. Fails if anything around it was overwritten.
+    pub fn renew_workspace(&self) -> Result<()> {
+        self.storage.read("workspace")?;
+        self.storage.poison()
     }
 }

@@ -43,6 +43,7 @@ impl Workload {
             lengths("packed", &self.packed_q),
             lengths("keys", &self.packed_k).filter(|_| self.packed_k != self.packed_q),
             flag(!self.length_hints && self.packed_q.is_some(), "no-hints"),
+            (self.spare_rows > 0).then(|| value("spare", &self.spare_rows)),
             lengths("used", &self.used_k),
             lengths("padding", &self.left_padding),
             flag(self.indexed_cache, "indexed"),
@@ -55,6 +56,10 @@ impl Workload {
             flag(self.sinks, "sinks"),
             extent("mask", self.mask),
             extent(if self.f32_bias { "f32-bias" } else { "bias" }, self.bias),
+            self.dropout.map(|probability| value("dropout", &probability)),
+            flag(self.backward, "backward"),
+            flag(self.deterministic, "deterministic"),
+            self.dout_layout.map(|layout| value("dout", &layout)),
             self.splits.map(|splits| value("splits", &splits)),
             (self.layout != Layout::Contiguous).then(|| value("layout", &self.layout)),
         ]

@@ -1,12 +1,12 @@
 //! Seeded inputs for a workload.
 
-use flashcore_reference::{Append, Problem, Rotary, Sequences, Tensor};
+use flashcore_reference::{Append, Dropout, Problem, Rotary, Row, Sequences, Tensor};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use super::layout::Role;
-use super::{Extent, Rotation, Slopes, Workload};
+use super::{Extent, Layout, Rotation, Slopes, Workload};
 
 /// The values of every input of a call.
 #[derive(Clone, Debug)]
@@ -14,6 +14,7 @@ pub struct Inputs {
     /// The caches are as they were before the call.
     pub problem: Problem,
     pub append: Option<Append>,
+    pub dout: Option<Tensor>,
 }
 
 impl Workload {
@@ -30,9 +31,9 @@ impl Workload {
                 let table = pages.chunks(per_entry).take(entries).map(<[i32]>::to_vec).collect();
                 (Some(table), [pages.len(), page_size])
             }
-            None => (None, outer_axes(&self.packed_k, entries, self.seq_k)),
+            None => (None, self.outer_axes(&self.packed_k, entries, self.seq_k)),
         };
-        let [q_entries, q_rows] = outer_axes(&self.packed_q, self.batch, self.seq_q);
+        let [q_entries, q_rows] = self.outer_axes(&self.packed_q, self.batch, self.seq_q);
 
         let mut normal = |shape| Tensor::normal(shape, self.element, random.random());
         let mut keys_and_values = |[entries, rows]: [usize; 2]| {
@@ -72,7 +73,18 @@ impl Workload {
             sinks: self
                 .sinks
                 .then(|| normal([1, 1, 1, self.heads]).map(|x| 3.0 * x).row([0; 3]).into()),
+            dropout: None,
         };
+        let dout =
+            self.backward.then(|| match normal([q_entries, q_rows, self.heads, self.dim_v]) {
+                dout if self.dout_layout == Some(Layout::Constant) => dout.map(|_| 1.0),
+                dout => dout,
+            });
+        problem.dropout = self.dropout.map(|probability| Dropout {
+            probability,
+            seed: random.random(),
+            offset: random.random(),
+        });
         let Problem { q, k, v, .. } = &mut problem;
         for (role, tensor) in [(Role::Q, q), (Role::K, k), (Role::V, v)] {
             if let Some(axis) = self.layout.broadcast_axis(role) {
@@ -82,7 +94,12 @@ impl Workload {
                 });
             }
         }
-        Inputs { problem, append }
+        Inputs { problem, append, dout }
+    }
+
+    fn outer_axes(&self, packed: &Option<Vec<usize>>, entries: usize, rows: usize) -> [usize; 2] {
+        let total = |lengths: &Vec<usize>| lengths.iter().sum::<usize>() + self.spare_rows;
+        packed.as_ref().map_or([entries, rows], |lengths| [1, total(lengths)])
     }
 
     pub fn score_shape(&self, extent: Extent) -> [usize; 4] {
@@ -122,28 +139,39 @@ impl Inputs {
         self.append.as_ref().map_or_else(|| self.problem.clone(), |new| self.problem.after(new))
     }
 
-    /// Fills every row of K and V that belongs to no sequence with NaN.
-    pub fn poison_unused_keys(&mut self) {
-        let problem = &mut self.problem;
-        let [entries, rows, kv_heads, _] = problem.k.shape();
-        let mut unused = vec![true; entries * rows];
-        for sequence in 0..problem.batch() {
-            for key in 0..problem.seq_k(sequence) {
-                let [entry, row, _] = problem.key_index(sequence, key, 0);
-                unused[entry * rows + row] = false;
-            }
-        }
-        for slot in (0..unused.len()).filter(|&slot| unused[slot]) {
-            for index in (0..kv_heads).map(|head| [slot / rows, slot % rows, head]) {
-                problem.k.row_mut(index).fill(f32::NAN);
-                problem.v.row_mut(index).fill(f32::NAN);
-            }
+    /// Fills every row of Q, K, V and `dout` that belongs to no sequence with NaN.
+    pub fn poison_unused_rows(&mut self) {
+        let (queries, keys) = (unused_queries(&self.problem), unused_keys(&self.problem));
+        let Problem { q, k, v, .. } = &mut self.problem;
+        let dout = self.dout.as_mut().map(|dout| (dout, &queries));
+        for (tensor, unused) in [(q, &queries), (k, &keys), (v, &keys)].into_iter().chain(dout) {
+            unused.iter().for_each(|&index| tensor.row_mut(index).fill(f32::NAN));
         }
     }
 }
 
-fn outer_axes(packed: &Option<Vec<usize>>, entries: usize, rows: usize) -> [usize; 2] {
-    packed.as_ref().map_or([entries, rows], |lengths| [1, lengths.iter().sum()])
+/// The index of every row of Q that belongs to no sequence.
+pub fn unused_queries(problem: &Problem) -> Vec<[usize; 3]> {
+    let of_sequence = |sequence| {
+        let queries = 0..problem.seq_q(sequence);
+        queries.map(move |query| problem.query_index(Row { sequence, query, head: 0 }))
+    };
+    all_but(&problem.q, (0..problem.batch()).flat_map(of_sequence))
+}
+
+/// The index of every row of K and V that belongs to no sequence.
+pub fn unused_keys(problem: &Problem) -> Vec<[usize; 3]> {
+    let of_sequence =
+        |sequence| (0..problem.seq_k(sequence)).map(move |key| problem.key_index(sequence, key, 0));
+    all_but(&problem.k, (0..problem.batch()).flat_map(of_sequence))
+}
+
+/// The rows of `tensor`, other than those of any head at the places in `used`.
+fn all_but(tensor: &Tensor, used: impl Iterator<Item = [usize; 3]>) -> Vec<[usize; 3]> {
+    let [entries, rows, ..] = tensor.shape();
+    let mut is_used = vec![false; entries * rows];
+    used.for_each(|[entry, row, _]| is_used[entry * rows + row] = true);
+    tensor.row_indices().filter(|[entry, row, _]| !is_used[entry * rows + row]).collect()
 }
 
 fn starts(lengths: &[usize]) -> Vec<i32> {

@@ -15,10 +15,12 @@ pub enum Layout {
     Padded,
     /// K and V have stride 0 along this axis, and Q along the next.
     Broadcast(usize),
-    /// Q, K and V start one element into their storage.
+    /// Q, K, V and `dout` start one element into their storage.
     Misaligned,
     /// The batch stride of K and V is 2³⁰ elements.
     FarApart,
+    /// Every stride of `dout` is 0, as in the gradient of a sum.
+    Constant,
 }
 
 /// What a tensor is for, as far as its layout depends on that.
@@ -27,7 +29,8 @@ pub enum Role {
     Q,
     K,
     V,
-    /// The output, or appended rows.
+    Dout,
+    /// The output, a gradient, or appended rows.
     Other,
     /// A mask or a bias.
     Scores,
@@ -62,7 +65,8 @@ impl Layout {
                 cut_from([batch, rows, 3 * heads, dim], role as usize % 3 * heads * dim)
             }
             (Self::Padded, _) => cut_from([batch, rows + 3, heads + 1, dim + 24], 8),
-            (Self::Misaligned, Role::Q | Role::K | Role::V) => cut_from(shape, 1),
+            (Self::Misaligned, Role::Q | Role::K | Role::V | Role::Dout) => cut_from(shape, 1),
+            (Self::Constant, Role::Dout) => Geometry { shape, strides: [0; 4], offset: 0 },
             _ => Geometry::contiguous(shape),
         };
         if let Some(axis) = self.broadcast_axis(role) {
@@ -110,6 +114,8 @@ impl Geometry {
         if self.shape.contains(&0) {
             return self.offset;
         }
-        self.row_start([0, 1, 2].map(|axis| self.shape[axis] - 1)) + self.shape[3]
+        self.offset
+            + (0..4).map(|axis| (self.shape[axis] - 1) * self.strides[axis]).sum::<usize>()
+            + 1
     }
 }

@@ -4,6 +4,7 @@
 mod call;
 mod describe;
 mod generate;
+mod gradients;
 mod layout;
 mod operands;
 mod oracle;
@@ -14,6 +15,7 @@ use flashcore_reference::{Alignment, Element};
 
 pub use call::Call;
 pub use generate::Inputs;
+pub use gradients::{GradientOracle, GradientOutputs, GradientResults};
 pub use layout::Layout;
 pub use operands::Operands;
 pub use oracle::Oracle;
@@ -38,6 +40,8 @@ pub struct Workload {
     pub packed_k: Option<Vec<usize>>,
     /// Whether the call is told how long the longest packed sequence is.
     pub length_hints: bool,
+    /// Rows of packed tensors after their last sequence.
+    pub spare_rows: usize,
     pub used_k: Option<Vec<usize>>,
     pub left_padding: Option<Vec<usize>>,
     /// Whether sequences find their cache through `cache_batch_idx`.
@@ -57,6 +61,13 @@ pub struct Workload {
     pub bias: Option<Extent>,
     /// Whether the bias is `f32`, not of Q's type.
     pub f32_bias: bool,
+    /// How likely a weight is to be dropped.
+    pub dropout: Option<f32>,
+    /// Whether gradients are wanted too.
+    pub backward: bool,
+    pub deterministic: bool,
+    /// How `dout` lies in memory, if not as the output does.
+    pub dout_layout: Option<Layout>,
     pub splits: Option<u32>,
     pub layout: Layout,
     pub seed: u64,
@@ -105,6 +116,7 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         packed_q: None,
         packed_k: None,
         length_hints: true,
+        spare_rows: 0,
         used_k: None,
         left_padding: None,
         indexed_cache: false,
@@ -121,6 +133,10 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         mask: None,
         bias: None,
         f32_bias: false,
+        dropout: None,
+        backward: false,
+        deterministic: false,
+        dout_layout: None,
         splits: None,
         layout: Layout::Contiguous,
         seed: 0,
@@ -161,6 +177,10 @@ impl Workload {
 
     pub fn packed_queries(self, lengths: &[usize]) -> Self {
         Self { seq_q: longest(lengths), packed_q: Some(lengths.to_vec()), ..self }
+    }
+
+    pub fn spare_rows(self, spare_rows: usize) -> Self {
+        Self { spare_rows, ..self }
     }
 
     pub fn used(self, lengths: &[usize]) -> Self {
@@ -226,6 +246,18 @@ impl Workload {
 
     pub fn f32_bias(self, extent: Extent) -> Self {
         Self { f32_bias: true, ..self.bias(extent) }
+    }
+
+    pub fn backward(self) -> Self {
+        Self { backward: true, ..self }
+    }
+
+    pub fn deterministic(self) -> Self {
+        Self { deterministic: true, ..self }
+    }
+
+    pub fn dout_layout(self, layout: Layout) -> Self {
+        Self { dout_layout: Some(layout), ..self }
     }
 
     pub fn splits(self, splits: u32) -> Self {

@@ -15,6 +15,7 @@ pub struct Operands {
     pub workload: Workload,
     tensors: BTreeMap<&'static str, (Placed, Tensor)>,
     rotary_layout: RotaryLayout,
+    dropout: Option<reference::Dropout>,
 }
 
 /// One input, ready to upload.
@@ -43,7 +44,12 @@ impl Operands {
             true => RotaryLayout::Interleaved,
             false => RotaryLayout::Halves,
         };
-        Ok(Self { workload: workload.clone(), tensors, rotary_layout })
+        Ok(Self {
+            workload: workload.clone(),
+            tensors,
+            rotary_layout,
+            dropout: inputs.problem.dropout,
+        })
     }
 
     /// Puts other values of the same shapes at the same addresses.
@@ -56,13 +62,18 @@ impl Operands {
         &self.tensors[name].0
     }
 
+    /// The tensor as the library sees it.
+    pub fn view(&self, name: &str) -> &Tensor {
+        &self.tensors[name].1
+    }
+
     pub fn attention(&self) -> Attention<'_> {
         let workload = &self.workload;
         let given = |name| self.tensors.get(name).map(|(_, view)| view);
         let hint = |packed: &Option<_>, longest| {
             (packed.is_some() && workload.length_hints).then_some(longest)
         };
-        let [q, k, v] = ["q", "k", "v"].map(|name| &self.tensors[name].1);
+        let [q, k, v] = ["q", "k", "v"].map(|name| self.view(name));
         let mut attention = Attention::new(q, k, v)
             .scale(workload.scale)
             .alignment(match workload.alignment {
@@ -71,6 +82,7 @@ impl Operands {
             })
             .window(workload.window_left, workload.window_right)
             .softcap(workload.softcap)
+            .deterministic(workload.deterministic)
             .splits(workload.splits.map(|splits| splits as usize))
             .max_seqlen_q(hint(&workload.packed_q, workload.seq_q))
             .max_seqlen_k(hint(&workload.packed_k, workload.seq_k))
@@ -90,6 +102,14 @@ impl Operands {
         if let (Some(cos), Some(sin)) = (given("rotary_cos"), given("rotary_sin")) {
             attention = attention.rotary(cos, sin, self.rotary_layout);
         }
+        if let Some(dropout) = self.dropout {
+            // Half goes by way of the device, so that both ways are used.
+            let (seed, offset) =
+                (dropout.seed - dropout.seed / 2, dropout.offset - dropout.offset / 2);
+            attention = attention
+                .dropout(dropout.probability, seed, offset)
+                .dropout_state(given("dropout_state"));
+        }
         attention
     }
 }
@@ -101,7 +121,7 @@ pub fn dtype(element: Element) -> DType {
     }
 }
 
-fn uploads(workload: &Workload, Inputs { problem, append }: &Inputs) -> Vec<Upload> {
+fn uploads(workload: &Workload, Inputs { problem, append, dout }: &Inputs) -> Vec<Upload> {
     let half = dtype(workload.element);
     let values = |name, dtype, role: Option<Role>, rank, tensor: &reference::Tensor| {
         let (shape, values) = (tensor.shape(), tensor.period());
@@ -110,8 +130,9 @@ fn uploads(workload: &Workload, Inputs { problem, append }: &Inputs) -> Vec<Uplo
             DType::Bool => values.iter().map(|&value| u8::from(value != 0.0)).collect(),
             _ => workload.element.encode(values),
         };
+        let layout = workload.dout_layout.filter(|_| name == "dout").unwrap_or(workload.layout);
         let geometry =
-            role.map_or(Geometry::contiguous(shape), |role| workload.layout.geometry(role, shape));
+            role.map_or(Geometry::contiguous(shape), |role| layout.geometry(role, shape));
         Upload { name, dtype, geometry, rank, period }
     };
     let rank = |packed: &Option<Vec<usize>>| if packed.is_some() { 3 } else { 4 };
@@ -127,6 +148,7 @@ fn uploads(workload: &Workload, Inputs { problem, append }: &Inputs) -> Vec<Uplo
     let bias_type = if workload.f32_bias { DType::F32 } else { half };
     let (append, rotary) = (append.as_ref(), append.as_ref().and_then(|new| new.rotary.as_ref()));
     let optional = [
+        ("dout", half, Some(Role::Dout), rank(&workload.packed_q), dout.as_ref()),
         ("mask", DType::Bool, Some(Role::Scores), 4, problem.mask.as_ref()),
         ("bias", bias_type, Some(Role::Scores), 4, problem.bias.as_ref()),
         ("alibi_slopes", DType::F32, None, slope_rank, problem.slopes.as_ref()),
@@ -140,6 +162,13 @@ fn uploads(workload: &Workload, Inputs { problem, append }: &Inputs) -> Vec<Uplo
         all.extend(tensor.map(|tensor| values(name, dtype, role, rank, tensor)));
     }
     all.extend(index_uploads(problem));
+    all.extend(problem.dropout.map(|dropout| Upload {
+        name: "dropout_state",
+        dtype: DType::I64,
+        geometry: Geometry::contiguous([1, 1, 1, 2]),
+        rank: 1,
+        period: [dropout.seed / 2, dropout.offset / 2].map(u64::to_le_bytes).concat(),
+    }));
     all
 }
 

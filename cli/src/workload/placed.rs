@@ -62,6 +62,9 @@ impl Placed {
         if self.geometry.is_contiguous() {
             return fill(&self.storage.narrow(0, self.geometry.offset, elements)?, period);
         }
+        if self.geometry.strides == [0; 4] {
+            return fill(&self.storage, &period[..self.width()]);
+        }
         let bytes = elements * self.width();
         let dense = &period.repeat(bytes.div_ceil(period.len()))[..bytes];
         if self.is_sparse() {

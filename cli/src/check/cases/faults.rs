@@ -49,13 +49,13 @@ pub fn all() -> Vec<Case> {
     ]
 }
 
-fn fill(problem: &mut Problem, q: f32, k: f32, v: f32) {
+pub fn fill(problem: &mut Problem, q: f32, k: f32, v: f32) {
     for (tensor, value) in [(&mut problem.q, q), (&mut problem.k, k), (&mut problem.v, v)] {
         *tensor = Tensor::filled(tensor.shape(), value);
     }
 }
 
-fn every_third_row(scores: &mut Option<Tensor>, value: f32) {
+pub fn every_third_row(scores: &mut Option<Tensor>, value: f32) {
     let scores = scores.as_mut().expect("the workload has this tensor");
     for index in scores.row_indices().step_by(3) {
         scores.row_mut(index).fill(value);

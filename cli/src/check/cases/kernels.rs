@@ -11,6 +11,9 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
     let (m, n) = (kernel.block_m, kernel.block_n);
     // Two tiles of queries for one block, a tail on both axes, and whole and masked key blocks.
     let covering = dense(1, m + 1, 3 * n + 5).heads(1, 1).causal().splits(1);
+    // Likewise with the axes exchanged: a backward kernel holds keys while queries pass.
+    let transposed = dense(1, n + m + 5, n + 1).heads(1, 1).causal();
+    let covering = if kernel.is_backward { transposed } else { covering };
     let mut cases = vec![Case { sms: Some(1), ..case("covering", covering) }];
     cases
         .extend(edges(kernel).into_iter().chain(options(kernel)).map(|case| case.tier(Tier::Full)));
@@ -21,7 +24,7 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
         let workload = case.workload.dims(kernel.dim - shrink, kernel.dim_v - shrink);
         Case {
             name: format!("kernels/{}/{}", kernel.name, case.name),
-            workload: workload.element(kernel.element),
+            workload: Workload { backward: kernel.is_backward, ..workload.element(kernel.element) },
             kernel: Some(kernel.name.clone()),
             ..case
         }
@@ -32,8 +35,11 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
 /// Lengths around the tile's edges. The two element types share the product of query and key
 /// lengths between them, and the masks take turns.
 fn edges(kernel: &KernelInfo) -> Vec<Case> {
-    let (queries, keys) =
-        (around(&[kernel.block_m]), around(&[kernel.block_n, 2 * kernel.block_n]));
+    let (m, n) = (kernel.block_m, kernel.block_n);
+    let (queries, keys) = match kernel.is_backward {
+        true => (around(&[m], 3 * m + 5), around(&[n], 2 * n + 5)),
+        false => (around(&[m], 1023), around(&[n, 2 * n], 1023)),
+    };
     let mut cases = Vec::new();
     let mut add = |seq_q, seq_k, mask: usize| {
         let shape = dense(1, seq_q, seq_k).splits(1);
@@ -56,9 +62,9 @@ fn edges(kernel: &KernelInfo) -> Vec<Case> {
     cases
 }
 
-fn around(edges: &[usize]) -> Vec<usize> {
+fn around(edges: &[usize], longest: usize) -> Vec<usize> {
     let near = edges.iter().chain(&[64]).flat_map(|&edge| edge - 1..=edge + 1);
-    let mut lengths: Vec<usize> = near.chain([1, 1023]).collect();
+    let mut lengths: Vec<usize> = near.chain([1, longest]).collect();
     lengths.sort_unstable();
     lengths.dedup();
     lengths
@@ -78,7 +84,15 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         case("packed", packed(&[m + 1, 0, 1, m], &[n - 1, 5, 3 * n, n]).causal().splits(1)),
         case("left-padding", cache().left_padding(&[n + 3, 0, 1, 0]).splits(1)),
     ];
-    if kernel.pages_and_splits {
+    if kernel.is_backward {
+        cases.extend([
+            case("deterministic", shape().heads(2, 1).causal().deterministic()),
+            case(
+                "deterministic-window",
+                dense(1, 3 * n, 3 * n).heads(1, 1).window(n + 1, 3).deterministic(),
+            ),
+        ]);
+    } else if kernel.pages_and_splits {
         cases.extend([
             case("small-pages", cache().pages(16).splits(1)),
             case("large-pages", cache().pages(256).splits(1)),

@@ -5,12 +5,13 @@ mod faults;
 mod kernels;
 mod random;
 mod serving;
+mod training;
 
 use flashcore::Arch;
 use flashcore_reference::{Element, Problem};
 
 pub use kernels::for_kernel;
-pub use random::random;
+pub use random::{random, random_gradients};
 
 use crate::workload::{Inputs, Workload};
 
@@ -25,7 +26,7 @@ pub struct Case {
     /// Replaces some of the seeded inputs.
     pub edit: fn(&mut Problem),
     pub trial: Trial,
-    /// The kernel to force; otherwise dispatch picks.
+    /// The kernel to force, for the backward pass if there is one; otherwise dispatch picks.
     pub kernel: Option<String>,
     /// The architecture to plan for; otherwise the device's own.
     pub arch: Option<Arch>,
@@ -54,7 +55,7 @@ pub enum Trial {
     Once,
     /// The output is also `allclose` to float64 at this tolerance.
     AllClose(f64),
-    /// Further runs give the same bits.
+    /// Further runs give the same bits; of dQ, only if the workload is deterministic.
     Repeated,
     /// Contiguous copies of the inputs give the same bits.
     AsContiguous,
@@ -69,6 +70,8 @@ pub enum Trial {
     /// This puts the lengths or page numbers of all but the first sequence out of range. The first
     /// is still right, and the others are finite, so nothing came from beyond the tensors.
     OutOfRange(fn(&mut Problem)),
+    /// The gradients are finite, though an `f32` LSE cannot describe the rows.
+    FiniteGradients,
     /// A run on a stream of its own gives the same bits. Needs a GPU.
     SideStream,
     /// A captured graph, replayed on new values with used lengths that grow by this many keys each
@@ -97,7 +100,7 @@ impl Case {
     pub fn inputs_of(&self, workload: &Workload) -> Inputs {
         let mut inputs = workload.inputs();
         if !matches!(self.trial, Trial::OutOfRange(_)) {
-            inputs.poison_unused_keys();
+            inputs.poison_unused_rows();
         }
         (self.edit)(&mut inputs.problem);
         inputs
@@ -168,6 +171,7 @@ pub fn dispatched() -> Vec<Case> {
         ("append", serving::appends()),
         ("out-of-range", serving::out_of_range()),
         ("faults", faults::all()),
+        ("gradients", training::gradients()),
     ];
     let named = groups.into_iter().flat_map(|(group, cases)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}/{}", case.name), ..case })

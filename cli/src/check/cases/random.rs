@@ -22,6 +22,21 @@ pub fn random(seed: u64) -> Case {
     Case { sms, ..case(format!("random/{seed:04}"), workload) }.quick_if(seed < QUICK_SEEDS)
 }
 
+/// The one case with gradients that belongs to `seed`.
+pub fn random_gradients(seed: u64) -> Case {
+    let mut dice = Dice(SmallRng::seed_from_u64(!seed));
+    let workload = dice.training_sequences();
+    let workload = dice.heads_and_dims(workload);
+    let workload = dice.score_options(workload);
+    let workload = Workload {
+        deterministic: dice.0.random_bool(0.3),
+        dout_layout: dice.maybe(0.2, |dice| dice.pick(&[Layout::Transposed, Layout::Misaligned])),
+        ..dice.launch_options(workload).seed(seed).backward()
+    };
+    let (name, sms) = (format!("random-gradients/{seed:04}"), dice.maybe(0.5, |_| FEW_SMS));
+    Case { sms, ..case(name, workload) }.quick_if(seed < QUICK_SEEDS / 4)
+}
+
 struct Dice(SmallRng);
 
 impl Dice {
@@ -39,6 +54,17 @@ impl Dice {
             }
             _ if self.0.random() => self.cache(batch, seq_q, seq_k, 0),
             _ => self.cache(batch, seq_q, seq_k, seq_q).append(seq_q),
+        }
+    }
+
+    fn training_sequences(&mut self) -> Workload {
+        let batch = self.0.random_range(1..=3);
+        let (seq_q, seq_k) = (self.length(200).max(1), self.length(350).max(1));
+        match self.0.random_range(0..5) {
+            0 | 1 => dense(batch, seq_q, seq_k),
+            2 => cached(seq_q, seq_k, &self.lengths(batch, seq_k)),
+            _ => packed(&self.lengths(batch, 200), &self.lengths(batch, 350))
+                .spare_rows(self.pick(&[0, 0, 7])),
         }
     }
 
