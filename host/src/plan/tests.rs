@@ -5,6 +5,9 @@ use crate::catalog::Catalog;
 use crate::{Attention, DType, RawTensor, validate};
 
 const H100: Machine = Machine { arch: Arch::Sm90a, sm_count: 132 };
+const A100: Machine = Machine { arch: Arch::Sm80, sm_count: 108 };
+const A10: Machine = Machine { arch: Arch::Sm86, sm_count: 72 };
+const L4: Machine = Machine { arch: Arch::Sm89, sm_count: 58 };
 const ADDRESS: u64 = 0x7f00_0000_0000;
 const WORKSPACE: u64 = 0x7e00_0000_0000;
 
@@ -19,7 +22,11 @@ fn i32(shape: &[usize]) -> RawTensor {
 }
 
 fn plan(call: &Attention<RawTensor>) -> ForwardPlan<'static> {
-    ForwardPlan::new(validate::forward(call).unwrap(), H100, &KERNELS, None).unwrap()
+    plan_on(H100, call)
+}
+
+fn plan_on(machine: Machine, call: &Attention<RawTensor>) -> ForwardPlan<'static> {
+    ForwardPlan::new(validate::forward(call).unwrap(), machine, &KERNELS, None).unwrap()
 }
 
 fn choice(call: &Attention<RawTensor>) -> Choice<'static> {
@@ -117,13 +124,41 @@ fn modifiers_and_unusual_scales_get_the_general_loop() {
 }
 
 #[test]
-fn every_pair_of_dims_has_a_kernel() {
+fn every_pair_of_dims_has_a_kernel_that_fits_each_card() {
+    use variants::Target::{Sm80, Sm90a};
+    let cards =
+        [(H100, Sm90a, 232_448), (A100, Sm80, 166_912), (A10, Sm80, 101_376), (L4, Sm80, 101_376)];
     for (dim_qk, dim_v) in (1..=32).flat_map(|a| (1..=32).map(move |b| (8 * a, 8 * b))) {
         let (k, v) = (f16(&[4, 999, 8, dim_qk]), f16(&[4, 999, 8, dim_v]));
-        for softcap in [None, Some(30.0)] {
-            let tile = choice(&Attention::new(&k, &k, &v).softcap(softcap)).tile;
-            assert!(tile.dim_qk as usize >= dim_qk && tile.dim_v as usize >= dim_v);
+        for (machine, target, shared_bytes) in cards {
+            for softcap in [None, Some(30.0)] {
+                let plan = plan_on(machine, &Attention::new(&k, &k, &v).softcap(softcap));
+                let Choice { kernel, tile, .. } = plan.choice().unwrap();
+                assert!(tile.dim_qk as usize >= dim_qk && tile.dim_v as usize >= dim_v);
+                assert_eq!(kernel.variant.target, target);
+                assert!(kernel.variant.resources().shared_bytes <= shared_bytes, "{}", kernel.name);
+            }
         }
+    }
+}
+
+#[test]
+fn older_cards_get_a_block_for_each_item_and_no_counter() {
+    let x = f16(&[2, 4096, 16, 128]);
+    let plan = plan_on(A100, &Attention::new(&x, &x, &x).causal(true));
+    let steps = plan.steps(Output::default(), 0);
+    assert!(matches!(steps[..], [Step::Launch(Launch { blocks: 1024, .. })]));
+    assert_eq!(plan.workspace_bytes(), 0);
+}
+
+#[test]
+fn decode_on_older_cards_puts_several_blocks_on_each_sm() {
+    let (q, k) = (f16(&[1, 1, 32, 128]), f16(&[1, 131_072, 8, 128]));
+    for machine in [A100, A10, L4] {
+        let plan = plan_on(machine, &Attention::new(&q, &k, &k));
+        let Choice { tile, heads_per_tile, splits, .. } = *plan.choice().unwrap();
+        assert_eq!((tile.block_m, heads_per_tile), (64, 4));
+        assert!(8 * splits > 3 * machine.sm_count / 2, "{splits} splits on {machine:?}");
     }
 }
 
