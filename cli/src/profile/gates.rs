@@ -11,7 +11,7 @@ use super::ncu::Counters;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Thresholds (pass/good/excellent; - for none)")]
 pub struct Thresholds {
-    /// The largest error against float64; kernels with f16 scores are held to their own bound
+    /// The largest error against float64; gradients and f16 scores are held to their own bounds
     #[arg(long, value_name = "X", default_value = "2e-3")]
     max_error: f64,
     /// The most microseconds on the small shape
@@ -81,8 +81,8 @@ impl Gate {
 
 impl Thresholds {
     /// `within_bound` says whether the result met the accuracy bound of its kernel.
-    pub fn correctness(&self, error: f64, within_bound: bool, has_f16_scores: bool) -> Gate {
-        let limit = (!has_f16_scores).then_some(self.max_error);
+    pub fn correctness(&self, error: f64, within_bound: bool, has_wider_bound: bool) -> Gate {
+        let limit = (!has_wider_bound).then_some(self.max_error);
         let passes = within_bound && limit.is_none_or(|limit| error <= limit);
         let verdict = if passes { Verdict::Pass } else { Verdict::Miss };
         Gate {
@@ -178,7 +178,7 @@ mod tests {
     #[test]
     fn a_result_must_meet_its_own_bound_and_the_limit() {
         let defaults = thresholds(&[]).unwrap();
-        for (error, within_bound, has_f16_scores, verdict) in [
+        for (error, within_bound, has_wider_bound, verdict) in [
             (2e-3, true, false, Pass),
             (3e-3, true, false, Miss),
             (1e-4, false, false, Miss),
@@ -186,7 +186,7 @@ mod tests {
             (3e-3, true, true, Pass),
             (3e-2, false, true, Miss),
         ] {
-            assert_eq!(defaults.correctness(error, within_bound, has_f16_scores).verdict, verdict);
+            assert_eq!(defaults.correctness(error, within_bound, has_wider_bound).verdict, verdict);
         }
     }
 

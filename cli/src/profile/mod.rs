@@ -59,7 +59,8 @@ struct Report<'a> {
 /// A kernel to profile.
 struct Subject {
     name: String,
-    has_f16_scores: bool,
+    /// Gradients and f16 scores are held to their own accuracy bounds alone.
+    has_wider_bound: bool,
     load_error: Option<String>,
 }
 
@@ -112,9 +113,10 @@ fn survey(args: &Args, options: &device::Options) -> Result<(Provenance, Vec<Sub
         "profiling needs a GPU; `cargo xtask inspect` shows what can be known without one"
     );
     let subject = |name: String| {
-        let has_f16_scores = kernels::bound(&device, &name)? != Bound::Unfused;
+        let is_backward = device.backward_kernel_names().any(|backward| backward == name);
+        let has_wider_bound = is_backward || kernels::bound(&device, &name)? != Bound::Unfused;
         let load_error = unstable::load(&device, &name).err().map(|error| output::one_line(&error));
-        Ok(Subject { name, has_f16_scores, load_error })
+        Ok(Subject { name, has_wider_bound, load_error })
     };
     Ok((Provenance::new(&device), names.into_iter().map(subject).collect::<Result<_>>()?))
 }
@@ -138,7 +140,7 @@ impl Profiler<'_> {
         };
         let error = small.max_error.unwrap_or(f64::NAN);
         profile.small_workload = Some(small.workload);
-        profile.gates.push(thresholds.correctness(error, small.correct, subject.has_f16_scores));
+        profile.gates.push(thresholds.correctness(error, small.correct, subject.has_wider_bound));
         if profile.has_miss() {
             return Ok(Profile { stopped_by: Some("the result is wrong".into()), ..profile });
         }
@@ -163,7 +165,8 @@ impl Profiler<'_> {
             Err(_) if printed.stderr.starts_with(b"error: ") => return Err(complaint(&printed)),
             counters => counters?,
         };
-        self.keep(subject, "ncu.log", &log)?;
+        // Logs get published, and where the binary was is no part of the result.
+        self.keep(subject, "ncu.log", &log.replace(&*bench[0].to_string_lossy(), "flashcore"))?;
         Ok((benched?.workload, counters))
     }
 

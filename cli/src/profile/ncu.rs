@@ -121,12 +121,49 @@ fn failure(log: &str) -> anyhow::Error {
     let complaints = log
         .lines()
         .filter_map(|line| line.strip_prefix("==ERROR==").or(line.strip_prefix("==WARNING==")));
+    // Every log has a note about the clocks.
+    let complaints = complaints.filter(|line| !line.starts_with(" Note:"));
     anyhow!("Nsight Compute measured nothing:{}", complaints.format(""))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The logs are from Nsight Compute 2025.3 on an H200.
+    const HOPPER: &str = include_str!("../../tests/data/ncu-hopper.log");
+
+    #[test]
+    fn a_log_gives_every_counter_with_or_without_separators_in_its_numbers() {
+        let expected = Counters {
+            duration_us: 870.752,
+            sm_busy_percent: 73.37,
+            dram_use_percent: 6.22,
+            tensor_activity_percent: 73.37,
+            occupancy_percent: 17.16,
+            eligible_warps: 0.55,
+            issue_slots_percent: 37.89,
+            bank_conflicts: 57737.0,
+        };
+        assert_eq!(Counters::parse(HOPPER).unwrap(), expected);
+        assert_eq!(Counters::parse(&HOPPER.replace("870752", "870,752")).unwrap(), expected);
+    }
+
+    #[test]
+    fn what_was_not_measured_is_an_error_and_never_zero() {
+        for (log, cause) in [
+            (
+                include_str!("../../tests/data/ncu-no-kernel.log"),
+                "nothing: No kernels were profiled.",
+            ),
+            (include_str!("../../tests/data/ncu-two-metrics.log"), SM_BUSY),
+            (&HOPPER.replace("6.22", "n/a"), DRAM_USE),
+            (&HOPPER[..HOPPER.len() - 40], "damaged"),
+        ] {
+            let error = Counters::parse(log).unwrap_err().to_string();
+            assert!(error.ends_with(cause), "{error}");
+        }
+    }
 
     #[test]
     fn a_missing_profiler_and_a_missing_permission_say_what_to_do() {
