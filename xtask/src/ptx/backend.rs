@@ -24,6 +24,9 @@ const FLAGS: &[&str] = &[
     "-Zcross-crate-inline-threshold=always",
     "-Zmerge-functions=disabled",
     "-Cllvm-args=-inline-threshold=1000000",
+    // Calls in deep loops, and rare ones, have thresholds of their own.
+    "-Cllvm-args=-locally-hot-callsite-threshold=1000000",
+    "-Cllvm-args=-inline-cold-callsite-threshold=1000000",
     // Register arrays need constant indices, so loops over them must vanish; other loops stay.
     "-Cllvm-args=-unroll-threshold=20000",
     "-Cllvm-args=-unroll-runtime=false",
