@@ -17,7 +17,10 @@ pub struct Options {
     pub arch: Option<Arch>,
     /// Also load the kernels in this folder, as `cargo xtask build-ptx` writes it
     #[arg(long, global = true, value_name = "DIR")]
-    kernels: Option<PathBuf>,
+    pub kernels: Option<PathBuf>,
+    /// Choose kernels by this tuning table too, as `flashcore tune --table` writes it
+    #[arg(long, global = true, value_name = "FILE")]
+    tuning: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -72,6 +75,10 @@ impl Options {
     }
 
     fn with_kernels(&self, device: Device) -> Result<Device> {
+        let device = match &self.tuning {
+            Some(table) => device.with_tuning(table)?,
+            None => device,
+        };
         let Some(folder) = &self.kernels else { return Ok(device) };
         // SAFETY: by naming the folder, the user asked for its code to be run.
         Ok(unsafe { device.with_kernels(folder) }?)

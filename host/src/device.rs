@@ -9,6 +9,7 @@ use crate::error::require;
 use crate::executor::{Buffer, DEFAULT_STREAM, Executor};
 use crate::kernels::{Kernel, Kernels};
 use crate::plan::Machine;
+use crate::tuning::TuningTable;
 use crate::{Arch, Error, Result, Workspace};
 
 /// A GPU, or a simulation of one, with the kernels that it can run.
@@ -41,7 +42,9 @@ impl Device {
         Self {
             machine: executor.description().machine,
             executor: Arc::new(executor),
-            kernels: Arc::new(Kernels::default().with(Catalog::shipped())),
+            kernels: Arc::new(
+                Kernels::default().with(Catalog::shipped()).with_tuning(TuningTable::shipped()),
+            ),
             workspace: Arc::default(),
         }
     }
@@ -61,7 +64,7 @@ impl Device {
     /// The same device and memory, with the kernels of a folder that `cargo xtask build-ptx` wrote.
     ///
     /// They replace shipped kernels of the same name. The others run only when asked for by
-    /// [name](crate::Attention::kernel).
+    /// [name](crate::Attention::kernel), or by a [tuning table](Self::with_tuning).
     ///
     /// # Safety
     /// The folder's PTX is trusted, as a shared library would be, to be what its manifest says.
@@ -72,6 +75,15 @@ impl Device {
             reason: error.to_string(),
         })?;
         Ok(Self { kernels: Arc::new(self.kernels.with(&catalog)), ..self.clone() })
+    }
+
+    /// The same device and memory, with a tuning table that `flashcore tune --table` wrote.
+    ///
+    /// For shapes at or near those in the table, calls then use the kernels that it names. Its
+    /// entries go ahead of the library's own; those that name no known kernel are passed over.
+    pub fn with_tuning(&self, table: impl AsRef<Path>) -> Result<Self> {
+        let table = TuningTable::read(table.as_ref())?;
+        Ok(Self { kernels: Arc::new(self.kernels.with_tuning(table)), ..self.clone() })
     }
 
     /// The name of the GPU, or `"simulator"`.

@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use flashcore_kernels::variants;
 
 use crate::catalog::{Catalog, CompiledKernel};
+use crate::plan::Machine;
+use crate::tuning::{TuningEntry, TuningTable, family_and_parameters};
 use crate::{Error, Result};
 
 /// A variant, its PTX, and what an executor has made of it.
@@ -66,9 +68,20 @@ impl std::ops::Deref for Kernel {
     }
 }
 
-/// Kernels with distinct names.
+/// An entry of a tuning table, and the kernels that it names.
+#[derive(Clone)]
+pub(crate) struct Tuned {
+    pub entry: TuningEntry,
+    pub machine: Machine,
+    named: Vec<usize>,
+}
+
+/// Kernels with distinct names, and what is known of their speed.
 #[derive(Clone, Default)]
-pub(crate) struct Kernels(Vec<Arc<Kernel>>);
+pub(crate) struct Kernels {
+    all: Vec<Arc<Kernel>>,
+    tuned: Vec<Tuned>,
+}
 
 impl Kernels {
     /// These kernels and a catalog's, which replace those of the same name.
@@ -77,18 +90,47 @@ impl Kernels {
         for compiled in catalog.kernels() {
             kernels.insert(Kernel::new(compiled.clone()));
         }
-        kernels
+        kernels.resolve_tuning()
+    }
+
+    /// These kernels, with a table's entries ahead of the known ones.
+    pub fn with_tuning(&self, table: TuningTable) -> Self {
+        let added = table.entries.into_iter().filter_map(|entry| {
+            let machine = Machine { arch: entry.arch.parse().ok()?, sm_count: entry.sm_count };
+            Some(Tuned { entry, machine, named: Vec::new() })
+        });
+        let tuned = added.chain(self.tuned.iter().cloned()).collect();
+        Self { all: self.all.clone(), tuned }.resolve_tuning()
+    }
+
+    /// Finds the kernels of each entry now, so that no call has to.
+    fn resolve_tuning(mut self) -> Self {
+        let described: Vec<_> = self.iter().map(|k| family_and_parameters(&k.variant)).collect();
+        for Tuned { entry, named, .. } in &mut self.tuned {
+            let is_named = |&at: &usize| described[at].as_ref().is_some_and(|k| entry.names(k));
+            *named = (0..described.len()).filter(is_named).collect();
+        }
+        self
+    }
+
+    /// The entries that name some kernel.
+    pub fn tuned(&self) -> impl Iterator<Item = &Tuned> {
+        self.tuned.iter().filter(|tuned| !tuned.named.is_empty())
+    }
+
+    pub fn named_by<'d>(&'d self, tuned: &'d Tuned) -> impl Iterator<Item = &'d Kernel> {
+        tuned.named.iter().map(|&at| &*self.all[at])
     }
 
     pub fn insert(&mut self, kernel: Kernel) {
-        match self.0.iter_mut().find(|known| known.name == kernel.name) {
+        match self.all.iter_mut().find(|known| known.name == kernel.name) {
             Some(known) => *known = Arc::new(kernel),
-            None => self.0.push(Arc::new(kernel)),
+            None => self.all.push(Arc::new(kernel)),
         }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Kernel> + Clone {
-        self.0.iter().map(|kernel| &**kernel)
+        self.all.iter().map(|kernel| &**kernel)
     }
 
     pub fn named(&self, name: &str) -> Result<&Kernel> {

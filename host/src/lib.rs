@@ -45,6 +45,7 @@ mod merge;
 mod plan;
 mod raw;
 mod tensor;
+mod tuning;
 #[doc(hidden)]
 pub mod unstable;
 mod validate;

@@ -1,5 +1,7 @@
 """The native device, and PyTorch's current stream, for a tensor."""
 
+import os
+
 import torch
 from torch import Tensor
 
@@ -27,4 +29,13 @@ def device_and_stream(tensor: Tensor) -> tuple[Device, int]:
 
 def gpu(index: int) -> Device:
     # Threads that race here all get the one that is kept, and with it the loaded kernels.
-    return opened.get(index) or opened.setdefault(index, Device.gpu(index))
+    return opened.get(index) or opened.setdefault(index, tuned(Device.gpu(index)))
+
+
+def tuned(device: Device) -> Device:
+    """The device with the kernels and the tuning table that the environment names."""
+    if folder := os.environ.get("FLASHCORE_KERNELS"):
+        device = device.with_kernels(folder)
+    if table := os.environ.get("FLASHCORE_TUNING"):
+        device = device.with_tuning(table)
+    return device

@@ -46,6 +46,10 @@ impl Device {
         Ok(Self { inner, ..self.clone() })
     }
 
+    fn with_tuning(&self, table: PathBuf) -> PyResult<Self> {
+        Ok(Self { inner: self.inner.with_tuning(table).or_raise()?, ..self.clone() })
+    }
+
     fn with_kernel(&self, name: Option<String>) -> Self {
         Self { forced_kernel: name, ..self.clone() }
     }

@@ -1,11 +1,11 @@
-//! Which kernel runs a problem, and how its work is cut up: whatever a small model of their cost
-//! expects to finish first.
+//! Which kernel runs a problem, and how its work is cut up: what was measured to be fastest on a
+//! shape near it, or else whatever a small model of their cost expects to finish first.
 
 use arrayvec::ArrayVec;
 use flashcore_kernels::variants::{self, ROW_GROUP, Scores};
 
 use super::workload::{Workload, queries_per_tile};
-use super::{Machine, ampere, hopper, tiled};
+use super::{Machine, ampere, hopper, tiled, tuned};
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{MAX_SPLITS, Request};
 use crate::{Error, Result};
@@ -18,6 +18,9 @@ const MIN_BLOCKS_PER_SPLIT: u32 = 3;
 const COMBINE_CYCLES: f32 = 3000.0;
 /// The partial results that one SM writes and reads back in a cycle.
 const PARTIAL_ELEMENTS_PER_CYCLE: f32 = 2.0;
+
+/// The model cannot tell apart times that are within this factor.
+const TOLERANCE: f32 = 1.02;
 
 /// What dispatch knows of a forward kernel, whatever its family.
 #[derive(Clone, Copy, Debug)]
@@ -71,24 +74,69 @@ pub(super) fn choose<'d>(
         Some(_) => Workload::regardless_of_batch(request),
         None => Workload::of(request),
     };
-    let candidates = match forced {
-        Some(kernel) => [(kernel, check_forced(kernel, request, machine)?)].into_iter().collect(),
-        None => candidates(request, machine, kernels),
-    };
-    let best_use = |(kernel, tile): (&'d Kernel, Tile)| {
-        if let variants::Kernel::Tiled(_) = kernel.variant.kernel {
-            return (0.0, Choice { kernel, tile, heads_per_tile: 1, splits: 1 });
-        }
-        let heads_per_tile = heads_per_tile(&load, tile.block_m);
-        let model = Model::new(&load, tile, heads_per_tile, machine);
-        let splits = request.splits.unwrap_or_else(|| model.best_splits());
-        (model.cycles(splits), Choice { kernel, tile, heads_per_tile, splits })
-    };
-    let fastest = candidates.into_iter().map(best_use).min_by(|a, b| a.0.total_cmp(&b.0));
-    fastest.map(|(_, choice)| choice).ok_or_else(|| Error::Unsupported {
+    if let Some(kernel) = forced {
+        let tile = check_forced(kernel, request, machine)?;
+        return Ok(estimate(&load, (kernel, tile), request.splits, machine).choice);
+    }
+    let candidates = candidates(request, machine, kernels);
+    let modelled = fastest(&load, candidates.iter().copied(), request.splits, machine);
+    let modelled = modelled.ok_or_else(|| Error::Unsupported {
         argument: "device",
         reason: format!("is {}, for which no kernel runs this problem", machine.arch),
-    })
+    })?;
+
+    // With fixed splits the load is a ragged stand-in, for which no table speaks.
+    let measured = || {
+        let (entry, measured_load) = tuned::nearest(request, &load, machine, kernels)?;
+        let fitting = |kernel| Some((kernel, fit(kernel, request, machine).ok()?));
+        let here = fastest(&load, kernels.named_by(entry).filter_map(fitting), None, machine)?;
+        // The model judges what differs between the shapes, such as tails and waves: the winner
+        // stays unless it looks worse here, beside the model's own pick, than where it won.
+        let handicap = here.cycles / modelled.cycles;
+        let handicap_there = || {
+            let there =
+                estimate(&measured_load, (here.choice.kernel, here.choice.tile), None, machine);
+            Some(there.cycles / fastest(&measured_load, candidates, None, machine)?.cycles)
+        };
+        (handicap <= TOLERANCE || handicap <= TOLERANCE * handicap_there()?).then_some(here)
+    };
+    Ok(measured().unwrap_or(modelled).choice)
+}
+
+/// The best use of a kernel, and the time that the model gives it.
+#[derive(Clone, Copy)]
+struct Estimate<'d> {
+    choice: Choice<'d>,
+    cycles: f32,
+}
+
+fn estimate<'d>(
+    load: &Workload,
+    (kernel, tile): (&'d Kernel, Tile),
+    fixed_splits: Option<u32>,
+    machine: Machine,
+) -> Estimate<'d> {
+    if let variants::Kernel::Tiled(_) = kernel.variant.kernel {
+        let choice = Choice { kernel, tile, heads_per_tile: 1, splits: 1 };
+        return Estimate { choice, cycles: f32::INFINITY };
+    }
+    let heads_per_tile = heads_per_tile(load, tile.block_m);
+    let model = Model::new(load, tile, heads_per_tile, machine);
+    let splits = fixed_splits.unwrap_or_else(|| model.best_splits());
+    Estimate {
+        choice: Choice { kernel, tile, heads_per_tile, splits },
+        cycles: model.cycles(splits),
+    }
+}
+
+fn fastest<'d>(
+    load: &Workload,
+    kernels: impl IntoIterator<Item = (&'d Kernel, Tile)>,
+    fixed_splits: Option<u32>,
+    machine: Machine,
+) -> Option<Estimate<'d>> {
+    let estimates = kernels.into_iter().map(|kernel| estimate(load, kernel, fixed_splits, machine));
+    estimates.min_by(|a, b| a.cycles.total_cmp(&b.cycles))
 }
 
 pub(super) fn check_forced(kernel: &Kernel, request: &Request, machine: Machine) -> Result<Tile> {

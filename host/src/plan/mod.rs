@@ -11,6 +11,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod tiled;
+mod tuned;
 mod workload;
 
 use arrayvec::ArrayVec;
@@ -28,7 +29,7 @@ use crate::validate::{ALIGNMENT, Request};
 use crate::{Arch, Error, Result};
 
 /// What planning knows of a device.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Machine {
     pub arch: Arch,
     pub sm_count: u32,

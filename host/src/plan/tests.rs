@@ -2,6 +2,7 @@ use std::sync::LazyLock;
 
 use super::*;
 use crate::catalog::Catalog;
+use crate::tuning::{TunedShape, TuningEntry, TuningTable};
 use crate::{Attention, DType, RawTensor, validate};
 
 const H100: Machine = Machine { arch: Arch::Sm90a, sm_count: 132 };
@@ -255,5 +256,66 @@ fn the_tiled_kernel_runs_only_by_name_and_names_what_it_lacks() {
         let plan = ForwardPlan::new(validate::forward(&call).unwrap(), H100, &KERNELS, wide);
         let error = plan.err().unwrap().to_string();
         assert!(error.contains(option), "{error}");
+    }
+}
+
+/// A table that prefers short tiles for a large shape, as the model never would.
+fn short_tiles() -> Kernels {
+    let shape = TunedShape {
+        batch: 16,
+        heads: 32,
+        kv_heads: 32,
+        seq_q: 2048,
+        seq_k: 2048,
+        dim: 64,
+        dim_v: 64,
+        causal: false,
+    };
+    let entry = |shape, block_m: u32| TuningEntry {
+        arch: "sm_90a".into(),
+        sm_count: H100.sm_count,
+        shape,
+        family: "hopper".into(),
+        parameters: [("block_m".to_owned(), block_m.into())].into_iter().collect(),
+        note: String::new(),
+    };
+    let tall_tiles = entry(TunedShape { batch: 4, seq_q: 128, ..shape }, 128);
+    let no_such_kernel = entry(TunedShape { seq_k: 64, ..shape }, 7);
+    KERNELS.with_tuning(TuningTable { entries: vec![entry(shape, 64), tall_tiles, no_such_kernel] })
+}
+
+#[test]
+fn a_tuning_table_decides_near_its_shapes_and_the_model_elsewhere() {
+    let tuned = short_tiles();
+    let block_m = |kernels, machine, call: &Attention<RawTensor>| {
+        let plan = ForwardPlan::new(validate::forward(call).unwrap(), machine, kernels, None);
+        plan.unwrap().choice().unwrap().tile.block_m
+    };
+    let [same, near, far, short] = [2048, 2560, 8192, 64].map(|seq: usize| f16(&[16, seq, 32, 64]));
+    let (wider, used) = (f16(&[16, 2048, 32, 128]), i32(&[16]));
+    let call = |x| Attention::new(x, x, x);
+    assert_eq!(block_m(&tuned, H100, &call(&same)), 64);
+    assert_eq!(block_m(&tuned, H100, &call(&near)), 64);
+
+    let other_card = Machine { sm_count: 114, ..H100 };
+    for (machine, call) in [
+        (other_card, call(&same)),
+        (H100, call(&far)),
+        (H100, call(&wider)),
+        (H100, call(&same).causal(true)),
+        (H100, call(&same).window(512, 512)),
+        (H100, call(&same).seqused_k(&used)),
+        (H100, call(&same).splits(1)),
+        (H100, Attention::new(&same, &short, &short)),
+    ] {
+        assert_eq!(block_m(&tuned, machine, &call), block_m(&KERNELS, machine, &call));
+        assert!(block_m(&tuned, machine, &call) > 64);
+    }
+
+    // Half of each tall tile would be empty here, though the shape is within reach of their win.
+    let k = f16(&[4, 2048, 32, 64]);
+    for queries in [128, 64] {
+        let q = f16(&[4, queries, 32, 64]);
+        assert_eq!(block_m(&tuned, H100, &Attention::new(&q, &k, &k)), queries as u32);
     }
 }

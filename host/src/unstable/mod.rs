@@ -11,6 +11,7 @@ pub use crate::catalog::{Catalog, CatalogError, CompiledKernel};
 #[cfg(feature = "sim")]
 pub use crate::executor::sim::Simulator;
 use crate::kernels::Kernel;
+pub use crate::tuning::{TunedShape, TuningEntry, TuningTable, family_and_parameters};
 use crate::{DType, Device, Result, Tensor};
 
 /// The seed, progress and counters of a simulated device.

@@ -15,6 +15,7 @@ macro_rules! configuration {
 
 mod ampere;
 mod backward;
+mod budget;
 mod hopper;
 mod table;
 mod tiled;
@@ -23,6 +24,7 @@ use core::fmt;
 
 pub use ampere::Ampere;
 pub use backward::BackwardTile;
+pub use budget::Refusal;
 pub use hopper::Hopper;
 pub use table::shipped;
 pub use tiled::{Layout, Reduce, RowState, Tiled};

@@ -77,7 +77,7 @@ fn build_one(
     compiler: &Compiler,
     ptxas: &Ptxas,
 ) -> Result<(Kernel, Vec<String>)> {
-    gates::check_budget(variant)?;
+    variant.check_budgets()?;
     let ptx = compiler.compile(variant)?;
     let draft = backend::work_folder().join(variant.to_string()).join("kernel.ptx");
     files::write(&draft, &ptx)?;

@@ -1,22 +1,8 @@
 //! What a kernel must be to pass the build.
 
 use anyhow::{Result, ensure};
-use flashcore_kernels::variants::Variant;
 
 use super::ptxas::Usage;
-
-const MAX_THREADS: u32 = 1024;
-
-/// Refuses a variant whose blocks no card of its target can hold.
-pub fn check_budget(variant: &Variant) -> Result<()> {
-    let resources = variant.resources();
-    let (needed, limit) = (resources.shared_bytes, variant.target.shared_bytes_limit());
-    let target = variant.target.name();
-    ensure!(needed <= limit, "needs {needed} bytes of shared memory, and {target} has {limit}");
-    let threads = resources.threads;
-    ensure!(threads <= MAX_THREADS, "needs {threads} threads, and a block has {MAX_THREADS}");
-    Ok(())
-}
 
 /// Refuses PTX that has any function but its entry point. Panic paths are such functions.
 pub fn check_no_calls(ptx: &str) -> Result<()> {
@@ -71,7 +57,7 @@ mod tests {
     #[test]
     fn too_much_shared_memory_is_refused_with_its_byte_count() {
         let spec = "hopper_f16,dim_qk=128,dim_v=128,block_m=128,block_n=128,stages=4";
-        let error = check_budget(&expand(spec).unwrap()[0]).unwrap_err().to_string();
+        let error = expand(spec).unwrap()[0].check_budgets().unwrap_err().to_string();
         assert!(error.starts_with("needs ") && error.ends_with("sm_90a has 232448"), "{error}");
     }
 

@@ -1,0 +1,63 @@
+//! Which entry of the tuning tables speaks for a problem.
+
+use flashcore_kernels::abi::Window;
+use flashcore_kernels::variants::Scores;
+
+use super::Machine;
+use super::workload::Workload;
+use crate::kernels::{Kernels, Tuned};
+use crate::tuning::TunedShape;
+use crate::validate::Request;
+
+/// An entry reaches to shapes whose heads, queries and keys are each within this factor of its own.
+const REACH: f32 = 2.0;
+
+/// The nearest entry for this kind of card, these dims and this mask, and what it was measured on.
+pub(super) fn nearest<'d>(
+    request: &Request,
+    load: &Workload,
+    machine: Machine,
+    kernels: &'d Kernels,
+) -> Option<(&'d Tuned, Workload)> {
+    let Window { left, right, .. } = load.window;
+    let has_window = left < Window::UNBOUNDED || (1..Window::UNBOUNDED).contains(&right);
+    if load.is_ragged || has_window || request.scores != Scores::Plain {
+        return None;
+    }
+    let dims = (request.problem.dim_qk, request.problem.dim_v);
+    let within_reach = |tuned: &'d Tuned| {
+        let shape = &tuned.entry.shape;
+        if (shape.dim, shape.dim_v) != dims || tuned.machine != machine {
+            return None;
+        }
+        let measured = workload(shape);
+        Some((distance(load, &measured)?, (tuned, measured)))
+    };
+    let nearest = kernels.tuned().filter_map(within_reach).min_by(|a, b| a.0.total_cmp(&b.0));
+    nearest.map(|(_, found)| found)
+}
+
+fn workload(shape: &TunedShape) -> Workload {
+    let right = if shape.causal { 0 } else { Window::UNBOUNDED };
+    Workload {
+        sequences: shape.batch,
+        heads: shape.heads,
+        head_ratio: shape.heads / shape.kv_heads,
+        queries: shape.seq_q,
+        keys: shape.seq_k,
+        window: Window { left: Window::UNBOUNDED, right, bottom_right: 1 },
+        is_ragged: false,
+    }
+}
+
+/// The product of the factors by which two workloads differ, if they are within reach.
+fn distance(a: &Workload, b: &Workload) -> Option<f32> {
+    let factor = |size: fn(&Workload) -> f32| (size(a) / size(b)).max(size(b) / size(a));
+    let factors = [
+        factor(|load| load.sequences as f32 * load.heads as f32),
+        factor(|load| load.queries as f32),
+        factor(|load| load.keys as f32),
+    ];
+    let is_near = a.is_uneven() == b.is_uneven() && factors.iter().all(|&factor| factor <= REACH);
+    is_near.then(|| factors.iter().product::<f32>() * factor(|load| load.head_ratio as f32))
+}
