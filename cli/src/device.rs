@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use flashcore::{Arch, Device, Error, unstable};
 
 #[derive(Clone, clap::Args)]
@@ -23,7 +24,7 @@ pub struct Options {
     tuning: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Choice {
     /// The GPU if there is one, and otherwise the simulator
     Auto,
@@ -62,14 +63,18 @@ impl Options {
         }
     }
 
-    /// The flags that give another process the same GPU and kernels.
-    pub fn gpu_arguments(&self) -> Vec<OsString> {
-        let arch = self.arch.map(|arch| ["--arch".into(), arch.to_string().into()]);
-        let kernels = self.kernels.as_ref().map(|folder| ["--kernels".into(), folder.into()]);
-        [["--device".into(), "gpu".into()]]
+    /// The flags that give another process the same device and kernels.
+    pub fn arguments(&self) -> Vec<OsString> {
+        let device = self.device.to_possible_value().map(|value| value.get_name().into());
+        let flags = [
+            ("--device", device),
+            ("--arch", self.arch.map(|arch| arch.to_string().into())),
+            ("--kernels", self.kernels.clone().map(OsString::from)),
+            ("--tuning", self.tuning.clone().map(OsString::from)),
+        ];
+        flags
             .into_iter()
-            .chain(arch)
-            .chain(kernels)
+            .filter_map(|(flag, value)| Some([flag.into(), value?]))
             .flatten()
             .collect()
     }

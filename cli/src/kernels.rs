@@ -1,9 +1,9 @@
 //! The attention kernels of a device: finding them by name, and what their tiles are.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use flashcore::Device;
 use flashcore::unstable::{self, CompiledKernel};
-use flashcore_kernels::variants::{self, Kernel, Scores};
+use flashcore_kernels::variants::{self, Kernel, Scores, Variant};
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
 
@@ -25,18 +25,10 @@ pub struct KernelInfo {
 impl KernelInfo {
     pub fn new(device: &Device, name: &str) -> Result<Self> {
         let variant = compiled(device, name)?.variant;
-        let (sizes, scores) = match variant.kernel {
-            Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
-            Kernel::Ampere(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
-            Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
-            Kernel::HopperBackward(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
-            _ => bail!("`check` has no cases for the family of {name}"),
-        };
+        let (sizes, scores) = sizes_and_scores(&variant)
+            .with_context(|| format!("`check` has no cases for the family of {name}"))?;
         let [dim, dim_v, block_m, block_n] = sizes.map(|size| size as usize);
-        let element = match variant.element {
-            variants::Element::F16 => Element::F16,
-            variants::Element::Bf16 => Element::Bf16,
-        };
+        let element = reference_element(variant.element);
         let modifies_scores = scores == Scores::General;
         let pages_and_splits = !matches!(variant.kernel, Kernel::Tiled(_));
         let is_backward = device.backward_kernel_names().any(|backward| backward == name);
@@ -51,6 +43,24 @@ impl KernelInfo {
             modifies_scores,
             pages_and_splits,
         })
+    }
+}
+
+/// The two dims, `block_m` and `block_n` of an attention kernel, and its inner loop.
+pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
+    Some(match variant.kernel {
+        Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
+        Kernel::Ampere(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
+        Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
+        Kernel::HopperBackward(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
+        _ => return None,
+    })
+}
+
+pub fn reference_element(element: variants::Element) -> Element {
+    match element {
+        variants::Element::F16 => Element::F16,
+        variants::Element::Bf16 => Element::Bf16,
     }
 }
 

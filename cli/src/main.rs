@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod device;
+mod files;
 mod kernels;
 mod options;
 mod output;
@@ -10,6 +11,7 @@ mod profile;
 mod progress;
 mod provenance;
 mod run;
+mod tune;
 mod workload;
 
 use std::process::ExitCode;
@@ -42,6 +44,10 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Judge kernels by their error, their latency and Nsight Compute's counters
     Profile(Box<profile::Args>),
+    /// Search a kernel family's configurations for the fastest on a shape
+    Tune(Box<tune::Args>),
+    #[command(hide = true)]
+    TuneWorker(tune::worker::Args),
 }
 
 fn main() -> ExitCode {
@@ -54,6 +60,8 @@ fn main() -> ExitCode {
         Command::Check(args) => check::check(&args, &device),
         Command::Bench(args) => bench::bench(&args, &device),
         Command::Profile(args) => profile::profile(&args, &device),
+        Command::Tune(args) => tune::tune(&args, &device),
+        Command::TuneWorker(args) => tune::worker::serve(&args, &device).map(|()| true),
     };
     match all_correct {
         Ok(true) => ExitCode::SUCCESS,

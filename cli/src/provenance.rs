@@ -4,44 +4,53 @@ use std::process::Command;
 use std::{env, fmt, fs};
 
 use flashcore::Device;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::device::is_simulated;
 
 /// The head of every JSON report.
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Provenance {
     /// The version of the report's format.
     format: u32,
     command: String,
-    card: String,
-    simulated: bool,
-    arch: String,
-    sm_count: u32,
+    pub card: String,
+    pub simulated: bool,
+    pub arch: String,
+    pub sm_count: u32,
     driver: Option<String>,
     /// The newest CUDA version that the driver supports.
     cuda: Option<String>,
-    flashcore: &'static str,
-    commit: Option<String>,
+    flashcore: String,
+    pub commit: Option<String>,
 }
 
 impl Provenance {
     pub fn new(device: &Device) -> Self {
         let simulated = is_simulated(device);
-        let arguments = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
         Self {
             format: 1,
-            command: arguments.fold("flashcore".to_owned(), |line, word| line + " " + &word),
+            command: command_line(),
             card: device.name().to_owned(),
             simulated,
             arch: device.arch().to_string(),
             sm_count: device.sm_count(),
             driver: if simulated { None } else { driver_release() },
             cuda: device.driver_version().map(|(major, minor)| format!("{major}.{minor}")),
-            flashcore: env!("CARGO_PKG_VERSION"),
+            flashcore: env!("CARGO_PKG_VERSION").into(),
             commit: bundled_commit().or_else(checked_out_commit),
         }
     }
+
+    /// What another process found, as part of this one's report.
+    pub fn of_this_command(self) -> Self {
+        Self { command: command_line(), ..self }
+    }
+}
+
+fn command_line() -> String {
+    let arguments = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    arguments.fold("flashcore".to_owned(), |line, word| line + " " + &word)
 }
 
 impl fmt::Display for Provenance {

@@ -19,6 +19,9 @@ pub struct Options {
     /// Also carry this folder from `build-ptx --out`, as kernels/NAME.
     #[arg(long, value_name = "DIR")]
     kernels: Vec<PathBuf>,
+    /// Also build every candidate of this search, for `flashcore tune --config kernels/NAME/NAME.toml`.
+    #[arg(long, value_name = "CONFIG")]
+    candidates: Vec<PathBuf>,
     /// Parts to leave out.
     #[arg(long, value_name = "PARTS", value_delimiter = ',')]
     without: Vec<Part>,
@@ -50,12 +53,18 @@ impl Options {
 pub fn run(options: &Options) -> Result<()> {
     let out = options.out.clone().unwrap_or_else(|| workspace::target().join("bundle"));
     check_replaceable(&out)?;
-    let mut items = kernel_folders(&options.kernels, &out)?;
+    // A wrong folder is refused before anything slow is built.
+    kernel_folders(&options.kernels, &out)?;
     if !options.keep_ptx {
         ptx::refresh_if_stale()?;
     }
+    let mut items = release_binaries(options)?;
+    let (binary, _) =
+        items.iter().find(|(_, to)| to == "flashcore").context("cargo made no binary")?;
+    let prebuilt = options.candidates.iter().map(|config| prebuild(binary, config));
+    let folders = options.kernels.iter().cloned().map(Ok).chain(prebuilt);
+    items.extend(kernel_folders(&folders.collect::<Result<Vec<_>>>()?, &out)?);
     items.push((workspace::root().join("xtask/bundle/run"), "run".into()));
-    items.extend(release_binaries(options)?);
     if options.wants(Part::Tests) {
         items.extend(gpu_tests()?);
     }
@@ -105,6 +114,16 @@ fn kernel_folders(folders: &[PathBuf], out: &Path) -> Result<Vec<Item>> {
         names.push(name);
     }
     Ok(items)
+}
+
+/// Builds the candidates of a search, and returns their folder.
+fn prebuild(binary: &Path, config: &Path) -> Result<PathBuf> {
+    let parent = workspace::target().join("prebuilt");
+    let folder = parent.join(config.file_stem().context("--candidates names no file")?);
+    files::remove(&folder)?;
+    let mut tune = process::flashcore(binary)?;
+    process::run(tune.args(["tune", "--config"]).arg(config).arg("--prebuild").arg(parent))?;
+    Ok(folder)
 }
 
 fn release_binaries(options: &Options) -> Result<Vec<Item>> {

@@ -12,7 +12,7 @@ mod tools;
 mod workspace;
 
 use std::ffi::OsString;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -31,6 +31,8 @@ enum Task {
     Inspect(inspect::Options),
     /// Build what is stale, and run `flashcore profile`.
     Profile(Forwarded),
+    /// Build what is stale, and run `flashcore tune`, which builds its candidates as it goes.
+    Tune(Forwarded),
     /// Put the binary, GPU tests, benchmarks and Python package in a folder, for a host with no Rust.
     Bundle(bundle::Options),
     /// Run clippy on the device code, for each GPU target.
@@ -48,7 +50,7 @@ impl Forwarded {
     /// Runs a command of the binary, and returns its exit code.
     fn run(&self, command: &str) -> Result<ExitCode> {
         ptx::refresh_if_stale()?;
-        let mut flashcore = Command::new(cargo::build_cli("release")?);
+        let mut flashcore = process::flashcore(&cargo::build_cli("release")?)?;
         flashcore.arg(command).args(&self.arguments);
         let status = flashcore.status().context("cannot start flashcore")?;
         let code = status.code().with_context(|| format!("flashcore ended with {status}"))?;
@@ -60,6 +62,7 @@ fn run(task: Task) -> Result<ExitCode> {
     match task {
         Task::Bench(forwarded) => return forwarded.run("bench"),
         Task::Profile(forwarded) => return forwarded.run("profile"),
+        Task::Tune(forwarded) => return forwarded.run("tune"),
         Task::Test(options) => test::run(&options)?,
         Task::BuildPtx(options) => ptx::run(&options)?,
         Task::Inspect(options) => inspect::run(&options)?,

@@ -1,6 +1,7 @@
 //! Runs other programs, and says which one failed.
 
 use std::env;
+use std::path::Path;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -46,4 +47,12 @@ pub fn on_path(name: &str) -> Option<PathBuf> {
 fn name(command: &Command) -> String {
     let program = Path::new(command.get_program());
     program.file_name().unwrap_or(program.as_os_str()).display().to_string()
+}
+
+/// A command for the `flashcore` binary, which can call back here to build kernels.
+pub fn flashcore(binary: &Path) -> Result<Command> {
+    let mut command = Command::new(binary);
+    command.env("FLASHCORE_XTASK", std::env::current_exe().context("cannot find xtask's file")?);
+    command.env("FLASHCORE_SCRATCH", crate::workspace::target().join("tune"));
+    Ok(command)
 }

@@ -12,7 +12,7 @@ use super::report::{Measurement, Resources};
 use super::timing::Method;
 use crate::provenance::Provenance;
 use crate::workload::{Operands, Workload};
-use crate::{kernels, output, progress};
+use crate::{output, progress};
 
 #[derive(clap::Args)]
 #[group(id = "series", multiple = false, conflicts_with = "kernel")]
@@ -115,7 +115,7 @@ impl Report {
                 rung: label.unwrap_or(&kernel).clone(),
                 p50_us,
                 gain: before_us.zip(p50_us).map(|(before, now)| before / now),
-                resources: Resources::new(kernels::compiled(device, &kernel)?),
+                resources: Resources::new(device, &kernel)?,
                 max_error: accuracy.out_error,
                 correct: accuracy.mismatches == 0,
                 kernel,

@@ -3,6 +3,7 @@
 mod ladder;
 mod race;
 mod report;
+mod rig;
 mod shapes;
 mod timing;
 mod work;
@@ -10,8 +11,12 @@ mod work;
 use anyhow::Result;
 use flashcore::Error;
 
-use self::race::measure;
+pub use self::race::measure;
+pub use self::report::Measurement;
 use self::report::Report;
+pub use self::rig::Rig;
+pub use self::shapes::check_size;
+pub use self::timing::Method;
 use crate::kernels::KernelInfo;
 use crate::{device, kernels, output, progress};
 

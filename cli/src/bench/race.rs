@@ -6,22 +6,11 @@ use flashcore_reference::{Accuracy, Bound, Problem};
 use itertools::Itertools;
 
 use super::report::Measurement;
+use super::rig::{MULTIPLICATIONS, Rig};
 use super::{is_unsuitable, timing, work};
 use crate::device::is_simulated;
-use crate::workload::{
-    Call, GradientOracle, GradientOutputs, Inputs, Operands, Oracle, Outputs, Workload,
-};
+use crate::workload::{Call, GradientOracle, GradientOutputs, Inputs, Operands, Outputs, Workload};
 use crate::{kernels, progress};
-
-/// Results are checked on as many rows as take this many multiplications in float64.
-const MULTIPLICATIONS: usize = 1 << 24;
-
-/// With no more queries than this, a call is bound by reading its cache, which must then be cold.
-const DECODE_QUERIES: usize = 16;
-
-/// Rotated caches add up to this many times L2, within [`MOST_CACHES`].
-const TIMES_L2: usize = 4;
-const MOST_CACHES: usize = 200;
 
 /// Checks and times those of the contenders that can run `workload`; `None` is dispatch's choice.
 pub fn measure(
@@ -30,29 +19,20 @@ pub fn measure(
     contenders: &[Option<&str>],
     method: &timing::Method,
 ) -> Result<Vec<Measurement>> {
-    let inputs = workload.inputs();
-    let first = Operands::new(device, workload, &inputs)?;
-    let outputs = Outputs::new(device, &first)?;
-    let race = Race { device, workload, method, problem: inputs.attended() };
     if workload.backward {
-        return race.backward(contenders, &inputs, (&first, &outputs));
+        let inputs = workload.inputs();
+        let operands = Operands::new(device, workload, &inputs)?;
+        let outputs = Outputs::new(device, &operands)?;
+        let race = Race { device, workload, method, problem: &inputs.attended() };
+        return race.backward(contenders, &inputs, (&operands, &outputs));
     }
-    let contenders =
-        suitable(contenders, |kernel| Call::new(device, &first, &outputs, kernel).map(|_| kernel))?;
-    let others = (1..cache_count(device, &first)).map(|_| Operands::new(device, workload, &inputs));
-    let copies: Vec<Operands> = [Ok(first)].into_iter().chain(others).try_collect()?;
-    let calls = suitable(&contenders, |kernel| {
-        let calls = copies.iter().map(|operands| Call::new(device, operands, &outputs, kernel));
-        Ok((kernel, calls.try_collect()?))
-    })?;
-    let oracle = Oracle::new(race.problem.clone(), MULTIPLICATIONS);
+    let rig = Rig::new(device, workload)?;
+    let race = Race { device, workload, method, problem: &rig.oracle.problem };
+    let calls = suitable(contenders, |kernel| Ok((kernel, rig.calls(device, kernel)?)))?;
     let verify = |call: &Call| {
-        outputs.poison()?;
-        progress::while_simulating(device, || call.run())?;
-        let actual: Vec<_> = oracle.indices().map(|index| outputs.read_row(index)).try_collect()?;
         let bound =
             call.kernel_name().map_or(Ok(Bound::Unfused), |name| kernels::bound(device, name))?;
-        Ok(oracle.compare(&actual, bound))
+        rig.verify(device, call, bound)
     };
     race.time(race.check(&calls, verify)?, calls)
 }
@@ -64,7 +44,7 @@ struct Race<'a> {
     device: &'a Device,
     workload: &'a Workload,
     method: &'a timing::Method,
-    problem: Problem,
+    problem: &'a Problem,
 }
 
 impl Race<'_> {
@@ -85,12 +65,12 @@ impl Race<'_> {
         // The oracle may thin `dout` out, and zeros would flatter the timing.
         let mut checked = inputs.clone();
         let dout = checked.dout.as_mut().expect("a backward workload has one");
-        let oracle = GradientOracle::new(&self.problem, dout, MULTIPLICATIONS);
+        let oracle = GradientOracle::new(self.problem, dout, MULTIPLICATIONS);
         operands.overwrite(&checked)?;
         let measurements = self.check(&calls, |call| {
             gradients.poison()?;
             progress::while_simulating(device, || call.run())?;
-            oracle.compare(&self.problem, |gradient, index| gradients.read_row(gradient, index))
+            oracle.compare(self.problem, |gradient, index| gradients.read_row(gradient, index))
         })?;
         operands.overwrite(inputs)?;
         self.time(measurements, calls)
@@ -159,13 +139,4 @@ fn suitable<'a, T>(
         Some(index) => Err(refusals.swap_remove(index)),
         None => Ok(suitable),
     }
-}
-
-/// How many copies of the inputs the calls take turns on.
-fn cache_count(device: &Device, operands: &Operands) -> usize {
-    if is_simulated(device) || operands.workload.seq_q > DECODE_QUERIES {
-        return 1;
-    }
-    let bytes = |name| 2 * operands.placed(name).shape().iter().product::<usize>();
-    (TIMES_L2 * unstable::l2_bytes(device)).div_ceil(bytes("k") + bytes("v")).min(MOST_CACHES)
 }

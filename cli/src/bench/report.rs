@@ -5,7 +5,7 @@ use std::fmt;
 
 use anyhow::Result;
 use flashcore::Device;
-use flashcore::unstable::CompiledKernel;
+use flashcore::unstable::{self, Usage};
 use flashcore_reference::Accuracy;
 use itertools::Itertools;
 use serde::Serialize;
@@ -106,7 +106,7 @@ impl Report {
                 max_error: measured.accuracy.out_error,
                 mismatch: measured.accuracy.first_mismatch.map(|mismatch| mismatch.to_string()),
                 speed: measured.times.map(speed),
-                resources: Resources::new(kernels::compiled(device, &measured.kernel)?),
+                resources: Resources::new(device, &measured.kernel)?,
                 counters: measured.counters.map(Counters::new),
                 kernel: measured.kernel,
             });
@@ -146,14 +146,15 @@ impl Report {
 }
 
 impl Resources {
-    pub fn new(kernel: &CompiledKernel) -> Self {
-        let block = kernel.variant.resources();
-        Self {
+    pub fn new(device: &Device, kernel: &str) -> Result<Self> {
+        let block = kernels::compiled(device, kernel)?.variant.resources();
+        let Usage { registers, local_bytes: spill_bytes } = unstable::usage(device, kernel)?;
+        Ok(Self {
             threads: block.threads,
-            registers: kernel.registers,
+            registers,
             shared_bytes: block.shared_bytes,
-            spill_bytes: kernel.spill_bytes,
-        }
+            spill_bytes,
+        })
     }
 }
 

@@ -239,7 +239,7 @@ fn or<T: Clone>(list: &[T], default: T) -> Vec<T> {
     if list.is_empty() { vec![default] } else { list.to_vec() }
 }
 
-fn check_size(workload: &Workload) -> Result<()> {
+pub fn check_size(workload: &Workload) -> Result<()> {
     let Workload { batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, .. } = *workload;
     let scores = [workload.mask, workload.bias].into_iter().flatten();
     let shapes = [[batch, seq_q, heads, dim.max(dim_v)], [batch, seq_k, kv_heads, dim.max(dim_v)]];

@@ -34,6 +34,10 @@ pub struct Times {
 }
 
 impl Method {
+    pub const fn new(rounds: u16, replay_ms: u16) -> Self {
+        Self { rounds, replay_ms }
+    }
+
     /// Times each contender, which is a list of calls that take turns.
     pub fn race(&self, device: &Device, contenders: &[Vec<Call>]) -> Result<Vec<Times>> {
         let stream = Stream::new(device)?;

@@ -18,7 +18,7 @@ use flashcore_reference::Bound;
 use serde::{Deserialize, Serialize};
 
 use self::gates::{Gate, Thresholds};
-use self::ncu::{Counters, Ncu};
+pub use self::ncu::{Counters, Ncu};
 use self::report::Profile;
 use crate::device::{self, is_simulated};
 use crate::kernels;
@@ -157,7 +157,7 @@ impl Profiler<'_> {
         bench.extend(self.args.shape.iter().cloned());
         let scratch = tempfile::tempdir().context("cannot create a temporary folder")?;
         let path = scratch.path().join("ncu.log");
-        let printed = run(&mut self.ncu.command(&subject.name, &path, &bench))?;
+        let printed = run(&mut self.ncu.command(&[&subject.name], &path, &bench))?;
         let log = fs::read_to_string(path).unwrap_or_default();
         // A shape that `bench` refused explains an empty log better than the log does.
         let benched = Benched::read(&printed);
@@ -173,11 +173,7 @@ impl Profiler<'_> {
     fn bench_command(&self, subject: &Subject) -> Result<Vec<OsString>> {
         let program = env::current_exe().context("cannot find this program's own file")?;
         let arguments = ["bench", "--json", "--kernel", &subject.name].map(OsString::from);
-        Ok([program.into()]
-            .into_iter()
-            .chain(arguments)
-            .chain(self.options.gpu_arguments())
-            .collect())
+        Ok([program.into()].into_iter().chain(arguments).chain(self.options.arguments()).collect())
     }
 
     fn keep(&self, subject: &Subject, extension: &str, text: &str) -> Result<()> {

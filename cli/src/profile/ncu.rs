@@ -60,18 +60,37 @@ impl Ncu {
         }
     }
 
-    /// The command that runs `program`, and logs the counters of its first launch of `kernel`.
-    pub fn command(&self, kernel: &str, log: &Path, program: &[OsString]) -> Command {
+    /// The command that runs `program`, and logs the counters of its first launches of `kernels`,
+    /// as many as there are kernels.
+    pub fn command(&self, kernels: &[&str], log: &Path, program: &[OsString]) -> Command {
         let mut ncu = Command::new(&self.0);
         // It writes numbers as the locale does, and by default slows the card to its base clock.
         ncu.env("LC_ALL", "C").args(["--clock-control", "none", "--csv", "--print-units", "base"]);
-        ncu.args(["--launch-count", "1", "--kernel-name", kernel, "--metrics", &METRICS.join(",")]);
+        let (count, names) =
+            (kernels.len().to_string(), format!("regex:^({})$", kernels.join("|")));
+        ncu.args([
+            "--launch-count",
+            &count,
+            "--kernel-name",
+            &names,
+            "--metrics",
+            &METRICS.join(","),
+        ]);
         ncu.arg("--log-file").arg(log).args(program);
         ncu
     }
 }
 
 impl Counters {
+    /// Reads one kernel's part of a log of several.
+    pub fn parse_one_of_many(log: &str, kernel: &str) -> Result<Self> {
+        let is_other = |line: &&str| {
+            let mut words = line.split(|c: char| !c.is_alphanumeric() && c != '_');
+            line.starts_with('"') && !line.starts_with("\"ID\"") && !words.contains(&kernel)
+        };
+        Self::parse(&log.lines().filter(|line| !is_other(line)).join("\n"))
+    }
+
     /// Reads a log: lines of CSV among the profiler's own messages.
     pub fn parse(log: &str) -> Result<Self> {
         #[derive(Deserialize)]

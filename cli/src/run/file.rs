@@ -1,12 +1,13 @@
 //! Reading and writing safetensors files.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::{SafeTensorError, SafeTensors};
-use tempfile::NamedTempFile;
+
+use crate::files::Destination;
 
 const ADVICE: &str = "save q, k and v with safetensors.torch.save_file";
 
@@ -49,49 +50,14 @@ pub fn parse<'a>(bytes: &'a [u8], path: &Path) -> Result<SafeTensors<'a>> {
     })
 }
 
-/// A place for the result, known to be writable before any work is done.
-pub struct Destination {
-    path: PathBuf,
-    /// A device or a pipe, which must be written to, not replaced.
-    is_stream: bool,
-}
-
-impl Destination {
-    pub fn new(output: &Path, input: &Path) -> Result<Self> {
-        // Writing goes through a symbolic link.
-        let path = output.canonicalize().unwrap_or_else(|_| output.to_owned());
-        let shown = output.display();
-        ensure!(!path.is_dir(), "{shown} is a folder; give -o the name of a file");
-        ensure!(
-            input.canonicalize().ok().as_ref() != Some(&path),
-            "{shown} is the input, which would be lost; give -o another name"
-        );
-        let destination = Self { is_stream: path.exists() && !path.is_file(), path };
-        if !destination.is_stream {
-            destination.draft().with_context(|| format!("cannot write {shown}"))?;
-        }
-        Ok(destination)
-    }
-
-    /// Makes the file appear whole, or not at all.
-    pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        let write = || {
-            if self.is_stream {
-                return fs::write(&self.path, bytes);
-            }
-            let mut draft = self.draft()?;
-            draft.as_file_mut().write_all(bytes)?;
-            draft.as_file().sync_all()?;
-            draft.persist(&self.path).map(drop).map_err(|error| error.error)
-        };
-        write().with_context(|| format!("cannot write {}", self.path.display()))
-    }
-
-    /// A file beside the destination, with the usual permissions, that vanishes when dropped.
-    fn draft(&self) -> std::io::Result<NamedTempFile> {
-        let folder = self.path.parent().unwrap_or(Path::new("."));
-        tempfile::Builder::new()
-            .prefix(".flashcore-")
-            .make_in(folder, |path| File::create_new(path))
-    }
+/// The place for the result, which must not be the input.
+pub fn destination(output: &Path, input: &Path) -> Result<Destination> {
+    let is_input =
+        output.canonicalize().is_ok_and(|path| input.canonicalize().is_ok_and(|own| own == path));
+    ensure!(
+        !is_input,
+        "{} is the input, which would be lost; give -o another name",
+        output.display()
+    );
+    Destination::new(output)
 }

@@ -45,7 +45,7 @@ pub struct Args {
 pub fn run(args: &Args, options: &device::Options) -> Result<()> {
     let bytes = file::read(&args.input)?;
     let contents = file::parse(&bytes, &args.input)?;
-    let destination = file::Destination::new(&args.output, &args.input)?;
+    let destination = file::destination(&args.output, &args.input)?;
     let device = options.open()?;
     let tensors = Tensors::upload(&device, &contents, args.layout)?;
 

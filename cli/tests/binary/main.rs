@@ -8,6 +8,7 @@ mod gpu;
 mod mutations;
 mod profile;
 mod run;
+mod tune;
 
 use std::path::Path;
 use std::process::{Command, Output};

@@ -1,5 +1,7 @@
 use std::sync::LazyLock;
 
+use flashcore_kernels::abi::Order;
+
 use super::*;
 use crate::catalog::Catalog;
 use crate::tuning::{TunedShape, TuningEntry, TuningTable};
@@ -168,12 +170,12 @@ fn only_uneven_work_gets_sections_and_a_counter() {
     // One head's keys and values take 8 MB.
     let x = f16(&[1, 16384, 10, 128]);
     let even = hopper(&Attention::new(&x, &x, &x)).1.schedule;
-    assert_eq!((even.counter, even.section_columns.get(), even.full_sections), (0, 1, 10));
+    assert_eq!((even.counter, even.order), (0, Order::new(10, even.order.tiles_per_column, 1)));
 
     let causal = Attention::new(&x, &x, &x).causal(true);
     let uneven = hopper(&causal).1.schedule;
-    assert_eq!((uneven.counter, uneven.section_columns.get()), (WORKSPACE, 4));
-    assert_eq!((uneven.full_sections, uneven.last_section_columns.get()), (2, 2));
+    assert_eq!(uneven.counter, WORKSPACE);
+    assert_eq!(uneven.order, Order::new(10, uneven.order.tiles_per_column, 4));
     let steps = plan(&causal).steps(Output::default(), WORKSPACE);
     assert!(matches!(steps[0], Step::Zero { address: WORKSPACE, bytes: 4 }));
     assert_eq!(plan(&causal).workspace_bytes(), 16);

@@ -53,6 +53,25 @@ pub fn load(device: &Device, name: &str) -> Result<()> {
     gpu.map_or(Ok(()), |gpu| crate::executor::cuda::Gpu::load(gpu, device.kernels.named(name)?))
 }
 
+/// What each thread of a kernel uses.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Usage {
+    /// Its registers.
+    pub registers: u32,
+    /// Its local memory, which is where spilled registers go.
+    pub local_bytes: u32,
+}
+
+/// A kernel's usage as a GPU's driver compiled it; in the simulator, as assembled for its target.
+/// The two differ when sm_80 PTX runs on a later card.
+#[cfg(feature = "cuda")]
+pub fn usage(device: &Device, name: &str) -> Result<Usage> {
+    let kernel = device.kernels.named(name)?;
+    let built = Usage { registers: kernel.registers, local_bytes: kernel.stack_bytes };
+    let gpu = (&*device.executor as &dyn std::any::Any).downcast_ref();
+    gpu.map_or(Ok(built), |gpu| crate::executor::cuda::Gpu::usage(gpu, kernel))
+}
+
 /// The PTX of a kernel.
 pub fn ptx(device: &Device, name: &str) -> Result<String> {
     let kernel = device.kernels.named(name)?;

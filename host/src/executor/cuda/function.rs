@@ -10,6 +10,7 @@ use super::context::Context;
 use super::driver::{EncodedTensorMap, LaunchAttribute, LaunchConfig, call, code, sys};
 use crate::kernels::Kernel;
 use crate::plan::{Launch, TensorMapLayout};
+use crate::unstable::Usage;
 use crate::{Error, Result};
 
 /// A module and its only entry point. The context must be current for every method.
@@ -40,6 +41,20 @@ impl Function {
             call!(cuFuncSetAttribute(function.handle, limit, shared_bytes))?;
         }
         Ok(function)
+    }
+
+    pub fn usage(&self) -> Result<Usage> {
+        use sys::CUfunction_attribute as Attribute;
+        let read = |attribute: Attribute| {
+            let mut value = 0;
+            // SAFETY: the function is loaded, and the pointer is valid for the write.
+            unsafe { call!(cuFuncGetAttribute(&mut value, attribute, self.handle)) }?;
+            Ok(value as u32)
+        };
+        Ok(Usage {
+            registers: read(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?,
+            local_bytes: read(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?,
+        })
     }
 
     /// With `may_start_early`, the kernel must itself wait for the one ahead of it in the stream.
@@ -168,11 +183,9 @@ mod tests {
         let function = Function::load(&gpu.context, &kernel, compiled.ptx().unwrap())?;
         let resources = compiled.variant.resources();
         let (threads, shared_bytes) = (resources.threads as i32, resources.shared_bytes as usize);
-        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_NUM_REGS;
-        let (mut registers, mut blocks) = (0, 0);
-        // SAFETY: the function is loaded, and the pointers are valid for the writes.
+        let mut blocks = 0;
+        // SAFETY: the function is loaded, and the pointer is valid for the write.
         unsafe {
-            call!(cuFuncGetAttribute(&mut registers, attribute, function.handle))?;
             call!(cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 &mut blocks,
                 function.handle,
@@ -180,7 +193,7 @@ mod tests {
                 shared_bytes
             ))?;
         }
-        Ok((registers as u32, blocks as u32))
+        Ok((function.usage()?.registers, blocks as u32))
     }
 
     #[test]

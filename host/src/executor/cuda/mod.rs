@@ -18,6 +18,7 @@ use self::function::Function;
 use super::{Description, Executor};
 use crate::kernels::Kernel;
 use crate::plan::{Launch, Machine, Step};
+use crate::unstable::Usage;
 use crate::{Arch, Error, Result};
 
 /// The first driver that compiles PTX 8.3, and whose graphs can capture a launch that starts early.
@@ -43,6 +44,10 @@ impl Gpu {
     /// Compiles a kernel now, unless that has been done.
     pub fn load(&self, kernel: &Kernel) -> Result<()> {
         self.context.with(|| self.function(kernel).map(drop))
+    }
+
+    pub fn usage(&self, kernel: &Kernel) -> Result<Usage> {
+        self.context.with(|| self.function(kernel)?.usage())
     }
 
     /// Needs the context to be current.
