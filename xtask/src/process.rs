@@ -1,7 +1,6 @@
 //! Runs other programs, and says which one failed.
 
 use std::env;
-use std::path::Path;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -52,7 +51,7 @@ fn name(command: &Command) -> String {
 /// A command for the `flashcore` binary, which can call back here to build kernels.
 pub fn flashcore(binary: &Path) -> Result<Command> {
     let mut command = Command::new(binary);
-    command.env("FLASHCORE_XTASK", std::env::current_exe().context("cannot find xtask's file")?);
+    command.env("FLASHCORE_XTASK", env::current_exe().context("cannot find xtask's file")?);
     command.env("FLASHCORE_SCRATCH", crate::workspace::target().join("tune"));
     Ok(command)
 }

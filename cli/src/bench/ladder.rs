@@ -20,7 +20,7 @@ pub struct Series {
     /// Compare the rungs of the `tiled` kernel's ladder, and then `ampere` and `hopper`
     #[arg(long)]
     ladder: bool,
-    /// Compare the `tiled` kernel's top rung at four tile shapes, with 4 and 8 warps
+    /// Compare the `tiled` kernel's top rung at five tile shapes, with 4 and 8 warps
     #[arg(long)]
     sweep: bool,
 }

@@ -29,7 +29,7 @@ pub fn progress(title: &str, rows: &[Row]) -> Result<Option<String>> {
             .x_label_area_size(40)
             .y_label_area_size(56)
             .build_cartesian_2d(0..end, 0.0..1.1 * most)?;
-        chart.configure_mesh().max_light_lines(0).x_desc("candidates tried").y_desc("µs").draw()?;
+        chart.configure_mesh().max_light_lines(1).x_desc("candidates tried").y_desc("µs").draw()?;
         let dots = points.iter().map(|&point| Circle::new(point, 3, FAINT.filled()));
         chart.draw_series(dots)?;
         for (label, colour, line) in [

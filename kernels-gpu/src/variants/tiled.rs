@@ -111,12 +111,12 @@ impl Tiled {
         ]
     }
 
-    /// The ladder's top rung at four tile shapes, each with 4 and 8 warps. The row state is in
-    /// shared memory throughout, since 8 warps on 64 rows need it there.
+    /// The ladder's top rung at five tile shapes, each with 4 and 8 warps. The row state is in
+    /// shared memory throughout, since warps with under 16 rows need it there.
     pub fn tile_sweep(dim: u32) -> impl Iterator<Item = Self> {
         let [.., (_, top)] = Self::ladder(dim);
         let top = Self { row_state: RowState::Shared, ..top };
-        let shapes = [(64, 64), (128, 64), (64, 128), (128, 128)];
+        let shapes = [(64, 64), (128, 64), (64, 128), (128, 128), (32, 128)];
         shapes.into_iter().flat_map(move |(block_m, block_n)| {
             [4, 8].map(|num_warps| Self { block_m, block_n, num_warps, ..top })
         })
