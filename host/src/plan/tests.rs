@@ -182,14 +182,14 @@ fn only_uneven_work_gets_sections_and_a_counter() {
 }
 
 #[test]
-fn a_paged_map_starts_one_chunk_before_the_cache() {
+fn a_paged_map_copies_chunks_that_straddle_no_page() {
     let (q, k, table) = (f16(&[2, 1, 4, 64]), f16(&[9, 48, 2, 64]), i32(&[2, 3]));
     let ([_, map, _], forward) = hopper(&Attention::new(&q, &k, &k).block_table(&table));
     assert_eq!((forward.problem.pages.chunk_rows.get(), forward.problem.keys.rows), (16, 144));
-    assert_eq!(map.base, ADDRESS - 16 * 256);
-    assert_eq!(map.dims(), [64, 16, 49, 2, 9]);
-    assert_eq!(map.strides_bytes(), [256, 256, 128, 48 * 256]);
-    assert_eq!(map.box_dims(), [64, 16, 1, 1, 1]);
+    assert_eq!(map.base, ADDRESS);
+    assert_eq!(map.dims(), [64, 48, 2, 9]);
+    assert_eq!(map.strides_bytes(), [256, 128, 48 * 256]);
+    assert_eq!(map.box_dims(), [64, 16, 1, 1]);
 }
 
 #[test]
@@ -198,7 +198,7 @@ fn strides_that_nothing_steps_along_are_dropped() {
     let no_keys = RawTensor::contiguous(0, DType::F16, &[1, 0, 1, 64]).unwrap();
     let ([q_map, k_map, _], _) = hopper(&Attention::new(&q, &no_keys, &no_keys));
     assert_eq!(q_map.strides_bytes(), [0, 128, 0]);
-    assert_eq!((k_map.base, k_map.strides_bytes()), (ADDRESS, &[0; 4][..]));
+    assert_eq!((k_map.base, k_map.strides_bytes()), (ADDRESS, &[0; 3][..]));
 }
 
 #[test]
