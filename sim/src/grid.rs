@@ -1,6 +1,7 @@
 //! Deals the blocks of a grid to the cores, in the order of their index.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
@@ -14,13 +15,16 @@ pub struct Grid<'a> {
     pub memory: &'a Memory,
     pub launch: &'a Launch<'a>,
     blocks: u64,
+    /// The rounds, of any block, in which something has happened.
+    busy_rounds: AtomicU64,
     queue: Mutex<Queue>,
 }
 
 #[derive(Default)]
 struct Queue {
     next: u64,
-    running: BTreeSet<u64>,
+    /// For each running block, the `busy_rounds` at which it was last found stalled.
+    running: BTreeMap<u64, Option<u64>>,
     counters: Counters,
     /// The fault of the lowest block, so that the report does not depend on timing.
     fault: Option<(u64, Box<Fault>)>,
@@ -28,7 +32,8 @@ struct Queue {
 
 pub fn run(program: &Program, memory: &Memory, launch: &Launch) -> Result<Counters, Box<Fault>> {
     let blocks = launch.grid.iter().map(|&extent| u64::from(extent)).product();
-    let grid = Grid { program, memory, launch, blocks, queue: Mutex::default() };
+    let grid =
+        Grid { program, memory, launch, blocks, busy_rounds: 0.into(), queue: Mutex::default() };
     let cores = thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
     thread::scope(|scope| {
         for _ in 1..cores.min(blocks) {
@@ -41,9 +46,24 @@ pub fn run(program: &Program, memory: &Memory, launch: &Launch) -> Result<Counte
 }
 
 impl Grid<'_> {
-    /// Whether a block that started before this one may yet write to global memory.
-    pub fn runs_block_before(&self, index: u64) -> bool {
-        self.queue().running.first().is_some_and(|&first| first < index)
+    pub fn note_busy_round(&self) {
+        self.busy_rounds.fetch_add(1, SeqCst);
+    }
+
+    pub fn busy_rounds(&self) -> u64 {
+        self.busy_rounds.load(SeqCst)
+    }
+
+    /// Whether several blocks are running, so that one may be waiting for another.
+    pub fn runs_several(&self) -> bool {
+        self.queue().running.len() > 1
+    }
+
+    /// Notes that a block has been stalled ever since `busy_rounds`, and says whether all have.
+    pub fn all_are_stalled(&self, index: u64, busy_rounds: u64) -> bool {
+        let mut queue = self.queue();
+        queue.running.insert(index, Some(busy_rounds));
+        queue.running.values().all(|&since| since == Some(self.busy_rounds()))
     }
 
     fn work(&self) {
@@ -58,7 +78,7 @@ impl Grid<'_> {
         let index = queue.next;
         (index < self.blocks && queue.fault.is_none()).then(|| {
             queue.next += 1;
-            queue.running.insert(index);
+            queue.running.insert(index, None);
             index
         })
     }

@@ -12,8 +12,13 @@ pub fn arithmetic(d: &mut Decoder) -> Decoded {
         "sub" => wide(d, |[a, b]| a.wrapping_sub(b)),
         "neg" => wide(d, |[a]| a.wrapping_neg()),
         "abs" => wide(d, move |[a]| (extend(a) as i64).unsigned_abs()),
-        "min" => wide(d, move |[a, b]| if key(a) < key(b) { a } else { b }),
-        "max" => wide(d, move |[a, b]| if key(a) > key(b) { a } else { b }),
+        "min" | "max" => {
+            let (is_min, relu) = (d.opcode == "min", d.flag("relu"));
+            wide(d, move |[a, b]| {
+                let chosen = if (key(a) < key(b)) == is_min { a } else { b };
+                if relu && key(chosen) < key(0) { 0 } else { chosen }
+            })
+        }
         "div" => wide(d, move |[a, b]| divide(ty, extend(a), extend(b))),
         "rem" => {
             wide(d, move |[a, b]| a.wrapping_sub(divide(ty, extend(a), extend(b)).wrapping_mul(b)))

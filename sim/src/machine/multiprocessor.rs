@@ -60,16 +60,25 @@ impl<'g> Multiprocessor<'g> {
 
     pub fn run(&mut self, index: u64) -> Result<Counters, Box<Fault>> {
         self.start(index);
-        let mut idle_rounds = 0;
+        let grid = self.block.grid;
+        let (mut idle_rounds, mut idle_since) = (0, 0);
         while self.block.live_warps > 0 {
             if self.run_round()? {
+                grid.note_busy_round();
                 idle_rounds = 0;
-            } else if self.may_wait_for_earlier_block() {
+                continue;
+            }
+            idle_rounds += 1;
+            let polls = self.polls_global_memory();
+            if polls && grid.runs_several() {
                 std::thread::sleep(Duration::from_micros(50));
-            } else if idle_rounds == DEADLOCK_ROUNDS {
+            }
+            if polls && replace(&mut idle_since, grid.busy_rounds()) != idle_since {
+                idle_rounds = 0;
+            }
+            if idle_rounds > DEADLOCK_ROUNDS && (!polls || grid.all_are_stalled(index, idle_since))
+            {
                 return Err(self.deadlock());
-            } else {
-                idle_rounds += 1;
             }
         }
         Ok(self.block.counters.clone())
@@ -151,9 +160,9 @@ impl<'g> Multiprocessor<'g> {
             .map_err(|(violation, position)| self.fault(index, position, *violation))
     }
 
-    fn may_wait_for_earlier_block(&self) -> bool {
+    fn polls_global_memory(&self) -> bool {
         let polls = |warp: &Warp| matches!(warp.wait, Some((Wait::Flag { global: true, .. }, _)));
-        self.warps.iter().any(polls) && self.block.grid.runs_block_before(self.index)
+        self.warps.iter().any(polls)
     }
 
     fn deadlock(&mut self) -> Box<Fault> {
