@@ -6,7 +6,7 @@ macro_rules! entry {
     ($name:ident, Variant { target: $target:ident, element: $element:ident, kernel: $family:ident $(($config:expr))? }) => {
         #[allow(unused_imports)]
         use $crate::{
-            abi, forward,
+            abi, backward, forward,
             tile::Blocks,
             variants::{Scores::*, *},
         };
@@ -52,10 +52,6 @@ macro_rules! entry {
         }
     };
 
-    (@Combine $name:ident) => { $crate::entry!(@sweep $name, combine, Combine); };
-    (@Merge $name:ident) => { $crate::entry!(@sweep $name, merge, Merge); };
-    (@Append $name:ident) => { $crate::entry!(@sweep $name, append, Append); };
-
     (@Tiled $name:ident, $config:expr) => {
         use $crate::variants::{Layout::*, Reduce::*, RowState::*};
         const TILE: Tiled = $config;
@@ -78,11 +74,46 @@ macro_rules! entry {
         }
     };
 
-    (@sweep $name:ident, $module:ident, $params:ident) => {
+    (@HopperBackward $name:ident, $config:expr) => {
+        $crate::entry!(@backward_config $config);
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::HopperBackward) {
+            let maps = $crate::parameter_address!($name);
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { backward::hopper::run::<Compiled>(&params.backward, maps) }
+        }
+    };
+
+    (@backward_config $config:expr) => {
+        const TILE: BackwardTile = $config;
+        #[derive(Clone, Copy)]
+        struct Compiled;
+        impl backward::Config for Compiled {
+            const TILE: BackwardTile = TILE;
+            type Element = E;
+            type Queries = Blocks<{ TILE.block_m as usize / 16 }>;
+            type Part = Blocks<{ TILE.part_m as usize / 16 }>;
+            type Keys = Blocks<{ TILE.block_n as usize / 16 }>;
+            type DimQk = Blocks<{ TILE.dim_qk as usize / 16 }>;
+            type DimV = Blocks<{ TILE.dim_v as usize / 16 }>;
+            type DqColumns = Blocks<{ TILE.warp_columns()[0] as usize / 16 }>;
+            type DkColumns = Blocks<{ TILE.warp_columns()[1] as usize / 16 }>;
+            type DvColumns = Blocks<{ TILE.warp_columns()[2] as usize / 16 }>;
+        }
+    };
+
+    (@BackwardPrepare $name:ident) => { $crate::entry!(@sweep $name, backward::prepare, Backward); };
+    (@BackwardFinish $name:ident) => { $crate::entry!(@sweep $name, backward::finish, Backward); };
+    (@Combine $name:ident) => { $crate::entry!(@sweep $name, forward::combine, Combine); };
+    (@Merge $name:ident) => { $crate::entry!(@sweep $name, forward::merge, Merge); };
+    (@Append $name:ident) => { $crate::entry!(@sweep $name, forward::append, Append); };
+
+    (@sweep $name:ident, $pass:ident::$module:ident, $params:ident) => {
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::$params) {
             // SAFETY: the host launches this with the parameters and resources that it planned.
-            unsafe { forward::$module::run::<E>(&params) }
+            unsafe { $pass::$module::run::<E>(&params) }
         }
     };
 }

@@ -3,7 +3,7 @@
 //! This crate is internal to `flashcore`, which pins its exact version; nothing here is stable.
 //!
 //! [`abi`] and [`variants`] build for any target. The rest builds for `nvptx64` alone, in layers
-//! that import one way: `forward` → `attention` → `tile` → `isa`.
+//! that import one way: `forward`, `backward` → `attention` → `tile` → `isa`.
 //!
 //! In device code, `unsafe` marks what could touch the wrong memory. Who must execute a function
 //! together (a warp, a warpgroup, a block) is stated in its documentation, and checked by the
@@ -21,6 +21,8 @@ pub mod variants;
 
 #[cfg(target_arch = "nvptx64")]
 pub mod attention;
+#[cfg(target_arch = "nvptx64")]
+pub mod backward;
 #[cfg(target_arch = "nvptx64")]
 mod entry;
 #[cfg(target_arch = "nvptx64")]

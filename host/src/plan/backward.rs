@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 use flashcore_kernels::abi::{
-    Backward, Divisor, Gradients, KeySchedule, Order, PANEL_COLUMNS, Problem, Sequences, Strips,
+    Backward, Divisor, Gradients, KeySchedule, Order, Problem, Sequences, Strips,
 };
 use flashcore_kernels::variants::{self, BackwardTile, Scores, Variant};
 
@@ -117,7 +117,7 @@ impl<'d> BackwardPlan<'d> {
         strips.statistics = reserve(per_strip(Strips::STATISTICS_BYTES));
         schedule.counter = reserve(4);
         if self.request.deterministic {
-            strips.turns = reserve(per_strip(4 * strips.columns / PANEL_COLUMNS));
+            strips.turns = reserve(per_strip(4 * strips.columns / Strips::TURN_COLUMNS));
         }
         if problem.sinks != 0 {
             strips.sink_terms = reserve(per_strip(4));

@@ -63,10 +63,10 @@ pub(super) fn backward_parameters(
         rows_map(element, view, shape, chunk)
     };
     let maps = [
-        map(q, queries, *heads, *dim_qk, tile.block_m),
+        map(q, queries, *heads, *dim_qk, tile.part_m),
         map(k, keys, schedule.kv_heads.get(), *dim_qk, tile.block_n),
         map(v, keys, schedule.kv_heads.get(), *dim_v, tile.block_n),
-        map(dout, queries, *heads, *dim_v, tile.block_m),
+        map(dout, queries, *heads, *dim_v, tile.part_m),
     ];
     Parameters::HopperBackward { maps, backward }
 }

@@ -63,8 +63,8 @@ pub struct Strips {
     pub sums: u64,
     /// [`Strips::STATISTICS_BYTES`] about the queries' softmax.
     pub statistics: u64,
-    /// For each panel of `columns`, a `u32`: how many blocks of keys are past it. They then add to
-    /// the sums in order. With address 0 they add as they come.
+    /// For each [`Strips::TURN_COLUMNS`], a `u32`: how many blocks of keys are past them. The blocks
+    /// then add to the sums in order. With address 0 they add as they come.
     pub turns: u64,
     /// An `f32`, the strip's part of its sink's gradient; or address 0.
     pub sink_terms: u64,
@@ -81,6 +81,13 @@ impl Strips {
     pub const ROWS: u32 = 16;
     /// Two `f32` for each query.
     pub const STATISTICS_BYTES: u32 = 8 * Self::ROWS;
+    /// The fewest columns that a warp adds to.
+    pub const TURN_COLUMNS: u32 = 32;
+
+    /// The index of the strip at a `position` among those of one head in one batch entry.
+    pub const fn index(&self, entry: u32, head: u32, position: u32) -> u32 {
+        (entry * self.sweep.heads.get() + head) * self.sweep.rows.get() + position
+    }
 }
 
 /// The numbering of work items. An item is one block of keys of one KV head, with every query that
@@ -102,7 +109,7 @@ pub struct KeySchedule {
 }
 
 /// The parameters of the `hopper` backward kernel. Every map is built as
-/// [`HopperForward::k_map`](super::HopperForward::k_map) is, with a whole block for a chunk.
+/// [`HopperForward::k_map`](super::HopperForward::k_map) is, with a box of a whole buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]

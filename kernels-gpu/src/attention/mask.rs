@@ -2,12 +2,17 @@
 
 use core::ops::Range;
 
-use super::{QueryRow, Work};
+use super::{KeyWork, QueryRow, Work};
 use crate::abi::Window;
 use crate::isa::warp::warp_vote_any;
 use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
 
 impl Window {
+    /// The position of the first of `queries` among `keys`.
+    pub fn first_position(&self, queries: u32, keys: u32) -> i32 {
+        if self.bottom_right != 0 { keys as i32 - queries as i32 } else { 0 }
+    }
+
     /// The keys that a query at `position` sees, whether or not they exist.
     pub fn keys_seen_from(&self, position: i32) -> Range<i32> {
         position - self.left as i32..position + self.right as i32 + 1
@@ -29,9 +34,29 @@ impl VisibleKeys {
         }
     }
 
+    /// For a tile whose rows are `keys`, and whose columns are queries. A key past the end is seen
+    /// by none.
+    pub fn transposed(window: &Window, work: &KeyWork, keys: Rows<u32>) -> Self {
+        let keys_that_exist = per_row(|row| keys[row].min(work.keys.len - 1));
+        let seeing = per_row(|row| work.queries_seeing(window, keys_that_exist[row]));
+        let past_all = work.query_end as i32;
+        Self {
+            begin: per_row(
+                |row| if keys[row] < work.keys.len { seeing[row].start } else { past_all },
+            ),
+            end: per_row(|row| seeing[row].end),
+        }
+    }
+
     /// Sets the scores of all other keys to -∞, in the block from `first_key` on. Most blocks have
     /// none, and cost one vote.
     pub fn hide_others<N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32) {
+        self.fill_others(scores, first_key, f32::NEG_INFINITY);
+    }
+
+    /// [`hide_others`](Self::hide_others), with any `filler`.
+    pub fn fill_others<N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32, filler: f32) {
+        let fill_if = |hidden, score: &mut f32| *score = if hidden { filler } else { *score };
         let first_key = first_key as i32;
         // The second row's query is never before the first row's.
         let cuts_left = self.begin[1] > first_key;
@@ -41,11 +66,11 @@ impl VisibleKeys {
         }
         let own_first_key = first_key + Place::first_column() as i32;
         let end = per_row(|row| self.end[row] - own_first_key);
-        scores.for_each(|at, score| hide_if(at.column_offset() as i32 >= end[at.row], score));
+        scores.for_each(|at, score| fill_if(at.column_offset() as i32 >= end[at.row], score));
         if warp_vote_any(cuts_left) {
             let begin = per_row(|row| self.begin[row] - own_first_key);
             scores
-                .for_each(|at, score| hide_if((at.column_offset() as i32) < begin[at.row], score));
+                .for_each(|at, score| fill_if((at.column_offset() as i32) < begin[at.row], score));
         }
     }
 }

@@ -4,23 +4,32 @@
 //! [`Attention::weigh`]. It multiplies the weights that this leaves by V, and ends with
 //! [`Attention::finish`] and [`Epilogue::store`].
 //!
+//! A backward kernel finds its [`KeyWork`], and for each [`Step`] hands two products to
+//! [`KeyRows::differentiate`].
+//!
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
 
 mod epilogue;
+mod gradient;
+mod key_work;
 mod mask;
 mod modifiers;
 mod partial;
 mod schedule;
 mod sequence;
 mod softmax;
+mod statistics;
 mod strips;
 
 pub use epilogue::Epilogue;
+pub use gradient::{KeyRows, ScoreGradients};
+pub use key_work::{KeyWork, Step};
 pub use partial::Partial;
-pub use schedule::{Items, QueryRow, Work};
+pub use schedule::{Items, QueryRow, Work, sweep_number};
 pub use sequence::Span;
 pub use softmax::RowTotal;
+pub use statistics::{QueryStatistics, Statistics};
 pub use strips::StripAttention;
 
 use crate::abi::Forward;

@@ -1,8 +1,8 @@
 //! What general scores go through: the scale, softcap, ALiBi, a bias and a mask, in that order.
 
 use super::mask::hide_if;
-use super::{QueryRow, Work};
-use crate::abi::{BiasType, Problem, ScoreView};
+use super::{KeyWork, QueryRow, Work};
+use crate::abi::{BiasType, Problem, ScoreView, View};
 use crate::isa::Half;
 use crate::isa::global::{self, Word};
 use crate::isa::math::{fma, recip, tanh, unpack};
@@ -13,20 +13,51 @@ use crate::tile::{Accumulator, Extent, Place, Rows, per_row, quad_transpose};
 pub struct RowModifiers<'a> {
     problem: &'a Problem,
     sequence: u32,
-    rows: Rows<QueryRow>,
-    positions: Rows<i32>,
-    key_end: u32,
+    heads: Rows<u32>,
+    /// Each row's query, or in a transposed tile its key.
+    rows: Rows<u32>,
+    /// The column at which each row's query and key have the same position.
+    diagonal: Rows<i32>,
+    column_end: u32,
+    is_transposed: bool,
 }
 
 impl<'a> RowModifiers<'a> {
+    /// For a tile whose rows are queries, and whose columns are keys.
     pub fn new(problem: &'a Problem, work: &Work, rows: Rows<QueryRow>) -> Self {
-        let positions = per_row(|row| work.position(&problem.window, rows[row].query));
-        Self { problem, sequence: work.sequence, rows, positions, key_end: work.key_end }
+        Self {
+            problem,
+            sequence: work.sequence,
+            heads: per_row(|row| rows[row].head),
+            rows: per_row(|row| rows[row].query),
+            diagonal: per_row(|row| work.position(&problem.window, rows[row].query)),
+            column_end: work.key_end,
+            is_transposed: false,
+        }
     }
 
-    /// Turns the products with the keys from `first_key` on into scores. What it leaves for keys
-    /// past the end means nothing. The whole warp must call it.
-    pub fn apply<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32) {
+    /// For a tile whose rows are `keys`, and whose columns are the queries of one `head`.
+    pub fn transposed(problem: &'a Problem, work: &KeyWork, keys: Rows<u32>, head: u32) -> Self {
+        Self {
+            problem,
+            sequence: work.sequence,
+            heads: [head; 2],
+            rows: per_row(|row| keys[row].min(work.keys.len - 1)),
+            diagonal: per_row(|row| work.query_at(&problem.window, keys[row])),
+            column_end: work.queries.len,
+            is_transposed: true,
+        }
+    }
+
+    /// Turns the products in the columns from `first_column` on into scores. What it leaves for
+    /// columns past the end means nothing. The whole warp must call it.
+    pub fn apply<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
+        self.scale_and_cap(scores);
+        self.add_and_mask::<E, N>(scores, first_column);
+    }
+
+    /// The first half of [`apply`](Self::apply).
+    pub fn scale_and_cap<N: Extent>(&self, scores: &mut Accumulator<N>) {
         let Problem { scale, modifiers, .. } = self.problem;
         if modifiers.softcap == 0.0 {
             scores.scale_rows([*scale; 2]);
@@ -34,27 +65,33 @@ impl<'a> RowModifiers<'a> {
             let inner = scale * recip(modifiers.softcap);
             scores.for_each(|_, score| *score = modifiers.softcap * tanh(*score * inner));
         }
+    }
+
+    /// The second half.
+    #[inline(always)]
+    pub fn add_and_mask<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
+        let modifiers = &self.problem.modifiers;
         if modifiers.slopes.address != 0 {
-            self.add_alibi(scores, first_key);
+            self.add_alibi(scores, first_column);
         }
-        if let Some(bias) = self.block_of::<N>(&modifiers.bias, first_key) {
+        if let Some(bias) = self.block_of::<N>(&modifiers.bias, first_column) {
             match modifiers.bias_type {
                 BiasType::Element => bias.add_halves::<E, N>(scores),
                 BiasType::F32 => bias.add_floats(scores),
             }
         }
-        if let Some(mask) = self.block_of::<N>(&modifiers.mask, first_key) {
+        if let Some(mask) = self.block_of::<N>(&modifiers.mask, first_column) {
             mask.hide_zeros(scores);
         }
     }
 
-    fn add_alibi<N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32) {
+    fn add_alibi<N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
         let slopes = &self.problem.modifiers.slopes;
         // SAFETY: the host checked that there is a slope for each sequence and head.
         let slopes =
-            per_row(|row| unsafe { f32::load(slopes.at(self.sequence, 0, self.rows[row].head)) });
+            per_row(|row| unsafe { f32::load(slopes.at(self.sequence, 0, self.heads[row])) });
         let distances = per_row(|row| {
-            (self.positions[row] - (first_key + Place::first_column()) as i32) as f32
+            (self.diagonal[row] - (first_column + Place::first_column()) as i32) as f32
         });
         scores.for_each(|at, score| {
             *score =
@@ -62,33 +99,41 @@ impl<'a> RowModifiers<'a> {
         });
     }
 
-    /// The part of a bias or mask for the block from `first_key` on, if there is any.
-    fn block_of<N: Extent>(&self, view: &ScoreView, first_key: u32) -> Option<ScoreBlock> {
-        if view.rows.address == 0 || first_key >= self.key_end {
+    /// The part of a bias or mask for the block from `first_column` on, if there is any.
+    fn block_of<N: Extent>(&self, view: &ScoreView, first_column: u32) -> Option<ScoreBlock> {
+        if view.rows.address == 0 || first_column >= self.column_end {
             return None;
         }
-        let skipped_bytes = first_key as u64 * view.key_stride;
+        let (row_stride, column_stride) = match self.is_transposed {
+            false => (view.rows.row_stride, view.key_stride),
+            true => (view.key_stride, view.rows.row_stride),
+        };
+        let rows = View { row_stride, ..view.rows };
+        let skipped_bytes = first_column as u64 * column_stride;
         let block = ScoreBlock {
             rows: per_row(|row| {
-                view.rows.at(self.sequence, self.rows[row].query, self.rows[row].head)
-                    + skipped_bytes
+                rows.at(self.sequence, self.rows[row], self.heads[row]) + skipped_bytes
             }),
-            key_stride: view.key_stride,
-            keys: self.key_end - first_key,
+            column_stride,
+            columns: self.column_end - first_column,
+            is_transposed: self.is_transposed,
         };
-        block.prefetch_next::<N>();
+        if !self.is_transposed {
+            block.prefetch_next::<N>();
+        }
         Some(block)
     }
 }
 
-/// A thread's two rows of a bias or mask, from the first key of a block on.
+/// A thread's two rows of a bias or mask, from the first column of a block on.
 ///
 /// A whole block of aligned, contiguous rows is read in wide loads; any other, element by element.
 struct ScoreBlock {
     rows: Rows<u64>,
-    key_stride: u64,
-    /// How many keys may be read; at least 1.
-    keys: u32,
+    column_stride: u64,
+    /// How many columns may be read; at least 1.
+    columns: u32,
+    is_transposed: bool,
 }
 
 impl ScoreBlock {
@@ -138,8 +183,11 @@ impl ScoreBlock {
 
     /// Whether wide loads can read the block, in every lane.
     fn is_dense<N: Extent>(&self, element_bytes: u64) -> bool {
+        if self.is_transposed {
+            return false;
+        }
         let misaligned = warp_vote_any(!(self.rows[0] | self.rows[1]).is_multiple_of(16));
-        self.key_stride == element_bytes && self.keys >= N::LEN && !misaligned
+        self.column_stride == element_bytes && self.columns >= N::LEN && !misaligned
     }
 
     /// The bytes from `offset` on in a row of a [dense](Self::is_dense) block.
@@ -148,19 +196,19 @@ impl ScoreBlock {
         unsafe { W::load(self.rows[row] + offset as u64) }
     }
 
-    /// The element for a score, or the last one where the keys end before it.
+    /// The element for a score, or the last one where the columns end before it.
     fn element<W: Word>(&self, at: Place) -> W {
-        let key = (Place::first_column() + at.column_offset()).min(self.keys - 1);
-        // SAFETY: the key is one of those that may be read.
-        unsafe { W::load(self.rows[at.row] + key as u64 * self.key_stride) }
+        let column = (Place::first_column() + at.column_offset()).min(self.columns - 1);
+        // SAFETY: the column is one of those that may be read.
+        unsafe { W::load(self.rows[at.row] + column as u64 * self.column_stride) }
     }
 
     /// Starts bringing the next block into L2, a quarter of each row by each lane of the quad.
     fn prefetch_next<N: Extent>(&self) {
-        let key = (N::LEN + lane_id() % 4 * (N::LEN / 4)).min(self.keys - 1);
+        let column = (N::LEN + lane_id() % 4 * (N::LEN / 4)).min(self.columns - 1);
         for row in 0..2 {
-            // SAFETY: the key is one of those that may be read.
-            unsafe { global::prefetch(self.rows[row] + key as u64 * self.key_stride) }
+            // SAFETY: the column is one of those that may be read.
+            unsafe { global::prefetch(self.rows[row] + column as u64 * self.column_stride) }
         }
     }
 }

@@ -1,12 +1,10 @@
 //! From the number of a work item to its queries and keys; [`Schedule`] defines the numbering.
 
-use core::mem::transmute;
-
 use super::Span;
 use crate::abi::{Forward, Problem, Schedule, Window};
 use crate::isa::{global, thread, warp};
-use crate::tile::{uniform, unrolled};
-use crate::variants::ROW_GROUP;
+use crate::tile::{WorkItem, uniform};
+use crate::variants::{ROW_GROUP, Resources};
 
 /// One tile of query rows, and the keys to go through for it.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +26,13 @@ pub struct Work {
     pub keys: Span,
     /// One past the last key to visit; at least `key_begin`.
     pub key_end: u32,
+}
+
+// SAFETY: `Work` is twelve `u32`.
+unsafe impl WorkItem for Work {
+    fn size(&self) -> u32 {
+        self.queries.len
+    }
 }
 
 /// What one row of a tile computes.
@@ -74,14 +79,6 @@ impl Work {
         Some(work)
     }
 
-    /// The same work, in a form that can stay in [uniform] registers. The whole warp must call it.
-    pub fn uniform(self) -> Self {
-        // SAFETY: `Work` is twelve `u32`.
-        let words = unsafe { transmute::<Self, [u32; 12]>(self) };
-        // SAFETY: as above.
-        unsafe { transmute::<[u32; 12], Self>(unrolled(|i| uniform(words[i]))) }
-    }
-
     /// The KV head that all the tile's rows read.
     pub fn kv_head(&self, problem: &Problem) -> u32 {
         problem.head_ratio.quotient(self.first_head)
@@ -89,12 +86,7 @@ impl Work {
 
     /// Where `query` stands among the keys.
     pub fn position(&self, window: &Window, query: u32) -> i32 {
-        let shift = if window.bottom_right != 0 {
-            self.keys.len as i32 - self.queries.len as i32
-        } else {
-            0
-        };
-        query as i32 + shift
+        query as i32 + window.first_position(self.queries.len, self.keys.len)
     }
 
     /// What the tile's `row` computes.
@@ -158,13 +150,7 @@ impl Iterator for Items<'_> {
     fn next(&mut self) -> Option<u32> {
         let (block, blocks) = (thread::block_idx_x(), thread::grid_dim_x());
         let item = if self.next_is_on_device() {
-            let taken = if warp::lane_id() == 0 {
-                // SAFETY: the host set the counter aside for this.
-                unsafe { global::fetch_add(self.schedule.counter, 1) }
-            } else {
-                0
-            };
-            blocks + uniform(taken)
+            blocks + draw(self.schedule.counter)
         } else {
             // Dealing to and fro evens out items whose cost falls steadily.
             self.drawn * blocks
@@ -173,4 +159,16 @@ impl Iterator for Items<'_> {
         self.drawn += 1;
         (item < self.schedule.items).then_some(item)
     }
+}
+
+/// Takes the next number from the `u32` at `counter`, which the host set aside for this. The whole
+/// warp must call it.
+pub fn draw(counter: u64) -> u32 {
+    // SAFETY: the counter is only accessed atomically while the kernel runs.
+    uniform(if warp::lane_id() == 0 { unsafe { global::fetch_add(counter, 1) } } else { 0 })
+}
+
+/// This thread's number in the grid of a kernel that goes over a [`Sweep`](crate::abi::Sweep).
+pub fn sweep_number() -> u32 {
+    thread::block_idx_x() * Resources::SWEEP.threads + thread::thread_idx_x()
 }

@@ -2,7 +2,7 @@
 //! those keys and to the queries. Each thread moves one vector.
 
 use crate::abi::{Append, Problem, Rotary, View};
-use crate::attention::Span;
+use crate::attention::{Span, sweep_number};
 use crate::isa::global::Word;
 use crate::isa::math::{fma, pack, unpack};
 use crate::isa::{Half, thread};
@@ -19,7 +19,7 @@ pub unsafe fn run<E: Half>(params: &Append) {
     thread::allow_next_kernel();
     thread::wait_for_earlier_kernels();
 
-    let key = super::sweep_number();
+    let key = sweep_number();
     let value = key.wrapping_sub(keys.count);
     let query = value.wrapping_sub(values.count);
     if key < keys.count {

@@ -1,7 +1,7 @@
 //! The kernel that joins finished results over separate sets of keys, by their LSE.
 
 use crate::abi::{Merge, View};
-use crate::attention::{Partial, RowTotal};
+use crate::attention::{Partial, RowTotal, sweep_number};
 use crate::isa::global::Word;
 use crate::isa::math::unpack;
 use crate::isa::{Half, thread};
@@ -13,7 +13,7 @@ use crate::isa::{Half, thread};
 pub unsafe fn run<E: Half>(Merge { outs, lses, output, sweep }: &Merge) {
     thread::allow_next_kernel();
     thread::wait_for_earlier_kernels();
-    let number = super::sweep_number();
+    let number = sweep_number();
     if number < sweep.count {
         let place = sweep.locate(number);
         let parts: [_; Merge::MAX_PARTS] =

@@ -66,3 +66,15 @@ pub unsafe fn load_matrices_transposed(row_address: u32) -> [u32; 4] {
     }
     [a, b, c, d]
 }
+
+/// The reverse of [`load_matrices`], on Hopper.
+///
+/// # Safety
+/// As for [`store`], in every lane.
+pub unsafe fn store_matrices(row_address: u32, [a, b, c, d]: [u32; 4]) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
+            in(reg32) row_address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
+    }
+}

@@ -3,6 +3,45 @@
 use core::arch::asm;
 
 use super::barrier::MBarrier;
+use super::ordering;
+
+ordering! {
+    /// Closes a group of this thread's copies to global memory.
+    pub fn commit() = "cp.async.bulk.commit_group;";
+    /// Waits until this thread's groups have read their shared memory.
+    pub fn wait_until_read() = "cp.async.bulk.wait_group.read 0;";
+    /// Waits until this thread's groups have finished.
+    pub fn wait_until_written() = "cp.async.bulk.wait_group 0;";
+    /// Orders this thread's own accesses to global memory against those of the copy engine.
+    pub fn fence_global() = "fence.proxy.async.global;";
+}
+
+/// Starts copying `bytes` to shared memory; `done` counts them.
+///
+/// # Safety
+/// The size and both addresses must be multiples of 16, and `from` readable. Nothing else may use
+/// the bytes at `to` until `done` says that they have come.
+pub unsafe fn load(to: u32, from: u64, bytes: u32, done: MBarrier) {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe {
+        asm!("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}], {}, [{}];",
+            in(reg32) to, in(reg64) from, in(reg32) bytes, in(reg32) done.address(), options(nostack));
+    }
+}
+
+/// If `condition` holds, starts adding `bytes` of `f32` to global memory, each atomically.
+///
+/// # Safety
+/// The size and both addresses must be multiples of 16. The bytes at `to` must only be accessed
+/// atomically, and those at `from` must stay as they are until they have been read.
+pub unsafe fn add_if(condition: bool, to: u64, from: u32, bytes: u32) {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe {
+        asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; \
+              @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{}], [{}], {}; }}",
+            in(reg32) condition as u32, in(reg64) to, in(reg32) from, in(reg32) bytes, options(nostack));
+    }
+}
 
 /// The address of an encoded [`TensorMap`](crate::abi::TensorMap).
 #[derive(Clone, Copy)]

@@ -110,11 +110,12 @@ macro_rules! by_width {
 ///
 /// `d` is this thread's part of `N` blocks of 16 columns. `b` is stored with one row for each of
 /// those columns, or if `B_BY_DEPTH` is 1, with one row for each of the 16 terms of the sum.
+/// `A_BY_DEPTH` says the same of an `a` in shared memory.
 ///
 /// # Safety
 /// Until the product has been waited for, nothing may change `a` or `b`, and nothing but further
 /// products of the same shape may touch `d`.
-pub unsafe fn multiply<E: Half, const N: usize, const B_BY_DEPTH: u32>(
+pub unsafe fn multiply<E: Half, const N: usize, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
     d: &mut [[f32; 8]; N],
     a: Left,
     b: Descriptor,
@@ -123,8 +124,8 @@ pub unsafe fn multiply<E: Half, const N: usize, const B_BY_DEPTH: u32>(
     macro_rules! by_left {
         ($type:literal, $access:ident, $keep:literal) => {
             match a {
-                Left::Shared(a) => by_width!(N, d, ($type, $access, "{}, {}, {}, 1, 1, 0, {};",
-                    in(reg64) a.bits(), in(reg64) b.bits(), const $keep, const B_BY_DEPTH)),
+                Left::Shared(a) => by_width!(N, d, ($type, $access, "{}, {}, {}, 1, 1, {}, {};",
+                    in(reg64) a.bits(), in(reg64) b.bits(), const $keep, const A_BY_DEPTH, const B_BY_DEPTH)),
                 Left::Registers(a) => by_width!(N, d, ($type, $access, "{{{}, {}, {}, {}}}, {}, {}, 1, 1, {};",
                     in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
                     in(reg64) b.bits(), const $keep, const B_BY_DEPTH)),

@@ -3,6 +3,8 @@
 //! Nothing here knows of attention. A tile's shape is part of its type, in blocks of 16.
 
 mod copy;
+mod dump;
+mod mailbox;
 mod pipeline;
 mod product;
 mod registers;
@@ -10,9 +12,13 @@ mod shared;
 mod warp_product;
 
 pub use copy::Copier;
-pub use pipeline::{Empty, Full, Mailbox, Patch, Ring, Turns};
-pub use product::{InFlight, LeftOperand};
-pub use registers::{Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose};
+pub use dump::{DUMP_COLUMN_BYTES, Outbox};
+pub use mailbox::{Mailbox, WorkItem};
+pub use pipeline::{Empty, Full, Patch, Ring, RowBuffer, Turns};
+pub use product::{InFlight, Lease, LeftOperand, RowGroup};
+pub use registers::{
+    Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose, warp_sum,
+};
 pub use shared::{Arena, Buffer, SharedTile};
 pub use warp_product::{SharedStrip, Strip, add_product, add_product_transposed};
 
@@ -42,7 +48,7 @@ pub trait Extent: Copy {
     ///
     /// # Safety
     /// As for that function.
-    unsafe fn wgmma<E: Half, const B_BY_DEPTH: u32>(
+    unsafe fn wgmma<E: Half, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
         d: &mut Self::Array<[f32; 8]>,
         a: Left,
         b: Descriptor,
@@ -62,14 +68,14 @@ impl<const N: usize> Extent for Blocks<N> {
         [value; N]
     }
 
-    unsafe fn wgmma<E: Half, const B_BY_DEPTH: u32>(
+    unsafe fn wgmma<E: Half, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
         d: &mut [[f32; 8]; N],
         a: Left,
         b: Descriptor,
         accumulate: bool,
     ) {
         // SAFETY: the caller's promise is the same.
-        unsafe { wgmma::multiply::<E, N, B_BY_DEPTH>(d, a, b, accumulate) }
+        unsafe { wgmma::multiply::<E, N, A_BY_DEPTH, B_BY_DEPTH>(d, a, b, accumulate) }
     }
 }
 

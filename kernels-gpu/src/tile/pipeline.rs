@@ -3,9 +3,9 @@
 use core::marker::PhantomData;
 use core::ops::Deref;
 
-use super::{Arena, Buffer, Extent, SharedTile};
+use super::{Arena, Buffer};
 use crate::isa::barrier::{self, MBarrier};
-use crate::isa::{Half, shared, warp};
+use crate::isa::warp;
 
 /// Buffers that one warp fills, and several read, round and round.
 ///
@@ -41,9 +41,14 @@ impl<B: Buffer> Ring<B> {
     /// Prepares the barriers for this many reading warps. One thread calls it, and the block
     /// synchronises before the ring is used.
     pub fn init(&self, reading_warps: u32) {
+        self.init_for_writers(1, reading_warps);
+    }
+
+    /// [`init`](Self::init), where several warps each fill a part of every stage.
+    pub fn init_for_writers(&self, writing_warps: u32, reading_warps: u32) {
         for stage in 0..self.stages {
             let (_, filled, freed) = self.stage(stage);
-            filled.init(1);
+            filled.init(writing_warps);
             freed.init(reading_warps);
         }
     }
@@ -97,26 +102,46 @@ impl<B> Empty<B> {
         warp::sync_warp();
         (self.buffer, self.filled)
     }
+
+    /// Hands the readers what this warp has stored to the stage. The whole warp must call it.
+    pub fn publish(self) {
+        warp::sync_warp();
+        self.filled.arrive_if(warp::lane_id() == 0);
+    }
 }
 
-impl<E: Half, R: Extent, C: Extent> Empty<SharedTile<E, R, C>> {
+impl<B> Deref for Empty<B> {
+    type Target = B;
+
+    fn deref(&self) -> &B {
+        &self.buffer
+    }
+}
+
+/// A buffer of rows that the copy engine fills.
+pub trait RowBuffer: Buffer {
+    /// The number of rows.
+    const ROWS: u32;
+    /// What the copies bring: its size, less any padding.
+    const COPIED_BYTES: u32 = Self::BYTES;
+
+    /// Overwrites the rows from `first_row` on with zeros. The whole warp must call it.
+    fn zero_rows_from(self, first_row: u32);
+}
+
+impl<B: RowBuffer> Empty<B> {
     /// Hands the stage to the readers once the copies that `copy` starts have filled all of it.
     /// They must report to the barrier that it is given. The whole warp must call it.
-    pub fn fill(self, copy: impl FnOnce(SharedTile<E, R, C>, MBarrier)) {
-        let (tile, done) = self.expect(SharedTile::<E, R, C>::BYTES);
+    pub fn fill(self, copy: impl FnOnce(B, MBarrier)) {
+        let (tile, done) = self.expect(B::COPIED_BYTES);
         copy(tile, done);
         warp::sync_warp();
     }
 
     /// [`fill`](Self::fill), but the readers see zeros after the first `rows`. If the tile has
     /// more, this warp waits for the copies, and overwrites them.
-    pub fn fill_rows(
-        self,
-        rows: u32,
-        patch: &mut Patch,
-        copy: impl FnOnce(SharedTile<E, R, C>, MBarrier),
-    ) {
-        let is_whole = rows >= R::LEN;
+    pub fn fill_rows(self, rows: u32, patch: &mut Patch, copy: impl FnOnce(B, MBarrier)) {
+        let is_whole = rows >= B::ROWS;
         let landed = if is_whole { self.filled } else { patch.landed };
         Self { buffer: self.buffer, filled: landed }.fill(copy);
         if is_whole {
@@ -126,8 +151,7 @@ impl<E: Half, R: Extent, C: Extent> Empty<SharedTile<E, R, C>> {
         patch.lap ^= 1;
         self.buffer.zero_rows_from(rows);
         barrier::fence_async_proxy();
-        warp::sync_warp();
-        self.filled.arrive_if(warp::lane_id() == 0);
+        self.publish();
     }
 }
 
@@ -178,46 +202,6 @@ impl<B> Deref for Full<B> {
 
     fn deref(&self) -> &B {
         &self.buffer
-    }
-}
-
-/// Room for a message of `N` times four words.
-#[derive(Clone, Copy)]
-pub struct Mailbox<const N: usize>(u32);
-
-impl<const N: usize> Buffer for Mailbox<N> {
-    const BYTES: u32 = 16 * N as u32;
-    const ALIGN: u32 = 16;
-
-    unsafe fn at(address: u32) -> Self {
-        Self(address)
-    }
-}
-
-impl<const N: usize> Empty<Mailbox<N>> {
-    /// Hands lane 0's `message` to the readers. The whole warp must call it.
-    pub fn send(self, message: [[u32; 4]; N]) {
-        if warp::lane_id() == 0 {
-            for i in 0..N {
-                // SAFETY: the stage is ours to fill.
-                unsafe { shared::store(self.buffer.0 + 16 * i as u32, message[i]) }
-            }
-            self.filled.arrive_if(true);
-        }
-        warp::sync_warp();
-    }
-}
-
-impl<const N: usize> Full<Mailbox<N>> {
-    /// The message. The whole warp must call it.
-    pub fn read(&self) -> [[u32; 4]; N] {
-        let mut message = [[0; 4]; N];
-        for i in 0..N {
-            // SAFETY: the stage has been filled, and stays so until it is released.
-            message[i] = unsafe { shared::load(self.buffer.0 + 16 * i as u32) };
-        }
-        warp::sync_warp();
-        message
     }
 }
 

@@ -65,6 +65,11 @@ impl<N: Extent> Accumulator<N> {
         [block[first], block[first + 1]]
     }
 
+    /// This thread's element at a place.
+    pub fn get(&self, Place { row, index }: Place) -> f32 {
+        self.pair(row, index as usize / 2)[index as usize % 2]
+    }
+
     /// Visits each of this thread's elements, from left to right.
     pub fn for_each(&mut self, mut visit: impl FnMut(Place, &mut f32)) {
         for block in 0..N::BLOCKS {
@@ -150,6 +155,14 @@ pub fn quad_reduce(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
         combine(value, f32::from_bits(warp_shuffle_xor(value.to_bits(), lane_bits)))
     };
     with(with(value, 1), 2)
+}
+
+/// The sum of the values of all lanes, for all of them. The whole warp must call it.
+pub fn warp_sum(mut value: f32) -> f32 {
+    for bit in 0..5 {
+        value += f32::from_bits(warp_shuffle_xor(value.to_bits(), 1 << bit));
+    }
+    value
 }
 
 /// Word `i` of lane `j` of a quad becomes word `j` of lane `i`. This turns a pair from each of four

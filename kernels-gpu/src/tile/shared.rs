@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use super::{Extent, Operand, SharedStrip, Strip};
+use super::{Extent, Operand, Place, RowBuffer, SharedStrip, Strip, unrolled};
 use crate::abi::PANEL_COLUMNS;
 use crate::isa::wgmma::Descriptor;
 use crate::isa::{Half, shared, warp};
@@ -96,6 +96,11 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
         self.address + Self::offset(row, panel * PANEL_COLUMNS)
     }
 
+    /// The `N` columns from `first` on, which must be the start of a panel.
+    pub fn columns<N: Extent>(self, first: u32) -> SharedTile<E, R, N> {
+        SharedTile { address: self.panel_row(first / PANEL_COLUMNS, 0), shape: PhantomData }
+    }
+
     /// Where an element is.
     pub fn element(self, row: u32, column: u32) -> u32 {
         self.address + (Self::offset(row, column) ^ (row % 8 * 16))
@@ -114,22 +119,11 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
         }
     }
 
-    /// How the tensor cores address the tile, from the corner of a row and a column block on.
-    pub(super) fn descriptors(self) -> impl Fn(usize, usize) -> Descriptor {
-        let origin = Descriptor::new(self.address, Self::PANEL_BYTES);
+    /// How the tensor cores address the tile, from the corner of a row and a column block on. Row
+    /// blocks count from `first_row`, a multiple of 8.
+    pub(super) fn descriptors(self, first_row: u32) -> impl Fn(usize, usize) -> Descriptor {
+        let origin = Descriptor::new(self.panel_row(0, first_row), Self::PANEL_BYTES);
         move |row, column| origin.advance(Self::offset(16 * row as u32, 16 * column as u32))
-    }
-
-    /// Overwrites the rows from `first_row` on with zeros. The whole warp must call it.
-    pub(super) fn zero_rows_from(self, first_row: u32) {
-        let mut offset = first_row * Self::ROW_BYTES + 16 * warp::lane_id();
-        while offset < Self::PANEL_BYTES {
-            for panel in 0..Self::PANELS {
-                // SAFETY: the piece is within the tile, and no other lane has it.
-                unsafe { shared::store(self.panel_row(panel, 0) + offset, [0u32; 4]) }
-            }
-            offset += 16 * 32;
-        }
     }
 
     /// Loads the 16 rows from `first_row` on into registers. The whole warp must call it.
@@ -141,5 +135,53 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
         }
         warp::sync_warp();
         Operand(blocks, PhantomData)
+    }
+
+    /// The reverse of [`load_rows`](Self::load_rows), for the `N` columns from `first_column` on. `N` must
+    /// be a power of two that divides `first_column`.
+    ///
+    /// # Safety
+    /// No other warp may be accessing these rows.
+    pub unsafe fn store_rows<N: Extent>(
+        self,
+        first_row: u32,
+        first_column: u32,
+        rows: &Operand<E, N>,
+    ) {
+        let (lane, rows_down) = (warp::lane_id(), Self::offset(first_row, 0));
+        let piece = self.in_each_block(lane % 16, first_column + lane / 16 * 8);
+        let pairs: [_; 4] = unrolled(|i| {
+            self.in_each_block(
+                Place::rows()[i % 2],
+                first_column + i as u32 / 2 * 8 + Place::first_column(),
+            )
+        });
+        for block in 0..N::BLOCKS {
+            // SAFETY: the caller vouches for the rows, and each lane has addresses of its own.
+            unsafe {
+                if cfg!(target_feature = "sm_90") {
+                    shared::store_matrices(piece(0, block) + rows_down, rows.0[block]);
+                } else {
+                    for i in 0..4 {
+                        shared::store(pairs[i](0, block) + rows_down, rows.0[block][i]);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<E: Half, R: Extent, C: Extent> RowBuffer for SharedTile<E, R, C> {
+    const ROWS: u32 = R::LEN;
+
+    fn zero_rows_from(self, first_row: u32) {
+        let mut offset = first_row * Self::ROW_BYTES + 16 * warp::lane_id();
+        while offset < Self::PANEL_BYTES {
+            for panel in 0..Self::PANELS {
+                // SAFETY: the piece is within the tile, and no other lane has it.
+                unsafe { shared::store(self.panel_row(panel, 0) + offset, [0u32; 4]) }
+            }
+            offset += 16 * 32;
+        }
     }
 }

@@ -1,12 +1,19 @@
 //! The table of shipped variants.
 
-use super::{Ampere, Element, Hopper, Kernel, Scores, Target, Tiled, Variant};
+use super::{Ampere, BackwardTile, Element, Hopper, Kernel, Scores, Target, Tiled, Variant};
 
 /// Every variant that the library ships.
 pub fn shipped() -> impl Iterator<Item = Variant> {
     let hopper = HOPPER.iter().map(|&config| Kernel::Hopper(config));
     let ampere = AMPERE.iter().map(|&config| Kernel::Ampere(config));
-    let helpers = [Kernel::Combine, Kernel::Merge, Kernel::Append];
+    let hopper = hopper.chain(HOPPER_BACKWARD.iter().map(|&tile| Kernel::HopperBackward(tile)));
+    let helpers = [
+        Kernel::Combine,
+        Kernel::Merge,
+        Kernel::Append,
+        Kernel::BackwardPrepare,
+        Kernel::BackwardFinish,
+    ];
     let sm_90a = hopper.chain(helpers).flat_map(|kernel| in_both_types(Target::Sm90a, kernel));
     let sm_80 = ampere.chain(helpers).flat_map(|kernel| in_both_types(Target::Sm80, kernel));
     sm_90a.chain(sm_80).chain(tiled())
@@ -89,4 +96,39 @@ const AMPERE: &[Ampere] = &[
     Ampere { scores: Scores::General, ..ampere(64, 64, 64) },
     Ampere { scores: Scores::General, ..ampere(128, 64, 64) },
     Ampere { scores: Scores::General, ..ampere(256, 64, 32) },
+];
+
+/// A plain backward kernel with eight warps and two stages.
+const fn backward(dim: u32, block_m: u32, block_n: u32) -> BackwardTile {
+    BackwardTile {
+        dim_qk: dim,
+        dim_v: dim,
+        block_m,
+        part_m: block_m,
+        block_n,
+        warps: 8,
+        stages: 2,
+        scores: Scores::Plain,
+        flags: 0,
+    }
+}
+
+/// The same for general scores, which need the registers of half a block's.
+const fn general(plain: BackwardTile) -> BackwardTile {
+    BackwardTile {
+        scores: Scores::General,
+        part_m: plain.part_m / 2,
+        stages: 2 * plain.stages,
+        ..plain
+    }
+}
+
+#[rustfmt::skip]
+const HOPPER_BACKWARD: &[BackwardTile] = &[
+    BackwardTile { part_m: 64, stages: 4, ..backward(64, 128, 128) },
+    backward(128, 64, 128),
+    backward(256, 64, 64),
+    general(backward(64, 128, 128)),
+    general(backward(128, 64, 128)),
+    general(backward(256, 64, 64)),
 ];

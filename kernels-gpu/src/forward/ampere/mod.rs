@@ -10,7 +10,7 @@ mod warp;
 use crate::abi::Forward;
 use crate::attention::Work;
 use crate::isa::{Half, thread};
-use crate::tile::{Arena, Extent, SharedTile};
+use crate::tile::{Arena, Extent, SharedTile, WorkItem};
 use crate::variants::Ampere;
 use loader::Loader;
 use warp::WarpRows;

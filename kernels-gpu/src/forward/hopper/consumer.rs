@@ -13,8 +13,8 @@ use crate::tile::{Accumulator, Extent, Full, InFlight, Operand, Rows, Turns, uni
 type Scores<C> = Accumulator<<C as Config>::Keys>;
 type Weights<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
 type Output<C> = Accumulator<<C as Config>::DimV>;
-type PendingScores<C> = InFlight<<C as Config>::Keys, KTile<C>>;
-type PendingOutput<C> = InFlight<<C as Config>::DimV, VTile<C>>;
+type PendingScores<C> = InFlight<<C as Config>::Keys, Full<KTile<C>>>;
+type PendingOutput<C> = InFlight<<C as Config>::DimV, Full<VTile<C>>>;
 
 /// The main loop of consumer warp `warp`, counted from 0.
 pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {

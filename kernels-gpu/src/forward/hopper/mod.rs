@@ -7,15 +7,13 @@
 mod consumer;
 mod producer;
 
-use core::mem::{offset_of, transmute};
+use core::mem::offset_of;
 
 use crate::abi::{Forward, HopperForward};
 use crate::attention::Work;
 use crate::isa::tma::Map;
 use crate::isa::{Half, barrier, thread};
-use crate::tile::{
-    Arena, Blocks, Empty, Extent, Full, Mailbox, Patch, Ring, SharedTile, uniform, warp_index,
-};
+use crate::tile::{Arena, Blocks, Extent, Mailbox, Patch, Ring, SharedTile, warp_index};
 use crate::variants::Hopper;
 
 /// A tile configuration, with its sizes as types.
@@ -122,28 +120,4 @@ impl<C: Config> Shared<C> {
     }
 }
 
-/// Holds an `Option<Work>`; work without queries stands for `None`.
-type WorkBox = Mailbox<3>;
-
-impl Empty<WorkBox> {
-    fn send_work(self, work: Option<Work>) {
-        // SAFETY: `Work` is twelve `u32`.
-        self.send(unsafe { transmute::<Work, [[u32; 4]; 3]>(work.unwrap_or_default()) });
-    }
-}
-
-impl Full<WorkBox> {
-    fn work(&self) -> Work {
-        // SAFETY: `Work` is twelve `u32`.
-        unsafe { transmute::<[[u32; 4]; 3], Work>(self.read()) }
-    }
-}
-
-impl Ring<WorkBox> {
-    /// Waits for the next work, and returns it with the message, which the caller must release.
-    fn next_work(&mut self) -> Option<(Work, Full<WorkBox>)> {
-        let message = self.receive();
-        let work = message.work();
-        (uniform(work.queries.len) != 0).then_some((work, message))
-    }
-}
+type WorkBox = Mailbox<Work>;

@@ -1,0 +1,115 @@
+//! The two numbers that the backward pass needs of each query: the offset that turns its scores
+//! into weights, and its Δ.
+
+use core::f32::consts::LOG2_E;
+use core::marker::PhantomData;
+
+use super::softmax::exp;
+use crate::abi::Strips;
+use crate::isa::global::Word;
+use crate::isa::math::fma;
+use crate::isa::shared;
+use crate::isa::warp::lane_id;
+use crate::tile::{Accumulator, Buffer, Extent, Place};
+use crate::variants::Scores;
+
+/// A strip holds its queries' offsets, and then their Δ.
+const DELTAS: u32 = Strips::STATISTICS_BYTES / 2;
+
+/// The statistics of one query.
+#[derive(Clone, Copy)]
+pub struct QueryStatistics {
+    /// Its LSE; -∞ if it sees nothing, or does not exist.
+    pub lse: f32,
+    /// Its output times that output's gradient.
+    pub delta: f32,
+}
+
+impl QueryStatistics {
+    /// The size of LSE from which `f32` cannot tell weights to within a factor of two.
+    const COARSE: f32 = (1 << 22) as f32;
+
+    /// What it adds to the gradient of a `sink` logit.
+    pub fn sink_term(self, sink: f32) -> f32 {
+        -exp(sink + self.offset(Scores::General)) * self.delta
+    }
+
+    /// Writes them for query `row` of the strip at `address`. The four queries that one thread has
+    /// as columns lie together.
+    ///
+    /// # Safety
+    /// That query's statistics must be this thread's to write.
+    pub unsafe fn store(self, scores: Scores, address: u64, row: u32) {
+        let address = address + 4 * (row % 8 / 2 * 4 + row / 8 * 2 + row % 2) as u64;
+        // SAFETY: the caller vouches for the strip and the row.
+        unsafe {
+            self.offset(scores).store(address);
+            self.delta.store(address + DELTAS as u64);
+        }
+    }
+
+    /// What to add before exponentiating: a base-2 exponent for plain scores, and a score for
+    /// general ones.
+    ///
+    /// -∞ makes every weight 0. A [coarse](Self::COARSE) LSE is raised by more than its rounding
+    /// error, so that weights come out too small rather than infinite.
+    fn offset(self, scores: Scores) -> f32 {
+        let lse = if self.lse == f32::NEG_INFINITY { f32::INFINITY } else { self.lse };
+        let margin = if lse.abs() < Self::COARSE { 0.0 } else { 8.0 * f32::EPSILON };
+        let offset = -fma(lse.abs(), margin, lse);
+        if scores == Scores::Plain { offset * LOG2_E } else { offset }
+    }
+}
+
+/// The statistics of `N` queries, in shared memory.
+#[derive(Clone, Copy)]
+pub struct Statistics<N> {
+    /// Where they are.
+    pub address: u32,
+    queries: PhantomData<N>,
+}
+
+impl<N: Extent> Buffer for Statistics<N> {
+    const BYTES: u32 = N::BLOCKS as u32 * Strips::STATISTICS_BYTES;
+    const ALIGN: u32 = 16;
+
+    unsafe fn at(address: u32) -> Self {
+        Self { address, queries: PhantomData }
+    }
+}
+
+impl<N: Extent> Statistics<N> {
+    /// Replaces each element by a function of its place, itself, and its column's offset.
+    pub(super) fn with_offsets(
+        self,
+        tile: &mut Accumulator<N>,
+        map: impl Fn(Place, f32, f32) -> f32,
+    ) {
+        map_columns(self.address, tile, map);
+    }
+
+    /// Likewise, with its column's Δ.
+    pub(super) fn with_deltas(
+        self,
+        tile: &mut Accumulator<N>,
+        map: impl Fn(Place, f32, f32) -> f32,
+    ) {
+        map_columns(self.address + DELTAS, tile, map);
+    }
+}
+
+fn map_columns<N: Extent>(
+    address: u32,
+    tile: &mut Accumulator<N>,
+    map: impl Fn(Place, f32, f32) -> f32,
+) {
+    let address = address + lane_id() % 4 * 16;
+    let mut columns = [0.0; 4];
+    tile.for_each(|at, value| {
+        if at.row == 0 && at.index % 4 == 0 {
+            // SAFETY: the address is within the statistics, which stay as they are while in use.
+            columns = unsafe { shared::load(address + at.index / 4 * Strips::STATISTICS_BYTES) };
+        }
+        *value = map(at, *value, columns[at.index as usize % 4]);
+    });
+}

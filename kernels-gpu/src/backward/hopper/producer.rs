@@ -1,0 +1,124 @@
+//! The warps that load.
+//!
+//! Whatever follows a sequence in memory must not stay in its last block of any operand: a weight
+//! of 0 would not hide a NaN there.
+
+use super::{Config, Shared};
+use crate::abi::{Backward, PANEL_COLUMNS, Sequences, Strips};
+use crate::attention::{KeyWork, Span, Statistics, Step};
+use crate::backward::{KeyBlock, QueryPart};
+use crate::isa::Half;
+use crate::isa::barrier::MBarrier;
+use crate::isa::tma::{self, Map};
+use crate::isa::warp::{lane_id, sync_warp};
+use crate::tile::{Buffer, Extent, SharedTile};
+
+/// Draws the block's work, tells the other warps, and loads Q, dO and the statistics.
+pub fn schedule_and_load_queries<C: Config>(
+    params: &Backward,
+    mut shared: Shared<C>,
+    maps: [Map; 2],
+) {
+    while let Some(work) = KeyWork::draw(params, &C::TILE) {
+        shared.work.acquire().send_work(Some(work));
+        for step in work.steps(params, C::TILE) {
+            for part in 0..C::Queries::LEN / C::Part::LEN {
+                load_part(params, &mut shared, maps, &work, step, part * C::Part::LEN);
+            }
+        }
+    }
+    shared.work.acquire().send_work(None);
+}
+
+/// Loads a step's queries from `row` on.
+fn load_part<C: Config>(
+    Backward { problem, strips, .. }: &Backward,
+    shared: &mut Shared<C>,
+    [q_map, dout_map]: [Map; 2],
+    work: &KeyWork,
+    step: Step,
+    row: u32,
+) {
+    let rows = Rows { span: work.queries, first: step.first_query + row, head: step.head };
+    let statistics = strips.statistics_at(step.strip + row / Strips::ROWS);
+    let copy = |part: QueryPart<C>, done| {
+        if lane_id() == 0 {
+            // SAFETY: the stage is ours to fill, and the workspace is padded to whole blocks.
+            unsafe {
+                rows.load(q_map, part.q, done);
+                rows.load(dout_map, part.dout, done);
+                tma::load(part.statistics.address, statistics, Statistics::<C::Part>::BYTES, done);
+            }
+        }
+    };
+    let stage = shared.queries.acquire();
+    stage.note_step(step);
+    stage.fill_rows(rows.left_in(&problem.queries), &mut shared.query_patch, copy);
+}
+
+/// Loads K and V.
+pub fn load_keys<C: Config>(params: &Backward, mut shared: Shared<C>, [k_map, v_map]: [Map; 2]) {
+    while let Some((work, message)) = shared.work.next_work() {
+        message.release();
+        let rows = Rows { span: work.keys, first: work.first_key, head: work.kv_head };
+        // The buffer comes free only just before it is needed again: too late for a trip to memory.
+        if lane_id() == 0 {
+            rows.prefetch::<C::DimQk>(k_map);
+            rows.prefetch::<C::DimV>(v_map);
+        }
+        sync_warp();
+        let copy = |block: KeyBlock<C>, done| {
+            if lane_id() == 0 {
+                // SAFETY: the stage is ours to fill.
+                unsafe {
+                    rows.load(k_map, block.k, done);
+                    rows.load(v_map, block.v, done);
+                }
+            }
+        };
+        let stage = shared.keys.acquire();
+        stage.fill_rows(rows.left_in(&params.problem.keys), &mut shared.key_patch, copy);
+    }
+}
+
+/// One head's rows of a sequence, from `first` on.
+struct Rows {
+    span: Span,
+    first: u32,
+    head: u32,
+}
+
+impl Rows {
+    /// How many there are, if other rows follow them in the tensor. Past its end come zeros anyway.
+    fn left_in(&self, tensor: &Sequences) -> u32 {
+        if self.span.start + self.span.len == tensor.rows {
+            u32::MAX
+        } else {
+            self.span.len.saturating_sub(self.first)
+        }
+    }
+
+    fn corner(&self, panel: u32) -> [u32; 4] {
+        [panel * PANEL_COLUMNS, self.span.start + self.first, self.head, self.span.entry]
+    }
+
+    fn prefetch<Dim: Extent>(&self, map: Map) {
+        for panel in 0..Dim::LEN.div_ceil(PANEL_COLUMNS) {
+            map.prefetch_4d(self.corner(panel));
+        }
+    }
+
+    /// # Safety
+    /// Nothing else may use the tile until `done` says that its bytes have come.
+    unsafe fn load<E: Half, R: Extent, C: Extent>(
+        &self,
+        map: Map,
+        tile: SharedTile<E, R, C>,
+        done: MBarrier,
+    ) {
+        for panel in 0..SharedTile::<E, R, C>::PANELS {
+            // SAFETY: the caller vouches for the tile, and the box is one panel of it.
+            unsafe { map.load_4d(tile.panel_row(panel, 0), self.corner(panel), done) }
+        }
+    }
+}

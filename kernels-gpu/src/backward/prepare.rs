@@ -1,0 +1,159 @@
+//! The kernel before the main one. Each warp fills one strip of the workspace, and clears one row of
+//! each gradient if no sequence has that row.
+
+use super::strips::Strip;
+use crate::abi::{Backward, LooseView, Sequences, Strips, View};
+use crate::attention::{QueryStatistics, sweep_number};
+use crate::isa::global::Word;
+use crate::isa::math::{fma, unpack};
+use crate::isa::warp::{lane_id, sync_warp};
+use crate::isa::{Half, thread};
+use crate::tile::{DUMP_COLUMN_BYTES, Place, per_row, quad_reduce, unrolled, warp_sum};
+use crate::variants::Scores;
+
+/// Eight elements: what a thread moves at once.
+type Piece = [u32; 4];
+const PIECE_BYTES: u32 = size_of::<Piece>() as u32;
+
+/// The kernel.
+///
+/// # Safety
+/// `params` must describe valid memory, and the grid have a warp for each strip, and for each row
+/// of Q and of K unless all rows are in sequences.
+pub unsafe fn run<E: Half>(params: &Backward) {
+    let Backward { problem, gradients, schedule, .. } = params;
+    thread::allow_next_kernel();
+    thread::wait_for_earlier_kernels();
+    let number = sweep_number() / 32;
+    if number == 0 && lane_id() == 0 {
+        // SAFETY: the host set the counter aside for this.
+        unsafe { 0u32.store(schedule.counter) }
+    }
+    if let Some(strip) = Strip::find(params, number) {
+        clear_sums(&params.strips, &strip);
+        write_statistics::<E>(params, &strip);
+    }
+    if let Some(row) = StrayRow::find(&problem.queries, problem.batch, number) {
+        row.clear(&gradients.dq, problem.heads, problem.dim_qk);
+    }
+    if let Some(row) = StrayRow::find(&problem.keys, problem.batch, number) {
+        row.clear(&gradients.dk, schedule.kv_heads.get(), problem.dim_qk);
+        row.clear(&gradients.dv, schedule.kv_heads.get(), problem.dim_v);
+    }
+}
+
+fn clear_sums(strips: &Strips, strip: &Strip) {
+    let sums = strips.sums_at(strip.index, 0);
+    let mut offset = lane_id() * PIECE_BYTES;
+    while offset < strips.columns * DUMP_COLUMN_BYTES {
+        // SAFETY: the strip is this warp's, and each lane has pieces of its own.
+        unsafe { Piece::default().store(sums + offset as u64) }
+        offset += 32 * PIECE_BYTES;
+    }
+    let column = lane_id() * Strips::TURN_COLUMNS;
+    if strips.turns != 0 && column < strips.columns {
+        // SAFETY: as above.
+        unsafe { 0u32.store(strips.turn_at(strip.index, column)) }
+    }
+    sync_warp();
+}
+
+fn write_statistics<E: Half>(params: &Backward, strip: &Strip) {
+    let Backward { problem, strips, schedule, .. } = params;
+    let queries = per_row(|row| {
+        let (mut lse, mut delta) = (f32::NEG_INFINITY, 0.0);
+        if strip.is_live[row] {
+            // SAFETY: a live row has an LSE.
+            lse = unsafe { f32::load(params.lse.at(strip.entry, strip.rows[row], strip.head)) };
+            delta = own_part_of_delta::<E>(params, [strip.entry, strip.rows[row], strip.head]);
+        }
+        sync_warp();
+        QueryStatistics { lse, delta: quad_reduce(delta, |a, b| a + b) }
+    });
+
+    let is_first_of_quad = Place::first_column() == 0;
+    let scores = if schedule.is_general != 0 { Scores::General } else { Scores::Plain };
+    if is_first_of_quad {
+        for row in 0..2 {
+            // SAFETY: the strip is this warp's, and the row this quad's.
+            unsafe {
+                queries[row].store(scores, strips.statistics_at(strip.index), Place::rows()[row])
+            }
+        }
+    }
+    sync_warp();
+    if let Some(sink) = problem.sink(strip.head) {
+        let terms = queries[0].sink_term(sink) + queries[1].sink_term(sink);
+        let sum = warp_sum(if is_first_of_quad { terms } else { 0.0 });
+        if lane_id() == 0 {
+            // SAFETY: with sinks, each strip has a term.
+            unsafe { sum.store(strips.sink_term_at(strip.index)) }
+        }
+    }
+}
+
+/// `dO · O` over every fourth piece of a live row; the rest of the quad has the others. Where dO is
+/// loose, this also makes its aligned copy.
+fn own_part_of_delta<E: Half>(params: &Backward, [entry, row, head]: [u32; 3]) -> f32 {
+    let (mut sum, mut piece) = (0.0, lane_id() % 4);
+    while 8 * piece < params.problem.dim_v {
+        let at = [entry, row, head, piece];
+        // SAFETY: the piece lies within a live row, and is this thread's alone.
+        let (out, dout) = unsafe {
+            let (out, aligned) =
+                (params.out.vector_at::<Piece>(at), params.dout.vector_at::<Piece>(at));
+            let out = Piece::load(out);
+            if params.loose_dout.rows.address == 0 {
+                (out, Piece::load(aligned))
+            } else {
+                let dout = gather(&params.loose_dout, at);
+                dout.store(aligned);
+                (out, dout)
+            }
+        };
+        for pair in 0..4 {
+            let ([a, b], [c, d]) = (unpack::<E>(out[pair]), unpack::<E>(dout[pair]));
+            sum = fma(b, d, fma(a, c, sum));
+        }
+        piece += 4;
+    }
+    sum
+}
+
+/// # Safety
+/// The piece must lie within the tensor.
+unsafe fn gather(view: &LooseView, [entry, row, head, piece]: [u32; 4]) -> Piece {
+    let first = view.rows.at(entry, row, head) + 8 * piece as u64 * view.element_stride;
+    // SAFETY: the caller vouches for the piece.
+    let element = |i: usize| unsafe { u16::load(first + i as u64 * view.element_stride) } as u32;
+    unrolled(|pair| element(2 * pair) | element(2 * pair + 1) << 16)
+}
+
+/// A row that belongs to no sequence, so that no other kernel writes its gradient.
+struct StrayRow {
+    entry: u32,
+    row: u32,
+}
+
+impl StrayRow {
+    /// The tensor's row with this `number`, if it is one.
+    fn find(sequences: &Sequences, batch: u32, number: u32) -> Option<Self> {
+        if !sequences.may_leave_rows_out() {
+            return None;
+        }
+        let entry = number.checked_div(sequences.rows)?;
+        let row = number - entry * sequences.rows;
+        (entry < sequences.entries && !sequences.covers(batch, entry, row))
+            .then_some(Self { entry, row })
+    }
+
+    fn clear(&self, gradient: &View, heads: u32, dim: u32) {
+        if 8 * lane_id() < dim {
+            for head in 0..heads {
+                let at = [self.entry, self.row, head, lane_id()];
+                // SAFETY: the row lies within the gradient, and each lane has a piece of its own.
+                unsafe { Piece::default().store(gradient.vector_at::<Piece>(at)) }
+            }
+        }
+    }
+}

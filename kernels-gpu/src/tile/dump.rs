@@ -1,0 +1,124 @@
+//! Accumulators in global memory, for many warps to add to. A *dump* keeps the order of the
+//! registers, so that every access of a warp is contiguous.
+//!
+//! A dump is a run of [`DUMP_COLUMN_BYTES`] for each column, and may be cut at any multiple of 16
+//! columns. The whole warp must call each function together.
+
+use core::marker::PhantomData;
+
+use super::{Accumulator, Buffer, Extent, unrolled};
+use crate::isa::global::{self, Word};
+use crate::isa::warp::{lane_id, sync_warp};
+use crate::isa::{barrier, shared, tma};
+
+/// One `f32` for each of 16 rows.
+pub const DUMP_COLUMN_BYTES: u32 = 64;
+
+/// How many of a thread's elements are adjacent: as many as one instruction can add. A dump thus
+/// means nothing to a kernel for the other target.
+const RUN: usize = if cfg!(target_feature = "sm_90") { 4 } else { 1 };
+
+/// Where this thread's first element lies.
+fn own_offset() -> u32 {
+    4 * RUN as u32 * lane_id()
+}
+
+/// How far after that its `i`th element of a block of columns lies.
+fn offset(block: usize, i: usize) -> u32 {
+    let run_start = i / RUN * RUN;
+    4 * (256 * block + 32 * run_start + (i - run_start)) as u32
+}
+
+impl<N: Extent> Accumulator<N> {
+    /// Reads a dump.
+    ///
+    /// # Safety
+    /// The dump must be readable, and aligned to 16 bytes.
+    pub unsafe fn from_dump(dump: u64) -> Self {
+        let (mut tile, own) = (Self::zero(), dump + own_offset() as u64);
+        for block in 0..N::BLOCKS {
+            let at = |i| own + offset(block, i) as u64;
+            // SAFETY: the caller vouches for the dump.
+            tile.0[block] = unsafe {
+                if RUN == 4 {
+                    let halves: [[f32; 4]; 2] = [Word::load(at(0)), Word::load(at(4))];
+                    unrolled(|i| halves[i / 4][i % 4])
+                } else {
+                    unrolled(|i| f32::load(at(i)))
+                }
+            };
+        }
+        tile
+    }
+
+    /// Adds to a dump, each element atomically.
+    ///
+    /// # Safety
+    /// The dump must be aligned to 16 bytes, and only be added to while the kernel runs.
+    pub unsafe fn add_to_dump(&self, dump: u64) {
+        let own = dump + own_offset() as u64;
+        self.for_each_four(|block, first, four| {
+            let at = |i| own + offset(block, first + i) as u64;
+            // SAFETY: the caller vouches for the dump.
+            unsafe {
+                if RUN == 4 {
+                    global::add_four(at(0), four)
+                } else {
+                    for i in 0..4 {
+                        global::add(at(i), four[i])
+                    }
+                }
+            }
+        });
+    }
+
+    fn for_each_four(&self, mut visit: impl FnMut(usize, usize, [f32; 4])) {
+        for block in 0..N::BLOCKS {
+            let [a, b, c, d, e, f, g, h] = self.0[block];
+            visit(block, 0, [a, b, c, d]);
+            visit(block, 4, [e, f, g, h]);
+        }
+    }
+}
+
+/// Room for one warp's accumulator, from where Hopper's copy engine adds it to a dump while the warp
+/// goes on. The warp must [`flush`](Self::flush) it before it exits.
+#[derive(Clone, Copy)]
+pub struct Outbox<N>(u32, PhantomData<N>);
+
+impl<N: Extent> Buffer for Outbox<N> {
+    const BYTES: u32 = N::LEN * DUMP_COLUMN_BYTES;
+    const ALIGN: u32 = 128;
+
+    unsafe fn at(address: u32) -> Self {
+        Self(address, PhantomData)
+    }
+}
+
+impl<N: Extent> Outbox<N> {
+    /// Starts [adding](Accumulator::add_to_dump) `tile` to a dump.
+    ///
+    /// # Safety
+    /// As for that function.
+    pub unsafe fn add_to_dump(self, tile: &Accumulator<N>, dump: u64) {
+        // The last tile must have left before this one overwrites it.
+        tma::wait_until_read();
+        sync_warp();
+        let own = self.0 + own_offset();
+        tile.for_each_four(|block, first, four| {
+            // SAFETY: these bytes of the outbox are this thread's.
+            unsafe { shared::store(own + offset(block, first), four) }
+        });
+        barrier::fence_async_proxy();
+        sync_warp();
+        // SAFETY: the caller vouches for the dump, and the outbox stays as it is until it is read.
+        unsafe { tma::add_if(lane_id() == 0, dump, self.0, Self::BYTES) }
+        tma::commit();
+    }
+
+    /// Waits until all that this warp has sent has been added.
+    pub fn flush(self) {
+        tma::wait_until_written();
+        tma::fence_global();
+    }
+}

@@ -1,0 +1,81 @@
+//! Telling a block's warps what to work on next.
+
+use core::marker::PhantomData;
+use core::mem::transmute_copy;
+
+use super::{Buffer, Empty, Full, Ring, uniform, unrolled};
+use crate::isa::{shared, warp};
+
+/// The description of a piece of work.
+///
+/// # Safety
+/// It must consist of twelve `u32`.
+pub unsafe trait WorkItem: Copy + Default {
+    /// Any measure of it that is 0 for the default alone, which stands for no work.
+    fn size(&self) -> u32;
+
+    /// The same work, in a form that can stay in [uniform] registers. The whole warp must call it.
+    fn uniform(self) -> Self {
+        // SAFETY: both types are twelve `u32`.
+        unsafe {
+            let words: [u32; 12] = transmute_copy(&self);
+            transmute_copy::<[u32; 12], _>(&unrolled(|i| uniform(words[i])))
+        }
+    }
+}
+
+/// Room for an `Option<W>`.
+#[derive(Clone, Copy)]
+pub struct Mailbox<W>(u32, PhantomData<W>);
+
+type Words = [[u32; 4]; 3];
+
+impl<W: WorkItem> Buffer for Mailbox<W> {
+    const BYTES: u32 = size_of::<Words>() as u32;
+    const ALIGN: u32 = 16;
+
+    unsafe fn at(address: u32) -> Self {
+        Self(address, PhantomData)
+    }
+}
+
+impl<W: WorkItem> Empty<Mailbox<W>> {
+    /// Hands lane 0's `work` to the readers. The whole warp must call it.
+    pub fn send_work(self, work: Option<W>) {
+        // SAFETY: both types are twelve `u32`.
+        let words: Words = unsafe { transmute_copy(&work.unwrap_or_default()) };
+        if warp::lane_id() == 0 {
+            for i in 0..words.len() {
+                // SAFETY: the stage is ours to fill.
+                unsafe { shared::store(self.0 + 16 * i as u32, words[i]) }
+            }
+        }
+        self.publish();
+    }
+}
+
+impl<W: WorkItem> Full<Mailbox<W>> {
+    /// The work that was sent. The whole warp must call it.
+    pub fn work(&self) -> W {
+        // SAFETY: the stage has been filled, and stays so until it is released.
+        let words: Words = unrolled(|i| unsafe { shared::load(self.0 + 16 * i as u32) });
+        warp::sync_warp();
+        // SAFETY: both types are twelve `u32`.
+        unsafe { transmute_copy(&words) }
+    }
+}
+
+impl<W: WorkItem> Ring<Mailbox<W>> {
+    /// Waits for the next work, and returns it with the message, which the caller must release.
+    pub fn next_work(&mut self) -> Option<(W, Full<Mailbox<W>>)> {
+        let message = self.receive();
+        let work = message.work();
+        // A `None` built directly would keep the last work in it, and so in registers, for a whole lap
+        // of the caller's loop.
+        let mut next = Some((work, message));
+        if uniform(work.size()) == 0 {
+            next = None;
+        }
+        next
+    }
+}
