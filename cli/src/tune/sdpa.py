@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 SAMPLES = 100
@@ -38,6 +37,8 @@ def calls_on(shape: dict[str, Any]) -> list[Call]:
     if shape["causal"] and shape["seq_q"] == shape["seq_k"]:
         options["is_causal"] = True
     elif shape["causal"] and shape["seq_q"] > 1:
+        from torch.nn.attention.bias import causal_lower_right  # It takes seconds to import.
+
         options["attn_mask"] = causal_lower_right(shape["seq_q"], shape["seq_k"])
     q = tensor("seq_q", "heads", "dim")
     calls: list[Call] = []
