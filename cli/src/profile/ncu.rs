@@ -169,6 +169,17 @@ mod tests {
     }
 
     #[test]
+    fn each_kernel_of_a_log_has_its_own_counters() {
+        let name = HOPPER.split('"').find(|cell| cell.starts_with("hopper_")).unwrap();
+        let longer = format!("{name}_b2");
+        let rows = HOPPER.lines().filter(|line| line.starts_with("\"0\"")).join("\n");
+        let log = HOPPER.to_owned() + &rows.replace(name, &longer).replace("870752", "5000");
+        let duration = |name| Counters::parse_one_of_many(&log, name).unwrap().duration_us;
+        assert_eq!([duration(name), duration(&longer)], [870.752, 5.0]);
+        assert!(Counters::parse_one_of_many(&log, "hopper").is_err());
+    }
+
+    #[test]
     fn what_was_not_measured_is_an_error_and_never_zero() {
         for (log, cause) in [
             (
