@@ -1,5 +1,6 @@
 //! The tables of every variant, as kept in evidence/inspect.md.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -42,7 +43,8 @@ fn describes(text: &str, kernels: &[Kernel]) -> bool {
 fn seal(kernels: &[Kernel], tables: &str) -> String {
     let identity =
         |kernel: &Kernel| format!("{} {:?}", kernel.entry.sha256, kernel.entry.variant.resources());
-    let identities: String = kernels.iter().map(identity).collect();
+    let identities: BTreeSet<String> = kernels.iter().map(identity).collect();
+    let identities = String::from_iter(identities);
     format!(
         "<!-- SHA-256 of the kernels and tables: {} -->\n",
         files::sha256(&[&identities, tables])
@@ -59,10 +61,11 @@ mod tests {
 
     #[test]
     fn tables_are_stale_once_a_kernel_or_their_text_changes() {
-        let kernels = [Kernel::example(0, "ret;")];
+        let mut kernels = [Kernel::example(0, "ret;"), Kernel::example(1, "exit;")];
         let text = format!("| 168 |\n{}", seal(&kernels, "| 168 |\n"));
+        kernels.reverse();
         assert!(describes(&text, &kernels));
-        assert!(!describes(&text, &[Kernel::example(0, "trap;")]));
+        assert!(!describes(&text, &[Kernel::example(0, "trap;"), Kernel::example(1, "exit;")]));
         assert!(!describes(&text, &[]));
         assert!(!describes(&text.replace("| 168 |", "| 128 |"), &kernels));
     }

@@ -36,7 +36,7 @@ pub struct Options {
     /// Print every fact as JSON.
     #[arg(long, group = "view")]
     json: bool,
-    /// Fail if evidence/inspect.md does not describe today's kernels.
+    /// Fail if evidence/inspect.md does not describe the shipped kernels.
     #[arg(long, exclusive = true)]
     check: bool,
     /// The architecture of the machine code [default: sm_90].
@@ -98,14 +98,14 @@ impl Options {
 
 /// Runs `inspect`.
 pub fn run(options: &Options) -> Result<()> {
+    if options.check {
+        return evidence::check(&ptx::shipped::kernels()?);
+    }
     if let [a, b] = &options.diff[..] {
         let reports = options.reports(&[options.load_one(a)?, options.load_one(b)?])?;
         return print(&render::difference(&reports[0], &reports[1]));
     }
     let kernels = options.load(&options.filters)?;
-    if options.check {
-        return evidence::check(&kernels);
-    }
     if options.ptx {
         return kernels.iter().try_for_each(|kernel| print(&kernel.ptx));
     }

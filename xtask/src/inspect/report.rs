@@ -95,7 +95,7 @@ impl Inspector {
             ptx_loop: LoopMix::of(&Listing::parse(&kernel.ptx)),
             sass_loop: LoopMix::of(&sass),
             simulated: flashcore
-                .filter(|_| is_benchable(&variant))
+                .filter(|_| resources.shared_bytes > 0)
                 .map(|binary| self.simulate(kernel, binary))
                 .transpose()?,
         })
@@ -165,11 +165,6 @@ fn assembler_name(target: Target, sm: &Sm) -> Result<&'static str> {
     }
 }
 
-/// Whether `flashcore bench --kernel` takes it.
-fn is_benchable(variant: &Variant) -> bool {
-    matches!(variant.kernel, Family::Hopper(_) | Family::Ampere(_) | Family::Tiled(_))
-}
-
 /// Where a block's shared memory goes.
 fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
     let mut tiles: Vec<_> = match variant.kernel {
@@ -178,8 +173,14 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
         Family::Tiled(config) => {
             ["Q", "K", "V", "S", "P", "rows"].into_iter().zip(config.tile_bytes()).collect()
         }
-        #[allow(unreachable_patterns)]
-        _ => Vec::new(),
+        Family::HopperBackward(config) => {
+            ["K+V", "Q+dO", "dS", "dQ"].into_iter().zip(config.hopper_tile_bytes()).collect()
+        }
+        Family::Combine
+        | Family::Merge
+        | Family::Append
+        | Family::BackwardPrepare
+        | Family::BackwardFinish => Vec::new(),
     };
     let in_tiles: u32 = tiles.iter().map(|(_, bytes)| bytes).sum();
     tiles.push(("other", variant.resources().shared_bytes.saturating_sub(in_tiles)));

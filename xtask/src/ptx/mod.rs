@@ -7,7 +7,7 @@ mod gates;
 mod polish;
 pub mod ptxas;
 mod selection;
-mod shipped;
+pub mod shipped;
 
 use std::path::{Path, PathBuf};
 

@@ -43,6 +43,11 @@ pub fn is_current() -> bool {
     matches!((files::read(&stamp_file()), stamp()), (Ok(written), Ok(due)) if written == due)
 }
 
+/// The shipped kernels.
+pub fn kernels() -> Result<Vec<Kernel>> {
+    Folder::open(&path(), Encoding::Xz).kernels()
+}
+
 fn path() -> PathBuf {
     workspace::root().join("host/ptx")
 }
