@@ -240,10 +240,8 @@ impl Source<'_> {
 
     /// Refuses a value with which every candidate breaks a rule of the family.
     fn check_possible(&self, file: &Sections, space: &Space) -> Result<()> {
-        let everywhere = |name, value| (name, value, None);
-        let fixed = file.fixed.iter().map(|(name, value)| everywhere(name, value));
-        let mut values =
-            fixed.map(|(name, value, at)| (name.span(), name, value, at)).collect_vec();
+        let fixed = file.fixed.iter().map(|(name, value)| (name.span(), name, value, None));
+        let mut values = fixed.collect_vec();
         for (name, options) in file.space.get_ref() {
             let axis = space.axes.iter().position(|axis| axis.name == *name.get_ref());
             for (value, at) in options.iter().zip(0..).unique_by(|(value, _)| value.to_string()) {

@@ -9,7 +9,6 @@ use flashcore::unstable::{Catalog, CompiledKernel};
 use itertools::Itertools;
 
 use super::space::Candidate;
-use crate::output;
 
 /// What `cargo xtask tune` offers through the environment.
 pub struct Builder {
@@ -79,11 +78,28 @@ impl Store {
     /// A candidate's kernel, or why there is none.
     pub fn kernel(&self, candidate: &Candidate) -> Result<&CompiledKernel, String> {
         let mut catalogs = self.catalog.iter().chain([Catalog::shipped()]);
-        catalogs.find_map(|catalog| catalog.get(&candidate.variant)).ok_or_else(|| {
-            let heading = format!("\n\n{}: ", candidate.name);
-            let report = self.complaints.split_once(&heading).map(|(_, report)| report);
-            let first_paragraph = report.and_then(|report| report.split("\n\n").next());
-            output::one_line(&first_paragraph.unwrap_or("it has not been built"))
+        let found = catalogs.find_map(|catalog| catalog.get(&candidate.variant));
+        found.ok_or_else(|| {
+            cause(&self.complaints, &candidate.name).unwrap_or("it is not built").into()
         })
+    }
+}
+
+/// The line of the builder's report that says why a kernel failed.
+fn cause<'a>(complaints: &'a str, kernel: &str) -> Option<&'a str> {
+    let mut lines = complaints.split_once(&format!("\n\n{kernel}: "))?.1.lines();
+    let summary = lines.next()?;
+    // A compiler's output may start with warnings.
+    let error = lines.find(|line| line.starts_with("error"));
+    error.filter(|_| summary.starts_with("rustc failed")).or(Some(summary))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_failed_build_is_explained_by_its_error_and_not_by_a_warning() {
+        let report = "error: 2 of 3 variants failed\n\na: can panic\n\nab: rustc failed:\nwarning: w\n\nerror: e";
+        let causes = ["a", "ab", "b"].map(|kernel| super::cause(report, kernel));
+        assert_eq!(causes, [Some("can panic"), Some("error: e"), None]);
     }
 }

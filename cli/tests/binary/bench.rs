@@ -68,3 +68,20 @@ fn bad_shapes_are_refused() {
         flashcore(&format!("bench --device sim {flags}")).refuses(&[cause]);
     }
 }
+
+#[test]
+fn the_ladder_ends_with_the_fast_families_and_the_simulator_gives_it_no_times() {
+    let report = flashcore("bench --device sim --ladder --heads 1 --seq 70 --json");
+    let results = report.exits_with(0).json()["results"].as_array().unwrap().clone();
+    let rungs: Vec<_> = results.iter().map(|result| result["rung"].as_str().unwrap()).collect();
+    let expected = ["scalar", "vector", "warp", "tensor", "wide", "pipelined", "ampere", "hopper"];
+    assert_eq!(rungs, expected);
+    for (result, family) in results[5..].iter().zip(["tiled", "ampere", "hopper"]) {
+        assert!(result["kernel"].as_str().unwrap().starts_with(family));
+        assert!(result["p50_us"].is_null() && result["gain"].is_null());
+    }
+    assert_eq!(results[4]["resources"]["shared_bytes"], 49_152);
+
+    flashcore("bench --device sim --ladder --dtype bf16").refuses(&["other element type"]);
+    flashcore("bench --device sim --sweep --dim 128").refuses(&["dims up to 64"]);
+}
