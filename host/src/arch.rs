@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use flashcore_kernels::occupancy::Sm;
 use flashcore_kernels::variants::{Target, Variant};
 
 use crate::Error;
@@ -39,6 +40,16 @@ impl Arch {
             Self::Sm80 => Target::Sm80.shared_bytes_limit(),
             Self::Sm86 | Self::Sm89 => 99 * 1024,
             Self::Sm90a => Target::Sm90a.shared_bytes_limit(),
+        }
+    }
+
+    /// What one of its SMs can hold.
+    pub(crate) fn sm(self) -> Sm {
+        match self {
+            Self::Sm80 => Sm::SM_80,
+            Self::Sm86 => Sm::SM_86,
+            Self::Sm89 => Sm::SM_89,
+            Self::Sm90a => Sm::SM_90,
         }
     }
 

@@ -32,7 +32,8 @@ impl Kernel {
 
     /// Whether it computes attention, as opposed to a step before or after.
     pub fn is_forward(&self) -> bool {
-        crate::plan::Tile::of(self).is_some()
+        use variants::Kernel::{Ampere, Hopper, Tiled};
+        matches!(self.variant.kernel, Hopper(_) | Ampere(_) | Tiled(_))
     }
 
     /// Whether it computes gradients, as opposed to a step before or after.

@@ -3,25 +3,31 @@
 use flashcore_kernels::variants::Ampere;
 
 use super::dispatch::Tile;
+use crate::Arch;
 
-/// Multiply-adds that an SM does in a cycle, if each warp has one strip of rows. Shared memory is
-/// then the limit; each further strip shares the same reads.
-const PRODUCTS_PER_CYCLE: u32 = 640;
-const PRODUCTS_PER_FURTHER_STRIP: u32 = 160;
+/// Multiply-adds that an SM does in a cycle, if each warp has one strip of rows.
+const PRODUCTS_PER_CYCLE: u32 = 620;
+/// What each further strip adds to that, by sharing the same reads of K and V.
+const PRODUCTS_PER_FURTHER_STRIP: u32 = 130;
+/// The share of its speed that an SM keeps with one block, whose softmax nothing hides.
+const LONE_BLOCK_PERCENT: u32 = 70;
 /// From a tile's first load to its first product, and from its last product to its last store.
 const LATENCY_CYCLES: u32 = 1500;
 
-pub(super) fn tile(config: &Ampere) -> Tile {
-    let &Ampere { dim_qk, dim_v, block_m, block_n, blocks_per_sm, scores, .. } = config;
+pub(super) fn tile(config: &Ampere, registers: u32, arch: Arch) -> Tile {
+    let &Ampere { dim_qk, dim_v, block_m, block_n, scores, .. } = config;
+    let items_per_sm = arch.sm().occupancy(config.resources(), registers).blocks.max(1);
     let rate = PRODUCTS_PER_CYCLE + PRODUCTS_PER_FURTHER_STRIP * (config.strips() - 1);
+    let rate_of_each =
+        if items_per_sm == 1 { rate * LONE_BLOCK_PERCENT / 100 } else { rate / items_per_sm };
     Tile {
         dim_qk,
         dim_v,
         scores,
         block_m,
         block_n,
-        items_per_sm: blocks_per_sm,
-        cycles_per_block: blocks_per_sm * block_m * block_n * (dim_qk + dim_v) / rate,
+        items_per_sm,
+        cycles_per_block: block_m * block_n * (dim_qk + dim_v) / rate_of_each,
         cycles_per_item: LATENCY_CYCLES + block_m * dim_v / 16,
     }
 }

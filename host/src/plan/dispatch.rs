@@ -8,7 +8,7 @@ use super::workload::{Workload, queries_per_tile};
 use super::{Machine, ampere, hopper, tiled, tuned};
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{MAX_SPLITS, Request};
-use crate::{Error, Result};
+use crate::{Arch, Error, Result};
 
 /// Keys are split only while the waves of tiles would fill less than this share of the SMs.
 const FULL_ENOUGH: f32 = 0.8;
@@ -39,10 +39,10 @@ pub(crate) struct Tile {
 }
 
 impl Tile {
-    pub fn of(kernel: &Kernel) -> Option<Self> {
+    pub fn of(kernel: &Kernel, arch: Arch) -> Option<Self> {
         match &kernel.variant.kernel {
             variants::Kernel::Hopper(config) => Some(hopper::tile(config)),
-            variants::Kernel::Ampere(config) => Some(ampere::tile(config)),
+            variants::Kernel::Ampere(config) => Some(ampere::tile(config, kernel.registers, arch)),
             variants::Kernel::Tiled(config) => Some(tiled::tile(config)),
             _ => None,
         }
@@ -146,7 +146,7 @@ pub(super) fn check_forced(kernel: &Kernel, request: &Request, machine: Machine)
 
 /// The kernel's tile if it can run the request, and otherwise why not.
 fn fit(kernel: &Kernel, request: &Request, machine: Machine) -> Result<Tile, &'static str> {
-    let tile = Tile::of(kernel).ok_or("it is no attention kernel")?;
+    let tile = Tile::of(kernel, machine.arch).ok_or("it is no attention kernel")?;
     admits(kernel, [tile.dim_qk, tile.dim_v], tile.scores, request, machine)?;
     if let variants::Kernel::Tiled(config) = &kernel.variant.kernel {
         tiled::check_options(config, request)?;

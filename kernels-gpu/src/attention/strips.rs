@@ -1,43 +1,27 @@
 //! [`Attention`](super::Attention) for a warp that has several strips of 16 rows, and no registers
 //! to spare. Only the softmax lasts from block to block; the rest follows again from the [`Work`].
 
-use core::ops::Range;
-
 use super::{Epilogue, OnlineSoftmax, QueryRow, RowModifiers, VisibleKeys, Work, query_rows};
 use crate::abi::Forward;
 use crate::isa::Half;
-use crate::tile::{Accumulator, Extent, Rows, uniform, unrolled, unrolled_zip};
+use crate::tile::{Accumulator, Extent, Rows, unrolled, unrolled_zip};
 use crate::variants::Scores;
 
-/// What a thread keeps about its rows in `M` adjacent strips, all in one row group. The whole warp
-/// must call each function together.
+/// What a thread keeps about its rows in `M` adjacent strips. The whole warp must call each
+/// function together.
 pub struct StripAttention<'a, const M: usize> {
     params: &'a Forward,
     scores: Scores,
     work: &'a Work,
     first_row: u32,
-    /// The keys that every row of the warp sees.
-    common_keys: Range<i32>,
     softmax: [OnlineSoftmax; M],
 }
 
 impl<'a, const M: usize> StripAttention<'a, M> {
     /// Starts on the rows of `work` from `first_row` on.
     pub fn new(params: &'a Forward, scores: Scores, work: &'a Work, first_row: u32) -> Self {
-        let Forward { problem, schedule, .. } = params;
-        let window = &problem.window;
-        let seen_by =
-            |row| window.keys_seen_from(work.position(window, work.row(schedule, row).query));
-        let begin = seen_by(first_row + 16 * M as u32 - 1).start;
-        let end = seen_by(first_row).end.min(work.key_end as i32);
-        Self {
-            params,
-            scores,
-            work,
-            first_row,
-            common_keys: uniform(begin as u32) as i32..uniform(end as u32) as i32,
-            softmax: unrolled(|_| OnlineSoftmax::new(scores, problem.scale)),
-        }
+        let softmax = unrolled(|_| OnlineSoftmax::new(scores, params.problem.scale));
+        Self { params, scores, work, first_row, softmax }
     }
 
     /// Turns the products of the rows with the keys from `first_key` on into softmax weights.
@@ -54,8 +38,7 @@ impl<'a, const M: usize> StripAttention<'a, M> {
                     .apply::<E, N>(&mut products[strip], first_key);
             }
         }
-        let keys = first_key as i32..(first_key + N::LEN) as i32;
-        if (keys.start < self.common_keys.start) | (keys.end > self.common_keys.end) {
+        if self.may_hide_any(first_key, first_key + N::LEN) {
             for strip in 0..M {
                 VisibleKeys::new(&problem.window, self.work, self.rows(strip))
                     .hide_others(&mut products[strip], first_key);
@@ -70,6 +53,16 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         unrolled_zip(self.softmax, out, |strip, softmax, out| {
             Epilogue::new(self.params, self.work, rows[strip], softmax).store::<E, N>(out);
         });
+    }
+
+    /// False if all the tile's rows see all the keys from `begin` to `end`, as they mostly do.
+    fn may_hide_any(&self, begin: u32, end: u32) -> bool {
+        let (Forward { problem, schedule, .. }, work) = (self.params, self.work);
+        let seen_by = |query| problem.window.keys_seen_from(work.position(&problem.window, query));
+        let last_query = work.first_query + schedule.queries_per_tile.get() - 1;
+        ((begin as i32) < seen_by(last_query).start)
+            | (end as i32 > seen_by(work.first_query).end)
+            | (end > work.key_end)
     }
 
     fn rows(&self, strip: usize) -> Rows<QueryRow> {

@@ -50,10 +50,8 @@ impl Variant {
             Kernel::Hopper(Hopper { dim_qk, dim_v, block_m, block_n, stages, .. }) => {
                 broken_tile_rule(block_m, [block_n, dim_qk, dim_v], stages)
             }
-            Kernel::Ampere(Ampere { dim_qk, dim_v, block_m, block_n, stages, warps, .. }) => {
-                let has_whole_strips = (block_m / 16).is_multiple_of(warps);
-                broken_tile_rule(block_m, [block_n, dim_qk, dim_v], stages)
-                    .or((!has_whole_strips).then_some("block_m must be a multiple of 16 * warps"))
+            Kernel::Ampere(Ampere { dim_qk, dim_v, block_m, block_n, .. }) => {
+                broken_tile_rule(block_m, [block_n, dim_qk, dim_v], 1)
             }
             Kernel::Tiled(_) if self.element != Element::F16 => Some("the element must be f16"),
             Kernel::Tiled(config) => config.broken_rule(),

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::{ROW_GROUP, Resources, Scores, shared_tile_bytes};
+use super::{ROW_GROUP, Resources, Scores, shared_tile_bytes, write_dims, write_flags};
 
 configuration! {
     /// The tile shape and pipeline of a `hopper` forward kernel.
@@ -59,16 +59,13 @@ impl Hopper {
 
 impl fmt::Display for Hopper {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "d{}", self.dim_qk)?;
-        if self.dim_v != self.dim_qk {
-            write!(f, "v{}", self.dim_v)?;
-        }
+        write_dims(f, self.dim_qk, self.dim_v)?;
         write!(f, "_{}x{}_s{}", self.block_m, self.block_n, self.stages)?;
-        let suffixes = [
-            (self.q_in_registers, "_qreg"),
-            (self.take_turns, "_turns"),
-            (self.scores == Scores::General, "_general"),
+        let flags = [
+            (self.q_in_registers, "qreg"),
+            (self.take_turns, "turns"),
+            (self.scores == Scores::General, "general"),
         ];
-        suffixes.iter().filter(|(on, _)| *on).try_for_each(|(_, suffix)| f.write_str(suffix))
+        write_flags(f, &flags)
     }
 }

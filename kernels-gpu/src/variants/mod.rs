@@ -138,6 +138,16 @@ const fn shared_tile_bytes(rows: u32, columns: u32) -> u32 {
     rows * columns.next_multiple_of(crate::abi::PANEL_COLUMNS) * 2
 }
 
+/// Writes the part of a name that gives the head dims.
+fn write_dims(f: &mut fmt::Formatter<'_>, dim_qk: u32, dim_v: u32) -> fmt::Result {
+    if dim_v == dim_qk { write!(f, "d{dim_qk}") } else { write!(f, "d{dim_qk}v{dim_v}") }
+}
+
+/// Adds to a name the words whose flags are set.
+fn write_flags(f: &mut fmt::Formatter<'_>, flags: &[(bool, &str)]) -> fmt::Result {
+    flags.iter().filter(|(is_set, _)| *is_set).try_for_each(|(_, word)| write!(f, "_{word}"))
+}
+
 impl Variant {
     /// What a block needs.
     pub const fn resources(&self) -> Resources {

@@ -63,39 +63,36 @@ const HOPPER: &[Hopper] = &[
     Hopper { scores: Scores::General, ..hopper(256, 128, 48) },
 ];
 
-/// A plain kernel with four warps and one stage, two blocks of which share an SM.
+/// A plain kernel, two blocks of which share an SM. A warp with one strip has the registers for Q.
 const fn ampere(dim: u32, block_m: u32, block_n: u32) -> Ampere {
     Ampere {
         dim_qk: dim,
         dim_v: dim,
         block_m,
         block_n,
-        warps: 4,
-        stages: 1,
         blocks_per_sm: 2,
-        q_in_registers: false,
-        lazy_rescale: true,
-        late: true,
+        q_in_registers: block_m == 64,
         scores: Scores::Plain,
     }
 }
 
+/// Each fits sm_86 and sm_89, and fits an A100's SM at least twice.
 #[rustfmt::skip]
 const AMPERE: &[Ampere] = &[
-    // Enough queries to fill the card.
-    Ampere { q_in_registers: true, stages: 2, ..ampere(64, 128, 64) },
+    // Enough queries to fill the card. From dim 192 on, a warp can hold the output of only one strip.
+    ampere(64, 128, 128),
     ampere(96, 128, 64),
     ampere(128, 128, 64),
     Ampere { dim_v: 128, ..ampere(192, 128, 48) },
-    Ampere { q_in_registers: true, ..ampere(192, 64, 64) },
-    ampere(256, 64, 64),
-    // Small problems and decode.
-    Ampere { q_in_registers: true, ..ampere(64, 64, 128) },
-    Ampere { q_in_registers: true, ..ampere(128, 64, 64) },
+    ampere(192, 64, 64),
+    ampere(256, 64, 32),
+    // Small problems, decode, and cards that have room for only one of the tiles above.
+    Ampere { blocks_per_sm: 3, ..ampere(64, 64, 128) },
+    Ampere { blocks_per_sm: 3, ..ampere(128, 64, 64) },
     // Score modifiers and unusual scales.
     Ampere { scores: Scores::General, ..ampere(64, 64, 64) },
-    Ampere { scores: Scores::General, ..ampere(128, 64, 64) },
-    Ampere { scores: Scores::General, ..ampere(256, 64, 32) },
+    Ampere { scores: Scores::General, q_in_registers: false, ..ampere(128, 64, 64) },
+    Ampere { scores: Scores::General, q_in_registers: false, ..ampere(256, 64, 32) },
 ];
 
 /// A plain backward kernel with eight warps and two stages.

@@ -173,7 +173,6 @@ mod tests {
     use flashcore_kernels::variants::Target;
 
     use super::*;
-    use crate::Arch;
     use crate::catalog::{Catalog, CompiledKernel};
     use crate::executor::cuda::Gpu;
 
@@ -200,12 +199,7 @@ mod tests {
     #[ignore = "needs a GPU"]
     fn theoretical_occupancy_is_the_drivers() {
         let gpu = &Gpu::open(0).unwrap();
-        let sm = match gpu.description.machine.arch {
-            Arch::Sm90a => Sm::SM_90,
-            Arch::Sm89 => Sm::SM_89,
-            Arch::Sm86 => Sm::SM_86,
-            Arch::Sm80 => Sm::SM_80,
-        };
+        let sm = gpu.description.machine.arch.sm();
         let is_hopper = sm.name == Sm::SM_90.name;
         let runs = |kernel: &&CompiledKernel| {
             let fits = sm.occupancy(kernel.variant.resources(), kernel.registers).blocks > 0;

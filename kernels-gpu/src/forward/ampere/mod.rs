@@ -1,19 +1,22 @@
 //! The forward pass on Ampere and Ada, and on any later card that lacks Hopper's instructions.
 //!
-//! A block does one work item. All its warps [load](loader) K and V together, and each
-//! [computes](warp) its own rows of the tile. Nothing within a warp is asynchronous, so it is the
-//! SM's other block that keeps the tensor cores busy during a softmax.
+//! A block does one work item. Its four warps [load](loader) K and V together, and each computes
+//! its own rows of the tile, whose scores, weights and output never leave its registers.
+//!
+//! K and V have one buffer each, which refills while the other is in use. A warp's products are
+//! not asynchronous, so it is the SM's other blocks that use the tensor cores during its softmax.
 
 mod loader;
-mod warp;
 
 use crate::abi::Forward;
-use crate::attention::Work;
+use crate::attention::{StripAttention, Work};
 use crate::isa::{Half, thread};
-use crate::tile::{Arena, Extent, SharedTile, WorkItem};
+use crate::tile::{
+    Accumulator, Arena, Buffer, Extent, SharedStrip, SharedTile, add_product,
+    add_product_transposed, unrolled, warp_index,
+};
 use crate::variants::Ampere;
 use loader::Loader;
-use warp::WarpRows;
 
 /// A tile configuration, with its sizes as types.
 pub trait Config {
@@ -35,28 +38,67 @@ type QTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Queries, <C as
 type KTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Config>::DimQk>;
 type VTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Config>::DimV>;
 
-/// The kernel, for warps of [`STRIPS`](Ampere::strips) times 16 rows.
+/// The kernel, in which each warp has [`STRIPS`](Ampere::strips) times 16 rows.
 ///
 /// # Safety
 /// `params` must describe valid memory. The grid must have one block for each work item, with the
 /// resources that the configuration states.
 pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
-    const { assert!(16 * STRIPS as u32 * C::TILE.warps == C::TILE.block_m) };
+    const { assert!(16 * STRIPS as u32 * Ampere::THREADS / 32 == C::TILE.block_m) };
     let Some(work) = Work::of_item(params, thread::block_idx_x(), C::Keys::LEN) else { return };
-    let work = work.uniform();
     // SAFETY: the caller vouches for the shared memory.
-    let arena = unsafe { Arena::new(C::TILE.resources().shared_bytes) };
-    let mut loader = Loader::<C>::start(params, &work, arena);
-    let mut rows = WarpRows::<C, STRIPS>::new(params, &work, loader.queries());
+    let (q, k, v) = lay_out::<C>(unsafe { Arena::new(C::TILE.resources().shared_bytes) });
 
-    loop {
-        let scores = rows.scores(loader.keys());
-        let early = (!C::TILE.late).then(|| loader.values());
-        let weights = rows.weigh(scores, loader.first_key());
-        rows.add_values(&weights, early.unwrap_or_else(|| loader.values()));
-        if !loader.advance() {
-            break;
-        }
+    let mut first_key = work.key_begin;
+    let loader = Loader::new(params, &work);
+    // SAFETY: the buffers are fresh, and are next used after the wait.
+    unsafe {
+        loader.start_keys(k, first_key);
+        loader.start_queries(q);
     }
-    rows.finish();
+    let first_row = warp_index() * 16 * STRIPS as u32;
+    let mut attention = StripAttention::new(params, C::TILE.scores, &work, first_row);
+    let mut out: [_; STRIPS] = unrolled(|_| Accumulator::zero());
+    let queries =
+        unrolled(|strip| SharedStrip { tile: q, first_row: first_row + 16 * strip as u32 });
+    loader.wait();
+    let query_registers = C::TILE.q_in_registers.then(|| {
+        let registers = unrolled(|strip| q.load_rows(queries[strip].first_row));
+        // V may overwrite Q only once every warp has its rows.
+        thread::sync_threads();
+        registers
+    });
+
+    while first_key < work.key_end {
+        // SAFETY: by the last barrier, every warp had finished with V's buffer.
+        unsafe { loader.start_values(v, first_key) };
+        let mut scores = unrolled(|_| Accumulator::zero());
+        match &query_registers {
+            Some(queries) => add_product_transposed(&mut scores, queries, k),
+            None => add_product_transposed(&mut scores, &queries, k),
+        }
+        let shrink = attention.weigh::<C::Element, _>(&mut scores, first_key);
+        let weights = unrolled(|strip| scores[strip].to_operand());
+        for strip in 0..STRIPS {
+            out[strip].scale_rows(shrink[strip]);
+        }
+
+        first_key += C::Keys::LEN;
+        loader.wait();
+        // SAFETY: by that barrier, every warp had finished with K's buffer.
+        unsafe { loader.start_keys(k, first_key) };
+        add_product(&mut out, &weights, v);
+        loader.wait();
+    }
+    attention.finish::<C::Element, _>(out);
+}
+
+/// Divides the block's shared memory. A Q that moves to registers overlaps V, which comes later.
+fn lay_out<C: Config>(mut arena: Arena) -> (QTile<C>, KTile<C>, VTile<C>) {
+    let [q_bytes, _, v_bytes] = C::TILE.tile_bytes();
+    let k = arena.take();
+    let v_address = arena.reserve(v_bytes + q_bytes, VTile::<C>::ALIGN);
+    let q_address = if C::TILE.q_in_registers { v_address } else { v_address + v_bytes };
+    // SAFETY: the reserved bytes hold either tile, and both where both are in use at once.
+    unsafe { (QTile::<C>::at(q_address), k, VTile::<C>::at(v_address)) }
 }
