@@ -21,7 +21,6 @@ use flashcore_kernels::variants::{self, Element};
 pub(crate) use self::backward::{BackwardPlan, tile_of as backward_tile};
 use self::combine::CombinePlan;
 use self::dispatch::Choice;
-pub(crate) use self::dispatch::Tile;
 pub(crate) use self::step::{Launch, Parameters, Step, TensorMapLayout};
 use self::workload::Workload;
 use crate::kernels::{Kernel, Kernels};
