@@ -31,32 +31,12 @@ impl Copier {
         }
     }
 
-    /// Starts filling `tile` from rows that lie `stride_bytes` apart, from `address` on. Each has
-    /// `columns`, a multiple of 8; the tile's other columns become zeros.
+    /// Starts filling `tile`. `locate` gives each row's address and its number of columns, a
+    /// multiple of 8. The row's other columns become zeros.
     ///
     /// # Safety
-    /// The rows must be readable and aligned to 16 bytes, and nothing else may use the tile until
-    /// it is whole.
-    pub unsafe fn start_strided<E: Half, R: Extent, C: Extent>(
-        self,
-        tile: SharedTile<E, R, C>,
-        address: u64,
-        stride_bytes: u64,
-        columns: u32,
-    ) {
-        let mut address = address + self.first_row as u64 * stride_bytes;
-        for pass in 0..R::LEN.div_ceil(self.rows_per_pass) {
-            // SAFETY: the caller vouches for the row and the tile.
-            unsafe { self.start_row(tile, pass, address, columns) }
-            address += self.rows_per_pass as u64 * stride_bytes;
-        }
-    }
-
-    /// Starts filling `tile` from rows that lie anywhere. `locate` gives each row's address and
-    /// its number of columns, which is 0 for a row of zeros.
-    ///
-    /// # Safety
-    /// As for [`start_strided`](Self::start_strided).
+    /// Those columns must be readable and aligned to 16 bytes, and nothing else may use the tile
+    /// until it is whole.
     pub unsafe fn start_gathered<E: Half, R: Extent, C: Extent>(
         self,
         tile: SharedTile<E, R, C>,

@@ -83,11 +83,11 @@ const AMPERE: &[Ampere] = &[
     ampere(64, 128, 128),
     ampere(96, 128, 64),
     ampere(128, 128, 64),
-    Ampere { dim_v: 128, ..ampere(192, 128, 48) },
+    Ampere { dim_v: 128, ..ampere(192, 128, 32) },
     ampere(192, 64, 64),
     ampere(256, 64, 32),
     // Small problems, decode, and cards that have room for only one of the tiles above.
-    Ampere { blocks_per_sm: 3, ..ampere(64, 64, 128) },
+    Ampere { blocks_per_sm: 3, q_in_registers: false, ..ampere(64, 64, 128) },
     Ampere { blocks_per_sm: 3, ..ampere(128, 64, 64) },
     // Score modifiers and unusual scales.
     Ampere { scores: Scores::General, ..ampere(64, 64, 64) },

@@ -70,7 +70,7 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
     });
 
     while first_key < work.key_end {
-        // SAFETY: by the last barrier, every warp had finished with V's buffer.
+        // SAFETY: the last wait, for K, also showed that every warp has finished with V's buffer.
         unsafe { loader.start_values(v, first_key) };
         let mut scores = unrolled(|_| Accumulator::zero());
         match &query_registers {
@@ -85,7 +85,7 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
 
         first_key += C::Keys::LEN;
         loader.wait();
-        // SAFETY: by that barrier, every warp had finished with K's buffer.
+        // SAFETY: that wait, for V, also showed that every warp has finished with K's buffer.
         unsafe { loader.start_keys(k, first_key) };
         add_product(&mut out, &weights, v);
         loader.wait();
