@@ -248,6 +248,10 @@ impl Workload {
         Self { f32_bias: true, ..self.bias(extent) }
     }
 
+    pub fn dropout(self, probability: f32) -> Self {
+        Self { dropout: Some(probability), ..self }
+    }
+
     pub fn backward(self) -> Self {
         Self { backward: true, ..self }
     }

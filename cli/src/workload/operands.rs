@@ -10,12 +10,15 @@ use super::layout::{Geometry, Role};
 use super::placed::Placed;
 use super::{Inputs, Slopes, Workload};
 
+/// The part of dropout's seed and offset that a call carries. The rest is in device memory.
+const SEED: u64 = 0x0123_4567_89ab_cdef;
+const OFFSET: u64 = !SEED;
+
 /// The device's copy of every input, by the name that the library knows it by.
 pub struct Operands {
     pub workload: Workload,
     tensors: BTreeMap<&'static str, (Placed, Tensor)>,
     rotary_layout: RotaryLayout,
-    dropout: Option<reference::Dropout>,
 }
 
 /// One input, ready to upload.
@@ -44,12 +47,7 @@ impl Operands {
             true => RotaryLayout::Interleaved,
             false => RotaryLayout::Halves,
         };
-        Ok(Self {
-            workload: workload.clone(),
-            tensors,
-            rotary_layout,
-            dropout: inputs.problem.dropout,
-        })
+        Ok(Self { workload: workload.clone(), tensors, rotary_layout })
     }
 
     /// Puts other values of the same shapes at the same addresses.
@@ -102,13 +100,9 @@ impl Operands {
         if let (Some(cos), Some(sin)) = (given("rotary_cos"), given("rotary_sin")) {
             attention = attention.rotary(cos, sin, self.rotary_layout);
         }
-        if let Some(dropout) = self.dropout {
-            // Half goes by way of the device, so that both ways are used.
-            let (seed, offset) =
-                (dropout.seed - dropout.seed / 2, dropout.offset - dropout.offset / 2);
-            attention = attention
-                .dropout(dropout.probability, seed, offset)
-                .dropout_state(given("dropout_state"));
+        if let Some(probability) = workload.dropout {
+            attention =
+                attention.dropout(probability, SEED, OFFSET).dropout_state(given("dropout_state"));
         }
         attention
     }
@@ -162,12 +156,16 @@ fn uploads(workload: &Workload, Inputs { problem, append, dout }: &Inputs) -> Ve
         all.extend(tensor.map(|tensor| values(name, dtype, role, rank, tensor)));
     }
     all.extend(index_uploads(problem));
-    all.extend(problem.dropout.map(|dropout| Upload {
-        name: "dropout_state",
-        dtype: DType::I64,
-        geometry: Geometry::contiguous([1, 1, 1, 2]),
-        rank: 1,
-        period: [dropout.seed / 2, dropout.offset / 2].map(u64::to_le_bytes).concat(),
+    all.extend(problem.dropout.map(|dropout| {
+        Upload {
+            name: "dropout_state",
+            dtype: DType::I64,
+            geometry: Geometry::contiguous([1, 1, 1, 2]),
+            rank: 1,
+            period: [dropout.seed.wrapping_sub(SEED), dropout.offset.wrapping_sub(OFFSET)]
+                .map(u64::to_le_bytes)
+                .concat(),
+        }
     }));
     all
 }

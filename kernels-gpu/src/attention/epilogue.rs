@@ -61,6 +61,11 @@ impl<'a> Epilogue<'a> {
         }
     }
 
+    /// The same, with the output multiplied by `scale`.
+    pub(super) fn scaled(self, scale: f32) -> Self {
+        Self { factors: per_row(|row| self.factors[row] * scale), ..self }
+    }
+
     /// Normalises `out`, the sum of all weights times values, and writes its live rows. The whole
     /// warp must call it.
     pub fn store<E: Half, N: Extent>(self, mut out: Accumulator<N>) {

@@ -10,6 +10,7 @@
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
 
+mod dropout;
 mod epilogue;
 mod gradient;
 mod key_work;
@@ -22,6 +23,7 @@ mod softmax;
 mod statistics;
 mod strips;
 
+pub use dropout::Kept;
 pub use epilogue::Epilogue;
 pub use gradient::{KeyRows, ScoreGradients};
 pub use key_work::{KeyWork, Step};
@@ -36,6 +38,7 @@ use crate::abi::Forward;
 use crate::isa::Half;
 use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
 use crate::variants::Scores;
+use dropout::RowDropout;
 use mask::VisibleKeys;
 use modifiers::RowModifiers;
 use softmax::OnlineSoftmax;
@@ -48,6 +51,7 @@ pub struct Attention<'a> {
     visible: VisibleKeys,
     modifiers: RowModifiers<'a>,
     softmax: OnlineSoftmax,
+    dropout: RowDropout<'a>,
 }
 
 impl<'a> Attention<'a> {
@@ -61,6 +65,7 @@ impl<'a> Attention<'a> {
             visible: VisibleKeys::new(&problem.window, work, rows),
             modifiers: RowModifiers::new(problem, work, rows),
             softmax: OnlineSoftmax::new(scores, problem.scale),
+            dropout: RowDropout::new(problem, work, rows),
         }
     }
 
@@ -75,13 +80,18 @@ impl<'a> Attention<'a> {
             self.modifiers.apply::<E, N>(products, first_key);
         }
         self.visible.hide_others(products, first_key);
-        self.softmax.absorb(products)
+        let shrink = self.softmax.absorb(products);
+        if self.scores == Scores::General {
+            self.dropout.apply(products, first_key);
+        }
+        shrink
     }
 
     /// Ends the softmax, and writes the LSE. `work` and `first_row` are those given to
     /// [`new`](Self::new).
     pub fn finish(self, work: &Work, first_row: u32) -> Epilogue<'a> {
         Epilogue::new(self.params, work, query_rows(self.params, work, first_row), self.softmax)
+            .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
     }
 }
 

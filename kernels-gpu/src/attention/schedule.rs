@@ -108,6 +108,10 @@ impl Work {
         let clamp = |key: i32| (key.max(0) as u32).min(self.keys.len);
         let mut begin = clamp(window.keys_seen_from(self.position(window, self.first_query)).start);
         let end = clamp(window.keys_seen_from(self.position(window, last_query)).end);
+        if problem.modifiers.dropout.is_on() {
+            // Dropout draws for 8 keys at a time.
+            begin -= begin % 8;
+        }
         if problem.pages.table != 0 {
             // No copy may straddle two pages.
             begin -= problem.pages.chunk_rows.div_rem(begin).1;

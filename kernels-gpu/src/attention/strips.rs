@@ -1,7 +1,9 @@
 //! [`Attention`](super::Attention) for a warp that has several strips of 16 rows, and no registers
 //! to spare. Only the softmax lasts from block to block; the rest follows again from the [`Work`].
 
-use super::{Epilogue, OnlineSoftmax, QueryRow, RowModifiers, VisibleKeys, Work, query_rows};
+use super::{
+    Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleKeys, Work, query_rows,
+};
 use crate::abi::Forward;
 use crate::isa::Half;
 use crate::tile::{Accumulator, Extent, Rows, unrolled, unrolled_zip};
@@ -44,14 +46,24 @@ impl<'a, const M: usize> StripAttention<'a, M> {
                     .hide_others(&mut products[strip], first_key);
             }
         }
-        unrolled(|strip| self.softmax[strip].absorb(&mut products[strip]))
+        let shrink = unrolled(|strip| self.softmax[strip].absorb(&mut products[strip]));
+        if self.scores == Scores::General {
+            for strip in 0..M {
+                RowDropout::new(problem, self.work, self.rows(strip))
+                    .apply(&mut products[strip], first_key);
+            }
+        }
+        shrink
     }
 
     /// Writes the LSE and the output. `out` is the sum of all weights times values.
     pub fn finish<E: Half, N: Extent>(self, out: [Accumulator<N>; M]) {
         let rows: [_; M] = unrolled(|strip| self.rows(strip));
+        let scale = self.params.problem.modifiers.dropout.scale(self.scores);
         unrolled_zip(self.softmax, out, |strip, softmax, out| {
-            Epilogue::new(self.params, self.work, rows[strip], softmax).store::<E, N>(out);
+            Epilogue::new(self.params, self.work, rows[strip], softmax)
+                .scaled(scale)
+                .store::<E, N>(out);
         });
     }
 

@@ -104,6 +104,7 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
             case("softcap-alibi", shape().softcap(2.0).alibi(Slopes::PerHead).causal()),
             case("mask-bias", shape().heads(4, 2).mask(Extent::Full).bias(Extent::Heads)),
             case("f32-bias-split", cache().f32_bias(Extent::Full).splits(2)),
+            case("dropout", shape().heads(4, 2).causal().dropout(0.3)),
             case("negative-scale", shape().scale(-0.1).causal()),
         ]);
     }

@@ -171,6 +171,7 @@ pub fn dispatched() -> Vec<Case> {
         ("append", serving::appends()),
         ("out-of-range", serving::out_of_range()),
         ("faults", faults::all()),
+        ("dropout", training::dropout()),
         ("gradients", training::gradients()),
     ];
     let named = groups.into_iter().flat_map(|(group, cases)| {

@@ -29,6 +29,7 @@ pub fn random_gradients(seed: u64) -> Case {
     let workload = dice.heads_and_dims(workload);
     let workload = dice.score_options(workload);
     let workload = Workload {
+        dropout: dice.maybe(0.2, |dice| dice.pick(&[0.1, 0.5])),
         deterministic: dice.0.random_bool(0.3),
         dout_layout: dice.maybe(0.2, |dice| dice.pick(&[Layout::Transposed, Layout::Misaligned])),
         ..dice.launch_options(workload).seed(seed).backward()

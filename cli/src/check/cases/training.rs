@@ -6,6 +6,20 @@ use super::faults::{every_third_row, fill};
 use super::{Case, Tier, Trial, case};
 use crate::workload::{Extent, Layout, Slopes, cached, dense, packed};
 
+#[rustfmt::skip]
+pub fn dropout() -> Vec<Case> {
+    vec![
+        case("full", dense(2, 70, 200).dropout(0.1)),
+        case("nearly-all", dense(1, 70, 400).dropout(0.99)),
+        case("grouped-heads", dense(2, 9, 140).heads(10, 2).causal().dropout(0.5)),
+        case("window", dense(1, 300, 330).heads(1, 1).window(37, 5).dropout(0.3)),
+        case("packed", packed(&[70, 0, 3], &[41, 5, 130]).sinks().dropout(0.3)),
+        case("split", cached(3, 500, &[500, 131]).left_padding(&[3, 0]).splits(3).dropout(0.3)),
+        case("pages", cached(3, 300, &[299, 131]).pages(16).window(99, 0).dropout(0.3)),
+        case("graph", dense(1, 70, 200).dropout(0.3)).trial(Trial::Replayed { growth: 0 }),
+    ]
+}
+
 pub fn gradients() -> Vec<Case> {
     let all = [shapes(), options(), views(), launches(), faults()].into_iter().flatten();
     all.map(|case| Case { workload: case.workload.backward(), ..case }).collect()
@@ -52,10 +66,12 @@ fn options() -> Vec<Case> {
         case("padding-mask", dense(2, 70, 150).mask(Extent::Keys)).tier(Tier::Full),
         case("bias", shape().bias(Extent::Heads)),
         case("f32-bias", ragged().f32_bias(Extent::Full)),
+        case("dropout", dense(2, 70, 150).heads(4, 2).dropout(0.25)),
+        case("dropout-window", dense(1, 300, 330).heads(1, 1).window(37, 5).dropout(0.5)),
         case("zero-scale", shape().scale(0.0).causal()),
         case("negative-scale", shape().scale(-0.125).causal()),
         case("large-scale", shape().scale(1.0).causal()).tier(Tier::Full),
-        case("all-together", ragged().window(50, 9).softcap(5.0).alibi(Slopes::PerHead).sinks().mask(Extent::Shared).bias(Extent::Keys)),
+        case("all-together", ragged().window(50, 9).softcap(5.0).alibi(Slopes::PerHead).sinks().mask(Extent::Shared).bias(Extent::Keys).dropout(0.1)),
     ]
 }
 
