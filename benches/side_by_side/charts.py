@@ -19,6 +19,7 @@ STYLES = {
     "sdpa": ("FlashCore, by PyTorch's signature", "#ffa94d"),
     "dense": ("FlashCore, dense 8×4096", "#ffa94d"),
     "no-window": ("FlashCore, no window", "#ffd8a8"),
+    "sm_80": ("FlashCore, Ampere kernels", "#ffd8a8"),
     "cudnn": ("cuDNN", "#34506b"),
     "pytorch": ("PyTorch's default", "#34506b"),
     "flash": ("FlashAttention-2", "#7f9bb5"),

@@ -1,9 +1,9 @@
-"""Holds sampled rows of an output to FlashCore's accuracy bound, against float64."""
+"""Holds sampled rows of outputs and gradients to FlashCore's accuracy bound, against float64."""
 
 import math
 import random
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, product
 
 import torch
 
@@ -31,19 +31,59 @@ class Reference:
         self._samples = _choose_samples(problem, inputs.q.device)
 
         def computed_in(dtype: torch.dtype) -> torch.Tensor:
-            return torch.cat([_unfused(problem, inputs, s, dtype) for s in self._samples]).double()
+            return torch.cat([_unfused(problem, inputs, s, dtype) for s in self._samples])
 
         self._exact = computed_in(torch.float64)
-        unfused_error = (computed_in(inputs.q.dtype) - self._exact).abs().max().item()
-        binade = 2.0 ** math.floor(math.log2(self._exact.abs().max().item()))
-        self.bound = 2 * unfused_error + binade * torch.finfo(inputs.q.dtype).eps + 1e-5
+        self._bound = _bound(self._exact, computed_in(inputs.q.dtype), times=2, floor=1e-5)
 
-    def error(self, out: torch.Tensor) -> float:
-        """The largest error among the sampled rows, or infinity if any row is not finite."""
-        if not out.isfinite().all():
-            return math.inf
+    def judge(self, *results: torch.Tensor) -> tuple[float, float]:
+        """The sample's largest error, or infinity if any row is not finite; and the bound."""
+        (out,) = results
         sampled = torch.cat([out[s.entry, s.rows, s.head] for s in self._samples])
-        return (sampled.double() - self._exact).abs().max().item()
+        return _error(out, sampled, self._exact), self._bound
+
+
+class GradientReference:
+    """The exact gradients of a dense problem for its first and last KV head, in all their rows."""
+
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        self._problem = problem
+        self._exact, rounded = (self._gradients(inputs, t) for t in (torch.float64, inputs.q.dtype))
+        pairs = zip(self._exact, rounded, strict=True)
+        self._bounds = [_bound(*pair, times=3, floor=2e-4) for pair in pairs]
+
+    def judge(self, *results: torch.Tensor) -> tuple[float, float]:
+        """The error and the bound of the gradient that comes nearest to its bound."""
+        pairs = zip(results, self._exact, strict=True)
+        errors = [_error(whole, self._sample(whole), exact) for whole, exact in pairs]
+        return max(zip(errors, self._bounds, strict=True), key=lambda pair: pair[0] / pair[1])
+
+    def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
+        heads = tensor.shape[2] // self._problem.kv_heads
+        return torch.stack([tensor[0, :, :heads], tensor[-1, :, -heads:]])
+
+    def _gradients(self, inputs: Inputs, dtype: torch.dtype) -> list[torch.Tensor]:
+        assert inputs.dout is not None
+        q, k, v, dout = (
+            self._sample(t).to(dtype) for t in (inputs.q, inputs.k, inputs.v, inputs.dout)
+        )
+        leaves = Inputs(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
+        part = replace(self._problem, batch=2, heads=q.shape[2], kv_heads=1)
+        rows = torch.arange(part.seq, device=q.device)
+        for entry, head in product(range(part.batch), range(part.heads)):
+            out = _unfused(part, leaves, _Sample(entry, head, rows, slice(0, part.seq)), dtype)
+            out.backward(dout[entry, :, head])
+        return [leaf.grad for leaf in (q, k, v) if leaf.grad is not None]
+
+
+def _bound(exact: torch.Tensor, unfused: torch.Tensor, times: int, floor: float) -> float:
+    binade = 2.0 ** math.floor(math.log2(exact.abs().max().item()))
+    step = binade * torch.finfo(unfused.dtype).eps
+    return times * (unfused.double() - exact).abs().max().item() + step + floor
+
+
+def _error(whole: torch.Tensor, sampled: torch.Tensor, exact: torch.Tensor) -> float:
+    return (sampled.double() - exact).abs().max().item() if whole.isfinite().all() else math.inf
 
 
 def _choose_samples(problem: Problem, device: torch.device) -> list[_Sample]:

@@ -15,7 +15,10 @@ from .inputs import Inputs, in_pages
 from .problem import Problem
 from .suites import OURS, Contender
 
-Call = Callable[[], torch.Tensor]
+Results = tuple[torch.Tensor, ...]
+"""The output or, in training, the gradients of Q, K and V."""
+
+Call = Callable[[], Results]
 
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -37,6 +40,20 @@ def selecting(contender: Contender) -> AbstractContextManager[object]:
 
 def make_call(contender: Contender, inputs: Inputs) -> Call:
     """A call with every argument ready, so that none of their preparation is timed."""
+    forward = _forward_call(contender, inputs)
+    if inputs.dout is None:
+        return lambda: (forward(),)
+    dout = in_layout_of_q(contender, inputs.dout)  # A transposition is its own inverse.
+
+    def both_passes() -> Results:
+        # Fresh leaves, since autograd ties a leaf to the stream on which it was first used.
+        leaves = [tensor.detach().requires_grad_() for tensor in forward.args[:3]]
+        return torch.autograd.grad(forward.func(*leaves, **forward.keywords), leaves, dout)
+
+    return both_passes
+
+
+def _forward_call(contender: Contender, inputs: Inputs) -> partial[torch.Tensor]:
     problem = contender.problem
     if _uses_flash_attn_interface(contender):
         return _flash_attn_call(problem, inputs)
@@ -65,7 +82,7 @@ def _uses_flash_attn_interface(contender: Contender) -> bool:
     return contender.backend == OURS and contender.problem.modifier is None
 
 
-def _flash_attn_call(problem: Problem, inputs: Inputs) -> Call:
+def _flash_attn_call(problem: Problem, inputs: Inputs) -> partial[torch.Tensor]:
     q, k, v = inputs.q, inputs.k, inputs.v
     integers = partial(torch.tensor, dtype=torch.int32, device=q.device)
     if problem.decode:

@@ -21,7 +21,8 @@ class Inputs:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    attn_mask: torch.Tensor | None
+    attn_mask: torch.Tensor | None = None
+    dout: torch.Tensor | None = None
 
 
 def make_inputs(problem: Problem, device: torch.device, l2_bytes: int) -> list[Inputs]:
@@ -50,7 +51,7 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
             attn_mask = uniform(batch, 1, problem.seq_q, seq) < 0.9
         case "padding":
             attn_mask = torch.arange(seq, device=device) < seq * (1 + uniform(batch, 1, 1, 1)) / 2
-    return Inputs(q, k, v, attn_mask)
+    return Inputs(q, k, v, attn_mask, normal(*q.shape) if problem.training else None)
 
 
 def in_pages(inputs: Inputs, page_rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -33,14 +33,16 @@ class Lineup:
         if cell.baseline:
             baseline, peers = cell.baseline.name, [cell.baseline]
         else:
-            baseline = self.peers[0] if self.peers else OURS
+            baseline = self._peer_or(cell.peer, self.peers[0] if self.peers else OURS)
             peers = [Contender(peer, problem, peer, baseline) for peer in self.peers]
+        # PyTorch's flash back end uses the same instructions as the kernels for older cards.
+        older = baseline if cell.baseline else self._peer_or("flash", baseline)
         prefix = "new:" if self.kernels else ""
         everyone = [
             Contender(OURS, problem, against=baseline),
             *cell.beside,
             *peers,
-            *(Contender(arch, problem, against=baseline, arch=arch) for arch in self.archs),
+            *(Contender(arch, problem, against=older, arch=arch) for arch in self.archs),
             *(
                 Contender(
                     prefix + name, problem, against=baseline, kernel=name, kernels=self.kernels
@@ -49,6 +51,9 @@ class Lineup:
             ),
         ]
         return [contender for contender in everyone if contender.name not in self.skipped]
+
+    def _peer_or(self, peer: str | None, otherwise: str) -> str:
+        return peer if peer is not None and peer in self.peers else otherwise
 
     def measure(self, jobs: list[tuple[str, Cell]]) -> Iterator[Record]:
         """The worker's task. Only the process that calls this loads PyTorch."""

@@ -27,6 +27,8 @@ class Problem:
     """The one batch entry holds sequences of these lengths, end to end."""
     modifier: Literal["bias", "mask", "padding"] | None = None
     """A bias for each head, a mask for each sequence, or a mask of each sequence's last keys."""
+    training: bool = False
+    """The backward pass follows the forward one, with five products to its two."""
 
     @property
     def seq_q(self) -> int:
@@ -34,7 +36,8 @@ class Problem:
 
     @property
     def flops(self) -> float:
-        return 4 * self.batch * self.heads * self.dim * self._scores_per_head()
+        products = 7 if self.training else 2
+        return 2 * products * self.batch * self.heads * self.dim * self._scores_per_head()
 
     @property
     def cache_bytes(self) -> int:

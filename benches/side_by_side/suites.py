@@ -36,6 +36,8 @@ class Cell:
     metric: Metric = "tflops"
     baseline: Contender | None = None
     beside: tuple[Contender, ...] = ()
+    peer: str | None = None
+    """The peer that ratios are taken against, if it races; otherwise that is the first."""
 
     @property
     def name(self) -> str:
@@ -71,6 +73,12 @@ def _grid() -> Iterator[Cell]:
                 problem = _filling_the_card(dim, seq, causal)
                 bf16 = Contender("bf16", replace(problem, dtype="bf16"), against=OURS)
                 yield Cell(f"dim {dim}, {_masking(causal)}", f"seq {seq}", problem, beside=(bf16,))
+
+
+def _training() -> Iterator[Cell]:
+    for cell in _grid():
+        problem = replace(cell.problem, training=True)
+        yield Cell(cell.panel, cell.label, problem, peer="flash" if problem.dim == 256 else None)
 
 
 def _small() -> Iterator[Cell]:
@@ -175,11 +183,17 @@ def _memory() -> Iterator[Cell]:
     panel = "dim 128"
     for seq in (4096, 32768, 262144):
         yield Cell(panel, f"1×{seq}, 8 heads", Problem(1, seq, 8, 8, 128, causal=True), "extra_mib")
+    for seq in (4096, 16384):
+        problem = Problem(1, seq, 8, 8, 128, causal=True, training=True)
+        yield Cell(panel, f"training, 1×{seq}", problem, "extra_mib")
     yield Cell(panel, "decode, 131072 keys", _decoding(1, 131072), "extra_mib")
 
 
 SUITES = {
     "grid": Suite("Forward pass, fp16, 16,384 tokens, hidden size 2,048", (*_grid(),)),
+    "training": Suite(
+        "Forward and backward pass, fp16, 16,384 tokens, hidden size 2,048", (*_training(),)
+    ),
     "small": Suite("A small problem, fp16", (*_small(),)),
     "off-grid": Suite("Irregular shapes, bf16", (*_off_grid(),)),
     "decode": Suite("Decoding one token, fp16", (*_decode(),)),
@@ -187,5 +201,5 @@ SUITES = {
         "Packed batches, windows and masks, fp16", (*_packed(), *_windowed(), *_modified())
     ),
     "eager": Suite("Wall-clock time of an eager call, fp16", (*_eager(),), "eager"),
-    "memory": Suite("Device memory beyond inputs and output, fp16", (*_memory(),), "memory"),
+    "memory": Suite("Device memory beyond inputs and results, fp16", (*_memory(),), "memory"),
 }

@@ -14,7 +14,7 @@ from typing import Protocol
 
 import torch
 
-from .contenders import Call
+from .contenders import Call, Results
 
 ROUNDS = 9
 REPLAY_US = 20_000
@@ -34,7 +34,7 @@ class Meter(Sampler, Protocol):
     """Measures calls, going round the given ones. `out` is what the last of them returned."""
 
     field: str
-    out: torch.Tensor
+    out: Results
 
 
 class GraphMeter:
@@ -54,7 +54,8 @@ class GraphMeter:
                     call()
                 self.out = captured[-1]()
         # Only a replay can now make the output pass its check.
-        self.out.fill_(math.nan)
+        for tensor in self.out:
+            tensor.fill_(math.nan)
 
     def sample(self) -> float:
         self._graph.replay()
@@ -82,7 +83,7 @@ class EagerMeter:
 
 
 class MemoryMeter:
-    """The most that a call holds from PyTorch's allocator, beyond its output."""
+    """The most that a call holds from PyTorch's allocator, beyond its results."""
 
     field = "extra_mib"
     rounds = 1

@@ -15,7 +15,7 @@ import flashcore
 from flashcore import _hooks
 
 from . import contenders
-from .checking import Reference
+from .checking import GradientReference, Reference
 from .inputs import Inputs, make_inputs
 from .lineup import Lineup
 from .problem import Problem
@@ -47,8 +47,8 @@ def measure(racing: list[Contender], method: str, device: torch.device, l2_bytes
         return make_inputs(problem, device, l2_bytes)
 
     @functools.cache
-    def reference(problem: Problem) -> Reference:
-        return Reference(problem, inputs(problem)[-1])
+    def reference(problem: Problem) -> Reference | GradientReference:
+        return (GradientReference if problem.training else Reference)(problem, inputs(problem)[-1])
 
     results: Record = {c.name: {"against": c.against, "forced": bool(c.kernel)} for c in racing}
     # A graph does not keep its inputs alive; these do.
@@ -69,12 +69,11 @@ def measure(racing: list[Contender], method: str, device: torch.device, l2_bytes
     medians = race(meters)
     for contender in racing:
         if meter := meters.get(contender.name):
-            expected = reference(contender.problem)
-            distance = expected.error(contenders.in_layout_of_q(contender, meter.out))
+            computed = [contenders.in_layout_of_q(contender, tensor) for tensor in meter.out]
             results[contender.name] |= _figures(
                 contender.problem, meter.field, medians[contender.name]
             )
-            results[contender.name] |= _verdict(distance, expected.bound)
+            results[contender.name] |= _verdict(*reference(contender.problem).judge(*computed))
     return results
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import operator
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,7 @@ import flashcore
 from flashcore import _hooks
 from side_by_side import __main__ as command
 from side_by_side import contenders, report, timing, worker
-from side_by_side.checking import Reference
+from side_by_side.checking import GradientReference, Reference
 from side_by_side.inputs import make_inputs
 from side_by_side.lineup import Lineup
 from side_by_side.problem import Problem
@@ -27,6 +28,7 @@ PROBLEMS = {
     "causal": replace(TINY, causal=True, dtype="bf16"),
     "window": replace(TINY, causal=True, window=5),
     "packed": replace(TINY, batch=1, causal=True, packed_lengths=(3, 20, 9)),
+    "training": replace(TINY, causal=True, training=True),
     "decode": replace(TINY, decode=True),
     "paged": replace(TINY, decode=True, page_rows=16),
     **{modifier: replace(TINY, modifier=modifier) for modifier in ("bias", "mask", "padding")},
@@ -38,7 +40,8 @@ class RecordedGraph:
     """Keeps the last output of a capture, and restores it on a replay."""
 
     def replay(self):
-        self.out.copy_(self.values)
+        for tensor, values in zip(self.out, self.values, strict=True):
+            tensor.copy_(values)
 
 
 @pytest.fixture
@@ -57,7 +60,7 @@ def device(monkeypatch):
     @contextlib.contextmanager
     def capture(graph):
         yield
-        graph.out, graph.values = outputs[-1], outputs[-1].clone()
+        graph.out, graph.values = outputs[-1], [tensor.clone() for tensor in outputs[-1]]
 
     monkeypatch.setattr(
         contenders, "make_call", lambda *given: partial(remembering, make_call(*given))
@@ -77,7 +80,7 @@ def test_every_kind_of_problem_is_measured_and_checked(device, name):
     assert "failed" not in result
     assert 0 < result["error"] <= result["error_bound"] < 0.1
     assert result["tflops"] == pytest.approx(problem.flops / result["us"] / 1e6)
-    assert len(result["kernels"]) == 1
+    assert len(result["kernels"]) == 1 + problem.training
 
 
 @pytest.mark.parametrize("method", ["graph", "eager"])
@@ -93,20 +96,21 @@ def test_a_refusal_or_a_failure_spares_the_other_contenders(device, method):
     assert results["peer"]["error"] <= results["peer"]["error_bound"]
 
 
-def test_the_check_catches_wrong_outputs():
-    problem = PROBLEMS["causal"]
+@pytest.mark.parametrize(("name", "kind"), [("causal", Reference), ("training", GradientReference)])
+def test_the_check_catches_wrong_results(name, kind):
+    problem = PROBLEMS[name]
     (inputs,) = make_inputs(problem, DEVICE, l2_bytes=0)
-    reference = Reference(problem, inputs)
+    reference = kind(problem, inputs)
 
-    def output(problem):
+    def results(problem):
         peer = Contender("peer", problem, "pytorch")
-        return contenders.in_layout_of_q(peer, contenders.make_call(peer, inputs)())
+        return [contenders.in_layout_of_q(peer, t) for t in contenders.make_call(peer, inputs)()]
 
-    out = output(problem)
-    assert reference.error(out) <= reference.bound
-    assert reference.error(output(replace(problem, causal=False))) > reference.bound
-    out[1, 17, 0, 3] = math.nan
-    assert reference.error(out) == math.inf
+    right = results(problem)
+    assert operator.le(*reference.judge(*right))
+    assert operator.gt(*reference.judge(*results(replace(problem, causal=False))))
+    right[-1][1, 17, 0, 3] = math.nan
+    assert reference.judge(*right)[0] == math.inf
 
 
 def test_decoding_goes_round_caches_that_exceed_l2():

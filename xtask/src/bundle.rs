@@ -182,6 +182,7 @@ fn python_sources() -> Result<Vec<Item>> {
         ("bindings/python/flashcore", "python/flashcore"),
         ("bindings/python/tests", "python/tests"),
         ("benches/side_by_side", "benches/side_by_side"),
+        ("examples", "python/examples"),
     ] {
         items.extend(tree(&workspace::root().join(from), Path::new(to))?);
     }

@@ -3,7 +3,7 @@
 PyTorch's dispatcher costs more than a small launch, so it is used only when something watches.
 """
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, randint
 from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
@@ -15,6 +15,8 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None = None
 ) -> Tensor:
     """The output alone, which spares a direct launch the LSE."""
+    if options.dropout_p:
+        options = _seeded(options, q)
     if _is_watched(q, k, v, options, append):
         return _call_operator(q, k, v, options, append)[0]
     return _launch.forward(q, k, v, None, options, append)
@@ -23,6 +25,8 @@ def attend(
 def attend_with_lse(
     q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None = None
 ) -> tuple[Tensor, Tensor]:
+    if options.dropout_p:
+        options = _seeded(options, q)
     if _is_watched(q, k, v, options, append):
         return _call_operator(q, k, v, options, append)
     lse = _launch.empty_lse(q, options)
@@ -34,6 +38,12 @@ def require_rank(name: str, tensor: Tensor, rank: int, layout: str) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.ndim != rank:
         raise ValueError(f"{name} must be {layout}, but its shape is {tuple(tensor.shape)}")
+
+
+def _seeded(options: Options, q: Tensor) -> Options:
+    """Draws dropout's seed on the device, by an ordinary random operation. PyTorch then sees to it
+    that a graph's replay draws anew, and that a checkpoint's second pass draws the same."""
+    return options._replace(dropout_state=randint(2**62, (2,), device=q.device))
 
 
 def _is_watched(q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None) -> bool:

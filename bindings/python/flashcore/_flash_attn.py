@@ -36,13 +36,13 @@ def flash_attn_func(
         q: (batch, seq_q, heads, dim), float16 or bfloat16, on a GPU.
         k: (batch, seq_k, kv_heads, dim), where `kv_heads` divides `heads`.
         v: (batch, seq_k, kv_heads, dim_v).
-        dropout_p: Must be 0.
+        dropout_p: How likely each weight is to be dropped; below 1. PyTorch's generator seeds it.
         softmax_scale: What each `q·k` is multiplied by; by default `dim ** -0.5`.
         causal: Keep the keys up to `p`.
         window_size: Keep the keys from `p - left` to `p + right`; -1 is unbounded.
         softcap: Unless 0, a score becomes `softcap * tanh(score / softcap)`.
         alibi_slopes: float32, (heads,) or (batch, heads); key `j` loses `slope * |p - j|`.
-        deterministic: Concerns gradients alone, as the output is always reproducible.
+        deterministic: Give the gradient of `q` the same bits on every run, as all else has anyway.
         return_attn_probs: Return `(out, lse, None)`, with a float32 (batch, heads, seq_q) LSE.
 
     Returns:

@@ -11,6 +11,8 @@ from ._options import Append, Options
 
 DIM_MULTIPLE = 8
 
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
+
 
 def empty_output(q: Tensor, v: Tensor) -> Tensor:
     """Laid out as Q is, where it has Q's shape."""
@@ -56,8 +58,7 @@ def _forward_on_copies(
         if append.rotary_cos is not None and 2 * append.rotary_cos.shape[-1] > q.shape[-1]:
             raise ValueError(f"rotary_cos covers more than the head dim of {q.shape[-1]}")
         append = append._replace(k_new=_usable(append.k_new), v_new=_usable(append.v_new))
-    if options.scale is None and q.shape[-1] % DIM_MULTIPLE:
-        options = options._replace(scale=q.shape[-1] ** -0.5)
+    options = _with_unpadded_scale(q, options)
 
     device, stream = device_and_stream(q)
     usable_k, usable_v, usable_out = _usable(k), _usable(v), _usable(out)
@@ -66,6 +67,33 @@ def _forward_on_copies(
     if append:
         _copy_back(usable_k, k)
         _copy_back(usable_v, v)
+
+
+def empty_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Gradients:
+    """Each laid out as its input is. That of the sinks has no elements if there are none."""
+    heads = (0,) if options.sinks is None else options.sinks.shape
+    dsinks = q.new_empty(heads, dtype=torch.float32)
+    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsinks
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, options: Options
+) -> Gradients:
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    device, stream = device_and_stream(q)
+    dq, dk, dv, dsinks = empty_gradients(q, k, v, options)
+    gradients, wanted_dsinks = (dq, dk, dv), None if options.sinks is None else dsinks
+    try:
+        device.backward(stream, (q, k, v), (out, lse, dout), gradients, wanted_dsinks, options)
+    except _native.LayoutError:
+        inputs, usable = ([_usable(tensor) for tensor in trio] for trio in ((q, k, v), gradients))
+        outputs = (_usable(out), lse, _usable(dout))
+        options = _with_unpadded_scale(q, options)
+        device.backward(stream, inputs, outputs, usable, wanted_dsinks, options)
+        for copy, gradient in zip(usable, gradients, strict=True):
+            _copy_back(copy, gradient)
+    return dq, dk, dv, dsinks
 
 
 def empty_merged(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -85,6 +113,12 @@ def require_same_dim(**tensors: Tensor) -> None:
     dims = {name: tensor.shape[-1] for name, tensor in tensors.items()}
     if len(set(dims.values())) > 1:
         raise ValueError(f"head dims must be equal, but they are {dims}")
+
+
+def _with_unpadded_scale(q: Tensor, options: Options) -> Options:
+    if options.scale is None and q.shape[-1] % DIM_MULTIPLE:
+        return options._replace(scale=q.shape[-1] ** -0.5)
+    return options
 
 
 def _usable(tensor: Tensor) -> Tensor:

@@ -32,6 +32,15 @@ class Device:
         options: Options,
         append: Append | None,
     ) -> None: ...
+    def backward(
+        self,
+        stream: int,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        dsinks: Tensor | None,
+        options: Options,
+    ) -> None: ...
     def merge(
         self, stream: int, outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor
     ) -> None: ...

@@ -24,11 +24,11 @@ def _parameters(record: type) -> str:
     return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields)
 
 
-def _define(name: str, parameters: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    name = f"flashcore::{name}"
-    torch.library.define(
-        name, f"({parameters}) -> (Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag
-    )
+def _define(
+    name: str, parameters: str, real: Callable[..., Any], fake: Callable[..., Any], results: int = 2
+) -> None:
+    name, returned = f"flashcore::{name}", ", ".join(["Tensor"] * results)
+    torch.library.define(name, f"({parameters}) -> ({returned})", tags=torch.Tag.pt2_compliant_tag)
     torch.library.impl(name, "default", real)
     torch.library.register_fake(name, fake)
 
@@ -46,6 +46,18 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor
     return _launch.empty_output(q, v), _launch.empty_lse(q, options)
 
 
+def _backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, *fields: Any
+) -> _launch.Gradients:
+    return _launch.backward(q, k, v, out, lse, dout, Options(*fields))
+
+
+def _fake_backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, *fields: Any
+) -> _launch.Gradients:
+    return _launch.empty_gradients(q, k, v, Options(*fields))
+
+
 _define("forward", f"Tensor q, Tensor k, Tensor v, {_parameters(Options)}", _forward, _fake_forward)
 _define(
     "append_and_forward",
@@ -53,10 +65,18 @@ _define(
     _forward,
     _fake_forward,
 )
+_define(
+    "backward",
+    f"Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, {_parameters(Options)}",
+    _backward,
+    _fake_backward,
+    results=4,
+)
 _define("merge", "Tensor[] outs, Tensor[] lses", _launch.merge, _launch.empty_merged)
 torch.library.register_autograd(
     "flashcore::forward", _autograd.backward, setup_context=_autograd.save
 )
+torch.library.register_autograd("flashcore::backward", _autograd.second_backward)
 torch.library.register_autograd("flashcore::merge", _autograd.merge_backward)
 
 forward = torch.ops.flashcore.forward.default

@@ -34,6 +34,8 @@ class Options(NamedTuple):
     cache_batch_idx: Tensor | None = None
     left_padding: Tensor | None = None
     splits: int | None = None
+    dropout_state: Tensor | None = None
+    """The seed and the offset that decide which weights are dropped."""
 
 
 class Append(NamedTuple):

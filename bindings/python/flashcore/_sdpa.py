@@ -30,7 +30,7 @@ def scaled_dot_product_attention(
         attn_mask: Broadcasts to (..., heads, seq_q, seq_k). A bool mask keeps the keys where it is
             true; one of float32 or of the query's type is added to the scores. It may also be
             `causal_lower_right` or `causal_upper_left` of `torch.nn.attention.bias`.
-        dropout_p: Must be 0.
+        dropout_p: How likely each weight is to be dropped; below 1. PyTorch's generator seeds it.
         is_causal: Query `i` sees the keys up to `i`. Applies together with `attn_mask`.
         scale: What each `q·k` is multiplied by; by default `dim ** -0.5`.
         enable_gqa: Let `kv_heads` be any divisor of `heads`.

@@ -8,7 +8,7 @@ use pyo3::types::PyList;
 
 use crate::errors::OrRaise;
 use crate::forward::{self, Call};
-use crate::merge;
+use crate::{backward, merge};
 
 /// A GPU or the simulator, with what the tests and benchmarks may force on it.
 #[pyclass(frozen, module = "flashcore._native")]
@@ -75,6 +75,22 @@ impl Device {
         append: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<()> {
         forward::launch(self, stream, &Call { q, k, v, out, lse, options, append })
+    }
+
+    fn backward<'py>(
+        &self,
+        stream: usize,
+        inputs: [Bound<'py, PyAny>; 3],
+        outputs: [Bound<'py, PyAny>; 3],
+        gradients: [Bound<'py, PyAny>; 3],
+        dsinks: Option<Bound<'py, PyAny>>,
+        options: Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        backward::launch(
+            self,
+            stream,
+            &backward::Call { inputs, outputs, gradients, dsinks, options },
+        )
     }
 
     fn merge<'py>(

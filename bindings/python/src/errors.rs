@@ -16,6 +16,7 @@ pub fn public_name(option: &str) -> &str {
     match option {
         "seqused_k" => "cache_seqlens",
         "left_padding" => "cache_leftpad",
+        "dropout" => "dropout_p",
         "splits" => "num_splits",
         "mask" | "bias" => "attn_mask",
         "parts.out" => "outs",

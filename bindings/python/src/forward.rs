@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use flashcore::{Attention, DType, RawTensor};
+use flashcore::{Attention, DType};
 use pyo3::prelude::*;
 
 use crate::device::Device;
@@ -25,14 +25,10 @@ pub fn launch(device: &Device, stream: usize, call: &Call) -> PyResult<()> {
     let py = call.q.py();
     let mut tensors = Tensors::new(device, "q", call.q)?;
     let options = Options::read(call.options, &mut tensors)?;
-    let in_order = |rows: RawTensor| match options.heads_first {
-        true => with_heads_after_rows(&rows).or_raise(),
-        false => Ok(rows),
-    };
-    let q = in_order(tensors.read_trusted_rows("q", call.q)?)?;
-    let k = in_order(tensors.read_rows("k", call.k)?)?;
-    let v = in_order(tensors.read_rows("v", call.v)?)?;
-    let out = in_order(tensors.read_trusted_rows("out", call.out)?)?;
+    let q = options.in_library_order(tensors.read_trusted_rows("q", call.q)?)?;
+    let k = options.in_library_order(tensors.read_rows("k", call.k)?)?;
+    let v = options.in_library_order(tensors.read_rows("v", call.v)?)?;
+    let out = options.in_library_order(tensors.read_trusted_rows("out", call.out)?)?;
     let lse = call.lse.map(|lse| tensors.read("lse", lse, &[DType::F32])).transpose()?;
     let append = call.append.map(|append| Append::read(append, &mut tensors)).transpose()?;
 
@@ -52,15 +48,4 @@ pub fn launch(device: &Device, stream: usize, call: &Call) -> PyResult<()> {
     py.detach(|| unsafe { plan.launch(&out, lse.as_ref(), workspace, stream as *mut c_void) })
         .or_raise()?;
     tensors.finish()
-}
-
-/// `[batch, heads, seq, dim]` as `[batch, seq, heads, dim]`. The library refuses other ranks.
-fn with_heads_after_rows(tensor: &RawTensor) -> flashcore::Result<RawTensor> {
-    let (&[b, h, s, d], &[b_stride, h_stride, s_stride, d_stride]) =
-        (tensor.shape(), tensor.strides())
-    else {
-        return Ok(*tensor);
-    };
-    let strides = [b_stride, s_stride, h_stride, d_stride];
-    RawTensor::new(tensor.address(), tensor.dtype(), &[b, s, h, d], &strides)
 }

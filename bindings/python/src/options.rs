@@ -1,12 +1,12 @@
 //! Reads the records of `_options.py`.
 
 use flashcore::{Alignment, Attention, DType, RawTensor, RotaryLayout};
-use pyo3::exceptions::{PyNotImplementedError, PyOverflowError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use crate::errors::public_name;
+use crate::errors::{OrRaise, public_name};
 use crate::tensors::Tensors;
 
 /// A record's field, by a name that Python has to hash only once.
@@ -49,13 +49,15 @@ impl<'py> Field<'py> {
 
 /// Python's `Options`.
 pub struct Options {
-    pub heads_first: bool,
+    heads_first: bool,
     scale: Option<f32>,
     causal: bool,
     top_left: bool,
     window_left: Option<usize>,
     window_right: Option<usize>,
     softcap: Option<f32>,
+    dropout_p: f32,
+    deterministic: bool,
     max_seqlen_q: Option<usize>,
     max_seqlen_k: Option<usize>,
     splits: Option<usize>,
@@ -69,11 +71,11 @@ pub struct Options {
     block_table: Option<RawTensor>,
     cache_batch_idx: Option<RawTensor>,
     left_padding: Option<RawTensor>,
+    dropout_state: Option<RawTensor>,
 }
 
 impl Options {
     pub fn read(record: &Bound<PyAny>, tensors: &mut Tensors) -> PyResult<Self> {
-        refuse_dropout(field!(record, "dropout_p").scalar()?)?;
         let bias_types = [DType::F32, tensors.element()];
         Ok(Self {
             heads_first: field!(record, "heads_first").scalar()?,
@@ -83,6 +85,8 @@ impl Options {
             window_left: field!(record, "window_left").scalar()?,
             window_right: field!(record, "window_right").scalar()?,
             softcap: field!(record, "softcap").scalar()?,
+            dropout_p: field!(record, "dropout_p").scalar()?,
+            deterministic: field!(record, "deterministic").scalar()?,
             max_seqlen_q: field!(record, "max_seqlen_q").scalar()?,
             max_seqlen_k: field!(record, "max_seqlen_k").scalar()?,
             splits: field!(record, "splits").scalar()?,
@@ -96,6 +100,7 @@ impl Options {
             block_table: field!(record, "block_table").tensor(tensors, &[DType::I32])?,
             cache_batch_idx: field!(record, "cache_batch_idx").tensor(tensors, &[DType::I32])?,
             left_padding: field!(record, "left_padding").tensor(tensors, &[DType::I32])?,
+            dropout_state: field!(record, "dropout_state").tensor(tensors, &[DType::I64])?,
         })
     }
 
@@ -119,20 +124,21 @@ impl Options {
             .block_table(&self.block_table)
             .cache_batch_idx(&self.cache_batch_idx)
             .left_padding(&self.left_padding)
+            .dropout(self.dropout_p, 0, 0)
+            .dropout_state(&self.dropout_state)
+            .deterministic(self.deterministic)
     }
-}
 
-fn refuse_dropout(probability: f64) -> PyResult<()> {
-    if !(0.0..=1.0).contains(&probability) {
-        return Err(PyValueError::new_err(format!(
-            "dropout_p is {probability}; it is no probability"
-        )));
+    /// Rows as `[batch, seq, heads, dim]`. The library refuses other ranks with `heads_first`.
+    pub fn in_library_order(&self, rows: RawTensor) -> PyResult<RawTensor> {
+        let (true, &[b, h, s, d], &[b_stride, h_stride, s_stride, d_stride]) =
+            (self.heads_first, rows.shape(), rows.strides())
+        else {
+            return Ok(rows);
+        };
+        let strides = [b_stride, s_stride, h_stride, d_stride];
+        RawTensor::new(rows.address(), rows.dtype(), &[b, s, h, d], &strides).or_raise()
     }
-    if probability > 0.0 {
-        let message = format!("dropout_p is {probability}, and FlashCore has no dropout; pass 0");
-        return Err(PyNotImplementedError::new_err(message));
-    }
-    Ok(())
 }
 
 /// Python's `Append`.

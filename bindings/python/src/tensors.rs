@@ -171,6 +171,7 @@ fn torch_types(py: Python<'_>) -> PyResult<&[TorchType]> {
         (DType::Bf16, "bfloat16", ".bfloat16()"),
         (DType::F32, "float32", ".float()"),
         (DType::I32, "int32", ".int()"),
+        (DType::I64, "int64", ".long()"),
         (DType::Bool, "bool", ".bool()"),
     ];
     let look_up = |(dtype, name, conversion): (DType, &str, &'static str)| {

@@ -26,9 +26,20 @@ def qkv(batch=2, seq_q=19, seq_k=37, heads=4, kv_heads=2, dim=64, dim_v=None, dt
 
 
 def unfused(
-    q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0, alibi_slopes=None
+    q,
+    k,
+    v,
+    softmax_scale=None,
+    causal=False,
+    window_size=(-1, -1),
+    softcap=0,
+    alibi_slopes=None,
+    factors=1,
 ):
-    """The output and LSE of `flash_attn_func`, computed in the tensors' own type."""
+    """The output and LSE of `flash_attn_func`, computed in the tensors' own type.
+
+    The weights are multiplied by `factors`, as dropout does.
+    """
     k, v = (cache.repeat_interleave(q.shape[2] // cache.shape[2], 2) for cache in (k, v))
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * scale
@@ -40,17 +51,17 @@ def unfused(
         scores = scores - (alibi_slopes.cpu()[..., None, None] * age.abs()).to(q.dtype)
     left, right = (math.inf if reach < 0 else reach for reach in window_size)
     scores = scores.masked_fill((age > left) | (-age > (0 if causal else right)), -math.inf)
-    weights = scores.softmax(-1).nan_to_num()
+    weights = (scores.softmax(-1).nan_to_num() * factors).to(q.dtype)
     return torch.einsum("bhij,bjhd->bihd", weights, v), scores.logsumexp(-1)
 
 
-def assert_within_bound(out, exact, rounded):
-    """At most twice the error of the `rounded` computation, plus one rounding step and 1e-5."""
+def assert_within_bound(out, exact, rounded, times=2, floor=1e-5):
+    """At most `times` the error of the `rounded` computation, plus a rounding step and `floor`."""
     assert (out.shape, out.dtype) == (exact.shape, rounded.dtype)
     if exact.numel():
         _, exponent = math.frexp(exact.abs().max())
         step = 2.0 ** (exponent - 1) * torch.finfo(out.dtype).eps
-        bound = 2 * (rounded.double() - exact).abs().max() + step + 1e-5
+        bound = times * (rounded.double() - exact).abs().max() + step + floor
         assert (out.cpu().double() - exact).abs().max() <= bound
 
 
@@ -60,3 +71,18 @@ def assert_attention(out, q, k, v, lse=None, **options):
     assert_within_bound(out.detach(), exact, rounded)
     if lse is not None:
         torch.testing.assert_close(lse.cpu(), exact_lse.float(), atol=2e-3, rtol=1e-4)
+
+
+def gradients(function, inputs, dout):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    return torch.autograd.grad(function(*leaves), leaves, dout)
+
+
+def assert_gradients(actual, function, inputs, dout):
+    """Holds gradients to the bound, against autograd through `function` on the CPU."""
+    exact, rounded = (
+        gradients(function, [t.to("cpu", dtype) for t in inputs], dout.to("cpu", dtype))
+        for dtype in (torch.float64, dout.dtype)
+    )
+    for trio in zip(actual, exact, rounded, strict=True):
+        assert_within_bound(*trio, times=3, floor=2e-4)

@@ -14,7 +14,7 @@ from flashcore import (
     merge_attention_states,
     scaled_dot_product_attention,
 )
-from oracle import assert_attention, integers, needs_gpu, normal, qkv
+from oracle import integers, needs_gpu, normal, qkv
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ from oracle import assert_attention, integers, needs_gpu, normal, qkv
         (lambda q, k, v: {"v": v[:, :5]}, ValueError, r"\bv\b"),
         (lambda q, k, v: {"q": q[..., :60], "k": k[..., :62]}, ValueError, "head dims"),
         (lambda q, k, v: dict(zip("qkv", qkv(dim=264), strict=True)), NotImplementedError, "256"),
-        (lambda *_: {"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        (lambda *_: {"dropout_p": 1.0}, ValueError, "dropout_p"),
         (lambda *_: {"dropout_p": -1.0}, ValueError, "dropout_p"),
         (lambda *_: {"softcap": -1.0}, ValueError, "softcap"),
         (lambda *_: {"softmax_scale": float("nan")}, ValueError, "scale"),
@@ -102,20 +102,6 @@ def test_merging():
         merge_attention_states([out.float()], [lse])
     with pytest.raises(ValueError, match="lse"):
         merge_attention_states([out, out], [lse, lse.mT])
-
-
-def test_a_gradient_is_refused_and_not_dropped():
-    q, k, v = qkv()
-    out = flash_attn_func(q, k, v.requires_grad_())
-    assert_attention(out, q, k, v)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
-
-
-def test_the_gradient_of_a_bias_is_refused_and_not_dropped():
-    q, bias = normal(1, 1, 5, 64), normal(5, 5).requires_grad_()
-    with pytest.raises(NotImplementedError, match="backward pass"):
-        scaled_dot_product_attention(q, q, q, bias).sum().backward()
 
 
 @needs_gpu

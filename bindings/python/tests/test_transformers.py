@@ -137,3 +137,15 @@ def test_packed_sequences():
 
     assert_as_eager(by_positions, exact, rounded, ours)
     assert_as_eager(by_lengths, exact, rounded, ours)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_the_gradient_of_every_weight(kind):
+    inputs, kept = batch(padding=4)
+
+    def weight_gradients(model):
+        model(**inputs).logits[kept].float().square().mean().backward()
+        return [weight.grad.float() for weight in model.parameters()]
+
+    for exact, rounded, ours in zip(*map(weight_gradients, models(kind)), strict=True):
+        assert (ours - exact).norm() <= 3 * (rounded - exact).norm() + 1e-3 * exact.norm()

@@ -85,3 +85,13 @@ fn the_ladder_ends_with_the_fast_families_and_the_simulator_gives_it_no_times() 
     flashcore("bench --device sim --ladder --dtype bf16").refuses(&["other element type"]);
     flashcore("bench --device sim --sweep --dim 128").refuses(&["dims up to 64"]);
 }
+
+#[test]
+fn the_backward_pass_is_checked_and_makes_five_products() {
+    let report = flashcore("bench --device sim --backward --heads 2 --json").exits_with(0).json();
+    let result = &report["results"][0];
+    assert!(result["kernel"].as_str().is_some_and(|name| name.contains("backward")));
+    assert_eq!(result["counters"]["tensor_flops"], 10 * 2 * 512 * 512 * 64);
+    assert!(result["max_error"].as_f64().is_some_and(|error| error > 0.0));
+    flashcore("bench --device sim --backward --page-size 16").refuses(&["block_table"]);
+}

@@ -1,7 +1,7 @@
 //! `flashcore run` on good input: every flag and every tensor reaches the kernel.
 
 use flashcore_reference::Element::{Bf16, F16};
-use flashcore_reference::{Alignment, Problem, Tensor};
+use flashcore_reference::{Accuracy, Alignment, Dropout, Problem, Tensor};
 use safetensors::Dtype;
 
 use crate::files::{Folder, Input, normal};
@@ -132,4 +132,30 @@ fn output_goes_through_a_symbolic_link() {
     folder.run("--device sim").exits_with(0);
     assert!(link.is_symlink());
     folder.assert_solves(&grouped());
+}
+
+#[test]
+fn dout_gives_gradients_with_the_mask_of_the_seed() {
+    let sinks = [2.0, -1.0, 0.0, 4.0];
+    let dropout = Some(Dropout { probability: 0.25, seed: 7, offset: 0 });
+    let problem = Problem { sinks: Some(sinks.into()), dropout, ..grouped() };
+    let dout = Tensor::normal(problem.q.shape(), F16, 9);
+    let input = Input::of(&problem).floats("sinks", &[4], &sinks);
+    let input = input.halves("dout", F16, &dout.shape(), dout.period());
+    let folder = assert_run(&input, "--dropout 0.25 --seed 7 --deterministic", &problem);
+
+    let expected = problem.expect_gradients(&dout, &problem.rows().collect::<Vec<_>>(), 1);
+    let mut accuracy = Accuracy::default();
+    for (name, rows) in expected.named() {
+        let gradient = match folder.result(name) {
+            (shape, bytes) if shape == [4] => {
+                let values = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes);
+                Tensor::new([1, 1, 1, 4], values.collect())
+            }
+            (shape, bytes) => Tensor::new(shape.try_into().unwrap(), F16.decode(&bytes)),
+        };
+        let actual: Vec<_> = rows.iter().map(|row| gradient.row(row.index).to_vec()).collect();
+        problem.compare_gradient(name, rows, &actual, &mut accuracy);
+    }
+    assert_eq!(accuracy.first_mismatch, None);
 }
