@@ -5,7 +5,7 @@
 //! and in both passes. A 16 × 16 block has 32 octets. Each lane draws one, and the lanes then trade
 //! bits, so that nothing is drawn twice, whichever way round the tile lies.
 
-use super::{QueryRow, Work};
+use super::{QueryRow, Step, Work};
 use crate::abi::{Dropout, Problem};
 use crate::isa::global::Word;
 use crate::isa::warp::{lane_id, warp_shuffle_idx};
@@ -56,34 +56,55 @@ impl<'a> RowDropout<'a> {
             let of_lane = |i| warp_shuffle_idx(drawn, lane_id() & !3 | i) >> Place::first_column();
             gather::<4>(|i| (of_lane(i) & (3 * BYTES)) << (2 * i))
         };
-        Kept::new(draw, collect).drop_others(weights);
+        // The scale is left to the epilogue, where it cannot overflow a 16-bit weight.
+        Kept::new(draw, collect).keep(weights, 1.0);
+    }
+}
+
+/// Dropout for a transposed tile, whose rows are keys and whose columns are queries.
+pub struct KeyDropout<'a, N: Extent> {
+    dropout: &'a Dropout,
+    kept: Kept<N>,
+}
+
+impl<'a, N: Extent> KeyDropout<'a, N> {
+    /// Draws for the queries of `step` and the aligned run of 16 keys that holds `key`. The
+    /// whole warp must call it.
+    pub fn new(problem: &'a Problem, sequence: u32, step: Step, key: u32) -> Self {
+        let dropout = &problem.modifiers.dropout;
+        if !dropout.is_on() {
+            return Self { dropout, kept: Kept(N::splat(u32::MAX)) };
+        }
+        let generator = Generator::new(problem, sequence, step.head);
+        // What follows from the lane would otherwise be kept in registers from step to step.
+        let lane = opaque(lane_id());
+        let (query, octet) = (step.first_query + lane % 16, opaque(key) / 16 * 2 + lane / 16);
+        let draw = |block| generator.draw(query + 16 * block, octet);
+        // Each of a thread's 8 elements of a block is in another octet.
+        let collect = |drawn| {
+            let owner = |i: u32| i / 2 % 2 * 16 + i / 4 * 8 + i % 2 + lane % 4 * 2;
+            gather::<8>(|i| (warp_shuffle_idx(drawn, owner(i)) >> (lane / 4) & BYTES) << i)
+        };
+        Self { dropout, kept: Kept::new(draw, collect) }
+    }
+
+    /// Sets the dropped elements to 0, and scales the others up.
+    pub fn apply(&self, tile: &mut Accumulator<N>) {
+        if self.dropout.is_on() {
+            // Two calls would otherwise share their tests, each in a register of its own.
+            let mut words = self.kept.0;
+            for word in 0..N::BLOCKS.div_ceil(4) {
+                words[word] = opaque(words[word]);
+            }
+            Kept::<N>(words).keep(tile, self.dropout.keep_scale);
+        }
     }
 }
 
 /// Which of a thread's elements of a tile stay: a byte for each block, and four of them to a word.
-pub struct Kept<N: Extent>(N::Array<u32>);
+struct Kept<N: Extent>(N::Array<u32>);
 
 impl<N: Extent> Kept<N> {
-    /// For a tile whose rows are the 16 keys from `first_key` on, which must be a multiple of 8,
-    /// and whose columns are queries. The whole warp must call it.
-    pub fn of_keys(
-        problem: &Problem,
-        sequence: u32,
-        head: u32,
-        first_key: u32,
-        first_query: u32,
-    ) -> Self {
-        let generator = Generator::new(problem, sequence, head);
-        let (query, octet) = (first_query + lane_id() % 16, first_key / 8 + lane_id() / 16);
-        let draw = |block| generator.draw(query + 16 * block, octet);
-        // Each of a thread's 8 elements of a block is in another octet.
-        let collect = |drawn| {
-            let owner = |i: u32| i / 2 % 2 * 16 + i / 4 * 8 + i % 2 + Place::first_column();
-            gather::<8>(|i| (warp_shuffle_idx(drawn, owner(i)) >> Place::rows()[0] & BYTES) << i)
-        };
-        Self::new(draw, collect)
-    }
-
     /// `draw` gives this lane's octet of a block. `collect` trades a word of four such octets for
     /// the bits of the thread's own elements.
     #[inline(always)]
@@ -101,15 +122,13 @@ impl<N: Extent> Kept<N> {
         Self(words)
     }
 
-    /// Whether the element stays.
-    pub fn contains(&self, Place { row, index }: Place) -> bool {
-        let bit = index / 2 * 4 + row as u32 * 2 + index % 2;
-        self.0[bit as usize / 32] & 1 << (bit % 32) != 0
-    }
-
-    /// Sets the elements that do not stay to 0.
-    pub fn drop_others(&self, tile: &mut Accumulator<N>) {
-        tile.for_each(|at, value| *value = if self.contains(at) { *value } else { 0.0 });
+    /// Multiplies the elements that stay by `scale`, and sets the others to 0.
+    fn keep(&self, tile: &mut Accumulator<N>, scale: f32) {
+        tile.for_each(|Place { row, index }, value| {
+            let bit = index / 2 * 4 + row as u32 * 2 + index % 2;
+            let stays = self.0[bit as usize / 32] & 1 << (bit % 32) != 0;
+            *value = if stays { *value * scale } else { 0.0 };
+        });
     }
 }
 

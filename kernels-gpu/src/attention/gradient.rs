@@ -8,6 +8,7 @@
 
 use core::f32::consts::LOG2_E;
 
+use super::dropout::KeyDropout;
 use super::mask::VisibleKeys;
 use super::modifiers::RowModifiers;
 use super::softmax::exp;
@@ -95,8 +96,10 @@ impl<'a> KeyRows<'a> {
         let modifiers = RowModifiers::transposed(self.problem, &self.work, self.keys, step.head);
         modifiers.scale_and_cap(&mut scores);
 
+        let dropout = KeyDropout::new(self.problem, self.work.sequence, step, self.keys[0]);
+
         let mut ds = dp();
-        // DROPOUT-DP
+        dropout.apply(&mut ds);
         statistics.with_deltas(&mut ds, |_, dp, delta| dp - delta);
         // The slope of the cap follows from the capped score, so it must be taken before a bias is added.
         let softcap = self.problem.modifiers.softcap;
@@ -113,7 +116,7 @@ impl<'a> KeyRows<'a> {
         let mut weights = scores;
         statistics.with_offsets(&mut weights, |_, score, offset| exp(score + offset));
         ds.for_each(|at, ds| *ds *= weights.get(at));
-        // DROPOUT-P
+        dropout.apply(&mut weights);
         ds.pin();
         (weights, ds)
     }

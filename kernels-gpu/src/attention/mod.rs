@@ -23,7 +23,6 @@ mod softmax;
 mod statistics;
 mod strips;
 
-pub use dropout::Kept;
 pub use epilogue::Epilogue;
 pub use gradient::{KeyRows, ScoreGradients};
 pub use key_work::{KeyWork, Step};
