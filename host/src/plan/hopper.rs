@@ -8,16 +8,18 @@ use super::step::{Axis, Parameters, TensorMapLayout};
 
 /// Multiply-adds that an SM's tensor cores do in a cycle.
 const PRODUCTS_PER_CYCLE: u32 = 2048;
-/// Scores whose softmax a lone warpgroup gets through in a cycle. With several, one's softmax
-/// hides behind the products of the others.
-const SCORES_PER_CYCLE: u32 = 11;
+/// What a step costs beyond its products, for its waits and for the part of its softmax that the
+/// other warpgroups do not hide: a fixed part, and a part for every two keys.
+const STEP_CYCLES: u32 = 320;
+const CYCLES_PER_TWO_KEYS: u32 = 5;
 /// From a tile's first load to its first product, and from its last product to its last store.
 const LATENCY_CYCLES: u32 = 1000;
 
+/// The constants are fitted to an H100's times on lengths of 1,024 and 4,096.
 pub(super) fn tile(config: &Hopper) -> Tile {
-    let &Hopper { dim_qk, dim_v, block_m, block_n, scores, .. } = config;
+    let &Hopper { dim_qk, dim_v, block_m, block_n, key_groups, scores, .. } = config;
     let products = block_m * block_n * (dim_qk + dim_v) / PRODUCTS_PER_CYCLE;
-    let softmax = block_m * block_n / (SCORES_PER_CYCLE * config.consumers());
+    let rest = (STEP_CYCLES + block_n / 2 * CYCLES_PER_TWO_KEYS) / key_groups;
     Tile {
         dim_qk,
         dim_v,
@@ -25,8 +27,8 @@ pub(super) fn tile(config: &Hopper) -> Tile {
         block_m,
         block_n,
         items_per_sm: 1,
-        cycles_per_block: products + softmax,
-        cycles_per_item: LATENCY_CYCLES + block_m * dim_v / 16,
+        cycles_per_block: products + rest,
+        cycles_per_item: LATENCY_CYCLES * key_groups + block_m * dim_v / 8,
     }
 }
 

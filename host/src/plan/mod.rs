@@ -145,7 +145,7 @@ impl<'d> Attend<'d> {
         let (blocks, has_counter) = match &choice.kernel.variant.kernel {
             variants::Kernel::Hopper(config) => {
                 hopper::prepare(config, &mut request.problem);
-                let has_counter = schedule::needs_counter(&load, schedule.items, machine.sm_count);
+                let has_counter = schedule::needs_counter(&load, &schedule, machine.sm_count);
                 (schedule.items.min(machine.sm_count), has_counter)
             }
             // With a block for each item, the card itself hands them out as SMs become free.

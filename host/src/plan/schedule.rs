@@ -11,7 +11,7 @@ use crate::validate::Request;
 
 const MAX_ITEMS: u32 = 1 << 30;
 /// What stays in L2 while a section is worked on.
-const SECTION_BYTES: u64 = 32 << 20;
+const SECTION_BYTES: u64 = 16 << 20;
 /// With no more items an SM than this, a fixed order balances well enough to save a memset.
 const DEALT_ITEMS_PER_SM: u32 = 4;
 
@@ -60,6 +60,10 @@ pub(super) fn fitting_l2(count: u32, bytes: u64) -> u32 {
 }
 
 /// Whether blocks should draw items from a counter as they become free.
-pub(super) fn needs_counter(load: &Workload, items: u32, sm_count: u32) -> bool {
-    load.is_uneven() && items > DEALT_ITEMS_PER_SM.saturating_mul(sm_count)
+pub(super) fn needs_counter(load: &Workload, schedule: &Schedule, sm_count: u32) -> bool {
+    // A last tile with idle row groups is quicker than the others.
+    let idle_queries =
+        load.queries.next_multiple_of(schedule.queries_per_tile.get()) - load.queries;
+    let is_uneven = load.is_uneven() || idle_queries >= schedule.queries_per_group;
+    is_uneven && schedule.items > DEALT_ITEMS_PER_SM.saturating_mul(sm_count)
 }

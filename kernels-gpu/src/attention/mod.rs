@@ -35,7 +35,8 @@ pub use strips::StripAttention;
 
 use crate::abi::Forward;
 use crate::isa::Half;
-use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
+use crate::isa::math::fma;
+use crate::tile::{Accumulator, Empty, Extent, Full, Handover, Operand, Place, Rows, per_row};
 use crate::variants::Scores;
 use dropout::RowDropout;
 use mask::VisibleKeys;
@@ -75,15 +76,69 @@ impl<'a> Attention<'a> {
         products: &mut Accumulator<N>,
         first_key: u32,
     ) -> Rows<f32> {
+        self.score::<E, N>(products, first_key);
+        let shrink = self.softmax.absorb(products);
+        self.drop_out(products, first_key);
+        shrink
+    }
+
+    /// The first half of a faster [`weigh`](Self::weigh), for any block but a row's first. It needs
+    /// no output, so it can run while that is still being computed.
+    pub fn guess<E: Half, N: Extent>(
+        &self,
+        mut products: Accumulator<N>,
+        first_key: u32,
+    ) -> Guess<N> {
+        self.score::<E, N>(&mut products, first_key);
+        let (weights, sums) = self.softmax.guess(&products);
+        Guess { scores: products, weights, sums, first_key }
+    }
+
+    /// The second half: returns the weights, having shrunk `out` in the rare case that it must.
+    pub fn confirm<E: Half, N: Extent, D: Extent>(
+        &mut self,
+        guess: Guess<N>,
+        out: &mut Accumulator<D>,
+    ) -> Operand<E, N> {
+        let Guess { mut scores, mut weights, sums, first_key } = guess;
+        self.drop_out(&mut weights, first_key);
+        let mut weights = weights.to_operand();
+        // Rounded only after the branch, the weights would need twice the registers until then.
+        weights.pin();
+        if !self.softmax.accept(sums) {
+            out.scale_rows(self.softmax.correct(sums, &mut scores));
+            self.drop_out(&mut scores, first_key);
+            weights = scores.to_operand();
+        }
+        weights
+    }
+
+    /// Hands the rows' state and their `out` to the warp that has their other keys.
+    pub fn hand_over<D: Extent>(self, out: &Accumulator<D>, to: Empty<Handover<D>>) {
+        to.send(self.softmax.notes(), out);
+    }
+
+    /// Adds what another warp has [handed over](Self::hand_over) to the rows' state and to `out`.
+    pub fn take_over<D: Extent>(&mut self, out: &mut Accumulator<D>, from: Full<Handover<D>>) {
+        let (notes, other) = from.take();
+        let (own, others) = self.softmax.merge(notes);
+        out.for_each(|at, value| {
+            let other = other.pair(at.row, at.index as usize / 2)[at.index as usize % 2];
+            *value = fma(*value, own[at.row], other * others[at.row]);
+        });
+    }
+
+    fn score<E: Half, N: Extent>(&self, products: &mut Accumulator<N>, first_key: u32) {
         if self.scores == Scores::General {
             self.modifiers.apply::<E, N>(products, first_key);
         }
         self.visible.hide_others(products, first_key);
-        let shrink = self.softmax.absorb(products);
+    }
+
+    fn drop_out<N: Extent>(&self, weights: &mut Accumulator<N>, first_key: u32) {
         if self.scores == Scores::General {
-            self.dropout.apply(products, first_key);
+            self.dropout.apply(weights, first_key);
         }
-        shrink
     }
 
     /// Ends the softmax, and writes the LSE. `work` and `first_row` are those given to
@@ -91,6 +146,23 @@ impl<'a> Attention<'a> {
     pub fn finish(self, work: &Work, first_row: u32) -> Epilogue<'a> {
         Epilogue::new(self.params, work, query_rows(self.params, work, first_row), self.softmax)
             .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
+    }
+}
+
+/// A block's scores, and weights for them that are very likely right.
+#[must_use]
+pub struct Guess<N: Extent> {
+    scores: Accumulator<N>,
+    weights: Accumulator<N>,
+    sums: Rows<f32>,
+    first_key: u32,
+}
+
+impl<N: Extent> Guess<N> {
+    /// A number that is known once the weights of the first `keys`, a multiple of 8, are.
+    pub fn sum_of_first(&self, keys: u32) -> f32 {
+        let [upper, lower] = self.weights.own_sums(keys as usize / 8);
+        upper + lower
     }
 }
 

@@ -100,6 +100,15 @@ impl Work {
         }
     }
 
+    /// One past the last key that any row of the tile's row `group` sees.
+    pub fn key_end_of_group(&self, Forward { problem, schedule, .. }: &Forward, group: u32) -> u32 {
+        let first_query = self.first_query + group * schedule.queries_per_group;
+        let last_position =
+            self.position(&problem.window, first_query + schedule.queries_per_group - 1);
+        let end = problem.window.keys_seen_from(last_position).end.max(0) as u32;
+        if first_query < self.queries.len { end.min(self.key_end) } else { 0 }
+    }
+
     /// Sets the key range to what any of the tile's queries can see.
     fn cover_visible_keys(&mut self, Forward { problem, schedule, .. }: &Forward) {
         let window = &problem.window;

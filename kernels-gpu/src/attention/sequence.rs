@@ -71,12 +71,26 @@ impl Sequences {
 impl Pages {
     /// The batch index and the row at which K and V hold `key`, which must be below `keys.len`.
     pub fn locate(&self, keys: Span, key: u32) -> (u32, u32) {
+        self.locate_in(self.look_up(keys, key), keys, key)
+    }
+
+    /// The table's entry for `key`, or for the last key if that comes first. It is unchecked, so
+    /// that nothing has to wait for it yet.
+    pub fn look_up(&self, keys: Span, key: u32) -> i32 {
+        if self.table == 0 || keys.len == 0 {
+            return 0;
+        }
+        let pages = self.table + keys.entry as u64 * self.table_stride;
+        // SAFETY: a row of the table has an entry for each of a sequence's keys.
+        unsafe { i32::load(pages + 4 * self.rows.quotient(key.min(keys.len - 1)) as u64) }
+    }
+
+    /// [`locate`](Self::locate), given what [`look_up`](Self::look_up) found.
+    pub fn locate_in(&self, page: i32, keys: Span, key: u32) -> (u32, u32) {
         if self.table == 0 {
             return (keys.entry, keys.start + key);
         }
-        let (page, row) = self.rows.div_rem(key);
-        let pages = self.table + keys.entry as u64 * self.table_stride;
-        (read_clamped(pages, page, self.count - 1), row)
+        (clamp(page, self.count - 1), self.rows.div_rem(key).1)
     }
 }
 
@@ -92,6 +106,9 @@ fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
 
 fn read_clamped(array: u64, index: u32, most: u32) -> u32 {
     // SAFETY: the host checked that each array has an element for every index used here.
-    let value = unsafe { i32::load(array + 4 * index as u64) };
+    clamp(unsafe { i32::load(array + 4 * index as u64) }, most)
+}
+
+fn clamp(value: i32, most: u32) -> u32 {
     (value.max(0) as u32).min(most)
 }

@@ -1,8 +1,14 @@
-//! The online softmax: weights against the largest score so far, corrected as that grows.
+//! The online softmax: weights relative to a reference score, corrected whenever that changes.
+//!
+//! The usual reference is the row's largest score so far, which [`OnlineSoftmax::absorb`] keeps.
+//! But any score of the row will do while no weight overflows, since the reference cancels when the
+//! weights are normalised. [`OnlineSoftmax::guess`] therefore keeps the old one and skips the
+//! search for a maximum, a quarter of the work; the weights' sum then shows if that was too bold.
 
 use core::f32::consts::{LN_2, LOG2_E};
 
 use crate::isa::math::{exp2, fma, log2, max, recip};
+use crate::isa::warp::warp_vote_any;
 use crate::isa::wgmma::pin;
 use crate::tile::{Accumulator, Extent, Rows, per_row, quad_reduce};
 use crate::variants::Scores;
@@ -12,10 +18,10 @@ pub struct OnlineSoftmax {
     kind: Scores,
     /// What a score must be multiplied by to become a natural exponent.
     unit: f32,
-    /// The largest score so far.
-    largest: Rows<f32>,
-    /// What was last subtracted before exponentiating: in base-2 exponents for plain scores, and
-    /// in scores for general ones. Always finite, so that a hidden key's -∞ gives 0 and not NaN.
+    /// The score that has weight 1; -∞ until the row sees a key.
+    reference: Rows<f32>,
+    /// What is subtracted before exponentiating: in base-2 exponents for plain scores, and in
+    /// scores for general ones. Always finite, so that a hidden key's -∞ gives 0 and not NaN.
     offset: Rows<f32>,
     /// The sum of this thread's weights; its quad has the rest.
     sum: Rows<f32>,
@@ -24,58 +30,125 @@ pub struct OnlineSoftmax {
 impl OnlineSoftmax {
     /// The base-2 exponent from which neighbouring `f32` scores differ 16-fold in weight.
     const COARSE: f32 = (1 << 26) as f32;
+    /// The most that a thread's guessed weights in one row of a block may add up to. Each of them
+    /// then fits half precision.
+    const GUESS_LIMIT: f32 = (1 << 14) as f32;
 
+    /// Starts with no scores.
     pub fn new(kind: Scores, scale: f32) -> Self {
         let unit = if kind == Scores::Plain { scale } else { 1.0 };
-        Self { kind, unit, largest: [f32::NEG_INFINITY; 2], offset: [f32::MIN; 2], sum: [0.0; 2] }
+        let (reference, offset) = ([f32::NEG_INFINITY; 2], [f32::MIN; 2]);
+        Self { kind, unit, reference, offset, sum: [0.0; 2] }
     }
 
     /// Replaces scores by weights. Returns the factor by which each row's earlier weights shrink.
     pub fn absorb<N: Extent>(&mut self, scores: &mut Accumulator<N>) -> Rows<f32> {
-        let earlier = self.offset;
-        self.largest = scores.row_max(self.largest);
-        let shrink = match self.kind {
-            // One multiply-add a score. The offset is rounded, but by the same amount for all the
-            // weights of a row, so that cancels when they are normalised.
-            Scores::Plain => {
-                let rate = per_row(|row| self.rate(self.largest[row]));
-                self.offset = per_row(|row| max(self.largest[row] * rate[row], f32::MIN));
-                scores.for_each(|at, score| {
-                    *score = exp2(fma(*score, rate[at.row], -self.offset[at.row]))
-                });
-                per_row(|row| exp2(earlier[row] - self.offset[row]))
-            }
-            // A bias can take scores to the end of the range, where only differences can be scaled.
-            Scores::General => {
-                self.offset = per_row(|row| max(self.largest[row], f32::MIN));
-                scores.for_each(|at, score| *score = exp(*score - self.offset[at.row]));
-                per_row(|row| exp(earlier[row] - self.offset[row]))
-            }
-        };
-        scores.for_each(|at, weight| {
-            let sum = &mut self.sum[at.row];
-            *sum = if at.index == 0 { fma(*sum, shrink[at.row], *weight) } else { *sum + *weight };
+        self.absorb_against(scores.row_max(self.reference), scores)
+    }
+
+    /// The weights of `scores` if the reference stays, and this thread's sums of them.
+    pub fn guess<N: Extent>(&self, scores: &Accumulator<N>) -> (Accumulator<N>, Rows<f32>) {
+        let mut weights = scores.clone();
+        let sums = self.exponentiate(&mut weights);
+        (weights, sums)
+    }
+
+    /// Counts the guessed weights with these `sums` in, unless some in the warp are too large.
+    pub fn accept(&mut self, sums: Rows<f32>) -> bool {
+        let holds = !warp_vote_any(max(sums[0], sums[1]) > Self::GUESS_LIMIT);
+        if holds {
+            self.sum = per_row(|row| self.sum[row] + sums[row]);
+        }
+        holds
+    }
+
+    /// [`absorb`](Self::absorb), after a guess with these `sums` was not accepted. A row that was
+    /// not to blame keeps its reference, so that no result depends on its neighbours in the tile.
+    pub fn correct<N: Extent>(
+        &mut self,
+        sums: Rows<f32>,
+        scores: &mut Accumulator<N>,
+    ) -> Rows<f32> {
+        let largest = scores.row_max(self.reference);
+        let reference = per_row(|row| {
+            let overflowed = quad_reduce(sums[row], max) > Self::GUESS_LIMIT;
+            if overflowed { largest[row] } else { self.reference[row] }
         });
+        self.absorb_against(reference, scores)
+    }
+
+    /// The state, for [`merge`](Self::merge) in another thread.
+    pub fn notes(&self) -> [f32; 4] {
+        [self.reference[0], self.reference[1], self.sum[0], self.sum[1]]
+    }
+
+    /// Takes in the `notes` on other keys of the same rows. Returns the factors by which the own
+    /// weights and the others shrink.
+    pub fn merge(&mut self, notes: [f32; 4]) -> (Rows<f32>, Rows<f32>) {
+        let mut other = Self { sum: [notes[2], notes[3]], ..*self };
+        other.refer_to([notes[0], notes[1]]);
+        let reference = per_row(|row| max(self.reference[row], other.reference[row]));
+        let (own, others) = (self.refer_to(reference), other.refer_to(reference));
+        self.sum = per_row(|row| self.sum[row] * own[row] + other.sum[row] * others[row]);
+        (own, others)
+    }
+
+    /// Changes the reference. Returns the factor by which that shrinks each row's weights.
+    fn refer_to(&mut self, reference: Rows<f32>) -> Rows<f32> {
+        let earlier = self.offset;
+        self.reference = reference;
+        self.offset = per_row(|row| match self.kind {
+            Scores::Plain => max(reference[row] * self.rate(reference[row]), f32::MIN),
+            Scores::General => max(reference[row], f32::MIN),
+        });
+        per_row(|row| match self.kind {
+            Scores::Plain => exp2(earlier[row] - self.offset[row]),
+            Scores::General => exp(earlier[row] - self.offset[row]),
+        })
+    }
+
+    fn absorb_against<N: Extent>(
+        &mut self,
+        reference: Rows<f32>,
+        scores: &mut Accumulator<N>,
+    ) -> Rows<f32> {
+        let shrink = self.refer_to(reference);
+        let sums = self.exponentiate(scores);
+        self.sum = per_row(|row| fma(self.sum[row], shrink[row], sums[row]));
         // Left free, the compiler puts the additions off, and keeps all the weights in registers.
         self.sum.iter_mut().for_each(pin);
         shrink
     }
 
-    /// What turns a plain score into a base-2 exponent, in a row with this `largest` score.
+    /// Replaces scores by weights, and returns this thread's sums of them.
+    fn exponentiate<N: Extent>(&self, scores: &mut Accumulator<N>) -> Rows<f32> {
+        let rate = per_row(|row| self.rate(self.reference[row]));
+        scores.for_each(|at, score| {
+            *score = match self.kind {
+                // One multiply-add. The offset is rounded, but alike for all of a row's weights.
+                Scores::Plain => exp2(fma(*score, rate[at.row], -self.offset[at.row])),
+                // A bias can take scores to the end of the range, where only differences scale.
+                Scores::General => exp(*score - self.offset[at.row]),
+            }
+        });
+        scores.own_sums(Accumulator::<N>::OCTETS)
+    }
+
+    /// What turns a plain score into a base-2 exponent, in a row with this `reference`.
     ///
     /// From [`COARSE`](Self::COARSE) on, the rounding of the offset alone could overflow a weight.
     /// The rate is then raised to a power of two, which makes the offset exact, and changes a
     /// weight by less than the rounding of its score already has.
-    fn rate(&self, largest: f32) -> f32 {
+    fn rate(&self, reference: f32) -> f32 {
         let rate = self.unit * LOG2_E;
         let power_of_two = f32::from_bits((rate.to_bits() + 0x007f_ffff) & 0x7f80_0000);
-        if (largest * rate).abs() < Self::COARSE { rate } else { power_of_two }
+        if (reference * rate).abs() < Self::COARSE { rate } else { power_of_two }
     }
 
     /// For each row, the factor that normalises its weights, and what they add up to.
     pub fn finish(self) -> Rows<(f32, RowTotal)> {
         per_row(|row| {
-            let (largest, sum) = (self.largest[row], quad_reduce(self.sum[row], |a, b| a + b));
+            let (largest, sum) = (self.reference[row], quad_reduce(self.sum[row], |a, b| a + b));
             let rounding = match self.kind {
                 Scores::Plain => fma(largest, self.rate(largest), -self.offset[row]),
                 Scores::General => 0.0,

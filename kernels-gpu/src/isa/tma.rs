@@ -43,21 +43,39 @@ pub unsafe fn add_if(condition: bool, to: u64, from: u32, bytes: u32) {
     }
 }
 
-/// The address of an encoded [`TensorMap`](crate::abi::TensorMap).
+/// The address of an encoded [`TensorMap`](crate::abi::TensorMap), and how L2 treats its loads.
 #[derive(Clone, Copy)]
-pub struct Map(u64);
+pub struct Map {
+    address: u64,
+    policy: u64,
+}
 
 impl Map {
     /// # Safety
     /// `address` must hold a map, for as long as the kernel runs, whose tensor is readable.
     pub unsafe fn at(address: u64) -> Self {
-        Self(address)
+        let policy;
+        // SAFETY: the instruction touches only registers.
+        unsafe {
+            asm!("createpolicy.fractional.L2::evict_normal.b64 {};", out(reg64) policy, options(pure, nomem, nostack));
+        }
+        Self { address, policy }
+    }
+
+    /// The same map, for data that is read once, and so should be the first to leave L2.
+    pub fn streaming(self) -> Self {
+        let policy;
+        // SAFETY: the instruction touches only registers.
+        unsafe {
+            asm!("createpolicy.fractional.L2::evict_first.b64 {};", out(reg64) policy, options(pure, nomem, nostack));
+        }
+        Self { policy, ..self }
     }
 
     /// Starts fetching the map itself, so that the first copy need not wait for it.
     pub fn prefetch(self) {
         // SAFETY: the address is that of a map.
-        unsafe { asm!("prefetch.tensormap [{}];", in(reg64) self.0, options(nostack)) }
+        unsafe { asm!("prefetch.tensormap [{}];", in(reg64) self.address, options(nostack)) }
     }
 
     /// Starts bringing a box of a four-dimensional tensor into L2.
@@ -65,7 +83,7 @@ impl Map {
         // SAFETY: the copy engine keeps to the map's bounds.
         unsafe {
             asm!("cp.async.bulk.prefetch.tensor.4d.L2.global [{}, {{{}, {}, {}, {}}}];",
-                in(reg64) self.0, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
+                in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
         }
     }
 
@@ -76,10 +94,10 @@ impl Map {
     pub unsafe fn load_4d(self, to: u32, [a, b, c, d]: [u32; 4], done: MBarrier) {
         // SAFETY: the caller vouches for `to`, and the copy engine keeps to the map's bounds.
         unsafe {
-            asm!("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes \
-                  [{}], [{}, {{{}, {}, {}, {}}}], [{}];",
-                in(reg32) to, in(reg64) self.0, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
-                in(reg32) done.address(), options(nostack));
+            asm!("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint \
+                  [{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+                in(reg32) to, in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+                in(reg32) done.address(), in(reg64) self.policy, options(nostack));
         }
     }
 
@@ -92,7 +110,7 @@ impl Map {
         unsafe {
             asm!("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes \
                   [{}], [{}, {{{}, {}, {}, {}, {}}}], [{}];",
-                in(reg32) to, in(reg64) self.0, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, in(reg32) e,
+                in(reg32) to, in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, in(reg32) e,
                 in(reg32) done.address(), options(nostack));
         }
     }

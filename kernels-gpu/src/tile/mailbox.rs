@@ -67,14 +67,16 @@ impl<W: WorkItem> Full<Mailbox<W>> {
 
 impl<W: WorkItem> Ring<Mailbox<W>> {
     /// Waits for the next work, and returns it with the message, which the caller must release.
+    /// Once this has found the end, it keeps finding it.
     pub fn next_work(&mut self) -> Option<(W, Full<Mailbox<W>>)> {
+        let before = *self;
         let message = self.receive();
         let work = message.work();
         // A `None` built directly would keep the last work in it, and so in registers, for a whole lap
         // of the caller's loop.
         let mut next = Some((work, message));
         if uniform(work.size()) == 0 {
-            next = None;
+            (next, *self) = (None, before);
         }
         next
     }

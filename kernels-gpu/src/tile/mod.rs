@@ -4,6 +4,7 @@
 
 mod copy;
 mod dump;
+mod handover;
 mod mailbox;
 mod pipeline;
 mod product;
@@ -13,6 +14,7 @@ mod warp_product;
 
 pub use copy::Copier;
 pub use dump::{DUMP_COLUMN_BYTES, Outbox};
+pub use handover::Handover;
 pub use mailbox::{Mailbox, WorkItem};
 pub use pipeline::{Empty, Full, Patch, Ring, RowBuffer, Turns};
 pub use product::{InFlight, Lease, LeftOperand, RowGroup};

@@ -16,6 +16,8 @@ pub struct Ring<B> {
     barriers: u32,
     stages: u32,
     passed: u32,
+    /// How far it goes on with each stage that it uses.
+    stride: u32,
     buffer: PhantomData<B>,
 }
 
@@ -28,14 +30,15 @@ impl<B: Buffer> Ring<B> {
             barriers: barriers.reserve(stages * 2 * MBarrier::BYTES, MBarrier::BYTES),
             stages,
             passed: 0,
+            stride: 1,
             buffer: PhantomData,
         }
     }
 
-    /// Stage `stage` alone, as a ring of its own.
-    pub fn lone_stage(self, stage: u32) -> Self {
-        let (buffers, barriers) = self.addresses(stage);
-        Self { buffers, barriers, stages: 1, ..self }
+    /// The ring as the `nth` of `groups` sees it, if they use its stages in turn. The number of
+    /// stages must be a multiple of theirs.
+    pub fn dealt_to(self, nth: u32, groups: u32) -> Self {
+        Self { passed: nth, stride: groups, ..self }
     }
 
     /// Prepares the barriers for this many reading warps. One thread calls it, and the block
@@ -70,18 +73,27 @@ impl<B: Buffer> Ring<B> {
     /// The next stage, and the parity of the lap that it belongs to.
     fn advance(&mut self) -> ((B, MBarrier, MBarrier), u32) {
         let passed = self.passed;
-        self.passed += 1;
+        self.passed += self.stride;
         (self.stage(passed % self.stages), passed / self.stages % 2)
     }
 
     fn stage(&self, stage: u32) -> (B, MBarrier, MBarrier) {
-        let (buffer, barriers) = self.addresses(stage);
+        let buffer = self.buffers + stage * B::BYTES;
+        let barriers = self.barriers + stage * 2 * MBarrier::BYTES;
         // SAFETY: `new` reserved these bytes for this stage.
         unsafe { (B::at(buffer), MBarrier::at(barriers), MBarrier::at(barriers + MBarrier::BYTES)) }
     }
+}
 
-    fn addresses(&self, stage: u32) -> (u32, u32) {
-        (self.buffers + stage * B::BYTES, self.barriers + stage * 2 * MBarrier::BYTES)
+impl<B: RowBuffer> Ring<B> {
+    /// Zeroes the rows of every stage from `first_row` on, for a filler that never writes them.
+    /// Its whole warp must call this before it acquires a stage.
+    pub fn zero_rows_from(&self, first_row: u32) {
+        for stage in 0..self.stages {
+            self.stage(stage).0.zero_rows_from(first_row);
+        }
+        barrier::fence_async_proxy();
+        warp::sync_warp();
     }
 }
 
@@ -227,14 +239,16 @@ impl Turns {
 
     /// Waits for this warpgroup's turn.
     pub fn take(&self) {
-        barrier::sync(1 + self.group, Self::THREADS);
+        if self.groups > 1 {
+            barrier::sync(1 + self.group, Self::THREADS);
+        }
     }
 
     /// Gives the next warpgroup its turn.
     pub fn pass(&self) {
-        barrier::arrive(
-            if self.group == self.groups - 1 { 1 } else { 2 + self.group },
-            Self::THREADS,
-        );
+        if self.groups > 1 {
+            let next = if self.group == self.groups - 1 { 0 } else { self.group + 1 };
+            barrier::arrive(1 + next, Self::THREADS);
+        }
     }
 }

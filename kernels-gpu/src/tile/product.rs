@@ -109,6 +109,17 @@ impl<E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, K, N>>> InFl
     }
 }
 
+impl<N: Extent, B> InFlight<N, Full<B>> {
+    /// [`finish`](Self::finish) for the latest product, but no sooner than `progress`, which must
+    /// not be negative, has been computed. Left alone, ptxas waits as early as it can, and the
+    /// work that could have run meanwhile does not.
+    pub fn finish_after(self, progress: f32) -> Accumulator<N> {
+        // This never arrives, but ptxas cannot know that, and keeps the wait behind it.
+        self.right.release_if(progress == -1.0);
+        self.finish::<0>()
+    }
+}
+
 impl<N: Extent, R: Lease> InFlight<N, R> {
     /// Waits for the product, ends its lease, and returns it. The `LATER` products that were
     /// started after it go on.
@@ -117,6 +128,19 @@ impl<N: Extent, R: Lease> InFlight<N, R> {
         self.result.pin();
         self.right.end();
         self.result
+    }
+}
+
+impl<E, N: Extent> Operand<E, N> {
+    /// As [`Accumulator::pin`].
+    pub fn pin(&mut self) {
+        for block in 0..N::BLOCKS {
+            for word in &mut self.0[block] {
+                let mut bits = f32::from_bits(*word);
+                wgmma::pin(&mut bits);
+                *word = bits.to_bits();
+            }
+        }
     }
 }
 

@@ -45,6 +45,7 @@ impl Place {
 }
 
 /// 16 rows by `N` columns of `f32`.
+#[derive(Clone)]
 pub struct Accumulator<N: Extent>(pub(super) N::Array<[f32; 8]>);
 
 /// 16 rows by `N` columns of `E`: the left side of a product.
@@ -83,6 +84,19 @@ impl<N: Extent> Accumulator<N> {
     /// Multiplies each row by its factor.
     pub fn scale_rows(&mut self, factors: Rows<f32>) {
         self.for_each(|place, value| *value *= factors[place.row]);
+    }
+
+    /// The sum of this thread's elements in the first `octets` of each row.
+    pub fn own_sums(&self, octets: usize) -> Rows<f32> {
+        per_row(|row| {
+            let [first, second] = self.pair(row, 0);
+            let mut sum = first + second;
+            for octet in 1..octets {
+                let [even, odd] = self.pair(row, octet);
+                sum = sum + even + odd;
+            }
+            sum
+        })
     }
 
     /// The largest of `floor` and the elements of each row. The whole warp must call it.

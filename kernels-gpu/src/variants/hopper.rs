@@ -2,14 +2,15 @@
 
 use core::fmt;
 
-use super::{ROW_GROUP, Resources, Scores, shared_tile_bytes, write_dims, write_flags};
+use super::{ROW_GROUP, Resources, Scores, Target, write_dims, write_flags};
+use crate::abi::PANEL_COLUMNS;
 
 configuration! {
     /// The tile shape and pipeline of a `hopper` forward kernel.
     pub struct Hopper {
         /// The longest query and key; a multiple of 16.
         pub dim_qk: u32,
-        /// The longest value; a multiple of 16.
+        /// The longest value; a multiple of 32.
         pub dim_v: u32,
         /// Query rows in a tile: one row group for each consumer warpgroup.
         pub block_m: u32,
@@ -17,11 +18,14 @@ configuration! {
         pub block_n: u32,
         /// Buffers for K, and as many for V.
         pub stages: u32,
-        /// Whether Q moves to registers, which halves what each first product reads from shared
-        /// memory and frees Q's buffer for the next tile.
+        /// The warpgroups that a tile's blocks of keys are dealt out to, to finish it sooner. Above
+        /// 1, the tile is one row group, and `stages` is a multiple of it.
+        pub key_groups: u32,
+        /// The keys of a block that are weighed before the wait for the block before it to be
+        /// multiplied by V; a multiple of 8. Every four of them cost two registers.
+        pub early_keys: u32,
+        /// Whether Q moves to registers, so that each first product reads less shared memory.
         pub q_in_registers: bool,
-        /// Whether the consumer warpgroups take turns on the tensor cores.
-        pub take_turns: bool,
         /// The inner loop.
         pub scores: Scores,
     }
@@ -33,39 +37,63 @@ impl Hopper {
 
     /// The warpgroups that compute; one more loads.
     pub const fn consumers(&self) -> u32 {
-        self.block_m / ROW_GROUP
+        self.block_m / ROW_GROUP * self.key_groups
     }
 
-    /// The shared memory of Q, of all K stages and of all V stages.
-    pub const fn tile_bytes(&self) -> [u32; 3] {
-        [
-            shared_tile_bytes(self.block_m, self.dim_qk),
-            shared_tile_bytes(self.block_n, self.dim_qk) * self.stages,
-            shared_tile_bytes(self.block_n, self.dim_v) * self.stages,
-        ]
+    /// Whether a tile's first product can start before the tile before it has ended. General scores
+    /// leave no registers for the state of two tiles, and key groups must first add up their results.
+    pub const fn overlaps_tiles(&self) -> bool {
+        matches!(self.scores, Scores::Plain) && self.key_groups == 1
+    }
+
+    /// The tiles whose Q fits beside K and V: two if they can, so that the next is there in time.
+    pub const fn q_stages(&self) -> u32 {
+        if self.shared_bytes(2) <= Target::Sm90a.shared_bytes_limit() { 2 } else { 1 }
+    }
+
+    /// The shared memory of all the stages of Q, of K and of V, and of the key groups' results.
+    pub const fn tile_bytes(&self) -> [u32; 4] {
+        self.tile_bytes_with(self.q_stages())
     }
 
     /// What a block needs.
     pub const fn resources(&self) -> Resources {
-        let [q, k, v] = self.tile_bytes();
         Resources {
             threads: 128 * (self.consumers() + 1),
-            shared_bytes: q + k + v + Self::CONTROL_BYTES,
+            shared_bytes: self.shared_bytes(self.q_stages()),
             min_blocks_per_sm: 1,
             max_registers: None,
         }
+    }
+
+    const fn tile_bytes_with(&self, q_stages: u32) -> [u32; 4] {
+        const fn bytes(rows: u32, columns: u32) -> u32 {
+            rows * columns.next_multiple_of(PANEL_COLUMNS) * 2
+        }
+        [
+            bytes(ROW_GROUP * self.consumers(), self.dim_qk) * q_stages,
+            bytes(self.block_n, self.dim_qk) * self.stages,
+            bytes(self.block_n, self.dim_v) * self.stages,
+            ROW_GROUP * (self.dim_v + 8) * 4 * self.key_groups.saturating_sub(1),
+        ]
+    }
+
+    const fn shared_bytes(&self, q_stages: u32) -> u32 {
+        let [q, k, v, results] = self.tile_bytes_with(q_stages);
+        q + k + v + results + Self::CONTROL_BYTES
     }
 }
 
 impl fmt::Display for Hopper {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write_dims(f, self.dim_qk, self.dim_v)?;
-        write!(f, "_{}x{}_s{}", self.block_m, self.block_n, self.stages)?;
-        let flags = [
-            (self.q_in_registers, "qreg"),
-            (self.take_turns, "turns"),
-            (self.scores == Scores::General, "general"),
-        ];
-        write_flags(f, &flags)
+        write!(f, "_{}x{}_s{}_e{}", self.block_m, self.block_n, self.stages, self.early_keys)?;
+        if self.key_groups != 1 {
+            write!(f, "_g{}", self.key_groups)?;
+        }
+        write_flags(
+            f,
+            &[(self.q_in_registers, "qreg"), (self.scores == Scores::General, "general")],
+        )
     }
 }

@@ -29,16 +29,17 @@ fn in_both_types(target: Target, kernel: Kernel) -> [Variant; 2] {
     [Element::F16, Element::Bf16].map(|element| Variant { target, element, kernel })
 }
 
-/// A plain kernel with two stages, in which several warpgroups take turns.
-const fn hopper(dim: u32, block_m: u32, block_n: u32) -> Hopper {
+/// A plain kernel with two stages, and one warpgroup for each row group.
+const fn hopper(dim: u32, block_m: u32, block_n: u32, early_keys: u32) -> Hopper {
     Hopper {
         dim_qk: dim,
         dim_v: dim,
         block_m,
         block_n,
         stages: 2,
+        key_groups: 1,
+        early_keys,
         q_in_registers: false,
-        take_turns: block_m > 64,
         scores: Scores::Plain,
     }
 }
@@ -46,21 +47,23 @@ const fn hopper(dim: u32, block_m: u32, block_n: u32) -> Hopper {
 #[rustfmt::skip]
 const HOPPER: &[Hopper] = &[
     // Enough queries to fill the card.
-    hopper(64, 192, 128),
-    hopper(64, 128, 128),
-    hopper(96, 128, 128),
-    hopper(128, 128, 128),
-    Hopper { dim_v: 128, ..hopper(192, 128, 128) },
-    hopper(192, 128, 96),
-    hopper(256, 128, 80),
+    Hopper { stages: 4, ..hopper(64, 256, 64, 0) },
+    Hopper { stages: 3, ..hopper(64, 192, 128, 8) },
+    hopper(64, 128, 128, 32),
+    hopper(96, 192, 96, 0),
+    hopper(96, 128, 128, 32),
+    hopper(128, 128, 128, 32),
+    Hopper { dim_v: 128, ..hopper(192, 128, 128, 16) },
+    hopper(192, 128, 96, 16),
+    hopper(256, 128, 80, 16),
     // Small problems and decode.
-    Hopper { stages: 4, ..hopper(64, 64, 128) },
-    Hopper { stages: 3, ..hopper(128, 64, 128) },
-    Hopper { stages: 3, ..hopper(256, 64, 64) },
+    Hopper { stages: 4, key_groups: 2, ..hopper(64, 64, 128, 32) },
+    Hopper { stages: 3, ..hopper(128, 64, 128, 32) },
+    Hopper { stages: 3, ..hopper(256, 64, 64, 16) },
     // Score modifiers and unusual scales.
-    Hopper { scores: Scores::General, ..hopper(64, 128, 96) },
-    Hopper { scores: Scores::General, ..hopper(128, 128, 96) },
-    Hopper { scores: Scores::General, ..hopper(256, 128, 48) },
+    Hopper { stages: 3, scores: Scores::General, ..hopper(64, 192, 64, 0) },
+    Hopper { scores: Scores::General, ..hopper(128, 128, 96, 0) },
+    Hopper { scores: Scores::General, ..hopper(256, 128, 48, 0) },
 ];
 
 /// A plain kernel, two blocks of which share an SM. A warp with one strip has the registers for Q.

@@ -30,6 +30,8 @@ const FLAGS: &[&str] = &[
     // Register arrays need constant indices, so loops over them must vanish; other loops stay.
     "-Cllvm-args=-unroll-threshold=20000",
     "-Cllvm-args=-unroll-runtime=false",
+    // ptxas takes the lanes to be apart after a jump table, and gives up its uniform registers.
+    "-Cllvm-args=-min-jump-table-entries=1000",
     "-Cno-vectorize-slp",
     // `asm!` is not convergent: these passes could copy a barrier into both arms of a branch.
     "-Cllvm-args=-jump-threading-threshold=0",

@@ -1,14 +1,18 @@
 //! The warpgroups that compute.
 //!
 //! Each step starts two products: the next block's scores `Q Kᵀ`, then the last block's weights
-//! times V. The softmax of the first runs while the tensor cores do the second. The steps go on
-//! across tiles without a gap: a tile's first scores pair with the last values of the tile before.
+//! times V. The warpgroups take turns at that, so one's softmax runs behind the others' products.
+//! The steps go on across tiles without a gap: a tile's first scores pair with the last values of
+//! the tile before.
+
+use core::ops::Range;
 
 use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
 use crate::attention::{Attention, Epilogue, Work};
 use crate::isa::thread;
-use crate::tile::{Accumulator, Extent, Full, InFlight, Operand, Rows, Turns, uniform};
+use crate::tile::{Accumulator, Extent, Full, InFlight, Operand, Turns, uniform};
+use crate::variants::ROW_GROUP;
 
 type Scores<C> = Accumulator<<C as Config>::Keys>;
 type Weights<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
@@ -19,76 +23,141 @@ type PendingOutput<C> = InFlight<<C as Config>::DimV, Full<VTile<C>>>;
 /// The main loop of consumer warp `warp`, counted from 0.
 pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
     let mut consumer = Consumer::new(params, shared, warp);
-    let Some(work) = consumer.shared.work.next_work() else { return };
-    let mut tile = consumer.begin(work);
-
-    let mut scores = tile.start_scores(consumer.shared.k.receive()).finish::<0>();
-    tile.weigh(&mut scores);
-    let mut weights = scores.to_operand();
-    let mut out = Output::<C>::zero();
-    loop {
-        while tile.has_more_keys() {
-            let (scores, pending) = consumer.multiply(&tile, &weights, out);
+    while let Some(work) = consumer.shared.work.next_work() {
+        let mut tile = consumer.begin(work);
+        let mut scores = consumer.start_scores(&tile).finish::<0>();
+        tile.weigh_first(&mut scores);
+        let mut weights = scores.to_operand();
+        let mut out = Output::<C>::zero();
+        loop {
+            while tile.has_more_keys() {
+                let (scores, pending) = consumer.start_both(&tile, &weights, out);
+                (weights, out) = tile.weigh_later(scores.finish::<1>(), pending);
+            }
+            // Keys that only other warpgroups see would stand between this tile and the next.
+            if !tile.unseen_keys().is_empty() || !C::TILE.overlaps_tiles() {
+                break;
+            }
+            let Some(work) = consumer.shared.work.next_work() else { break };
+            let mut next = consumer.begin(work);
+            let (scores, pending) = consumer.start_both(&next, &weights, out);
+            let epilogue = tile.finish(consumer.first_row());
             let mut scores = scores.finish::<1>();
-            let shrink = tile.weigh(&mut scores);
-            out = pending.finish::<0>();
+            let progress = next.weigh_first(&mut scores);
+            out = pending.finish_after(progress);
             weights = scores.to_operand();
-            out.scale_rows(shrink);
+            epilogue.store::<C::Element, _>(out);
+            (tile, out) = (next, Output::<C>::zero());
         }
-        let Some(work) = consumer.shared.work.next_work() else { break };
-        let mut next = consumer.begin(work);
-        let (scores, pending) = consumer.multiply(&next, &weights, out);
-        let epilogue = tile.finish(warp);
-        let mut scores = scores.finish::<1>();
-        next.weigh(&mut scores);
-        out = pending.finish::<0>();
-        weights = scores.to_operand();
-        epilogue.store::<C::Element, _>(out);
-        (tile, out) = (next, Output::<C>::zero());
+        let pending = InFlight::add_product(out, &weights, consumer.shared.v.receive());
+        match C::TILE.key_groups {
+            1 => consumer.drain(tile, pending),
+            _ => consumer.gather(tile, pending.finish::<0>()),
+        }
     }
-    let pending = InFlight::add_product(out, &weights, consumer.shared.v.receive());
-    tile.finish(warp).store::<C::Element, _>(pending.finish::<0>());
 }
 
-/// What a consumer warp keeps from tile to tile.
+/// What a consumer warp keeps from tile to tile. It takes one turn for each block of keys.
 struct Consumer<'a, C: Config> {
     params: &'a Forward,
     shared: Shared<C>,
     warp: u32,
-    turns: Option<Turns>,
+    turns: Turns,
 }
 
 impl<'a, C: Config> Consumer<'a, C> {
-    fn new(params: &'a Forward, shared: Shared<C>, warp: u32) -> Self {
-        let group = warp / 4;
-        let turns = C::TILE.take_turns.then(|| Turns::join(group, C::TILE.consumers()));
-        Self { params, shared: Shared { q: shared.q.lone_stage(group), ..shared }, warp, turns }
+    fn new(params: &'a Forward, mut shared: Shared<C>, warp: u32) -> Self {
+        let key_groups = C::TILE.key_groups;
+        let (group, key_group) = (warp / 4, warp / 4 % key_groups);
+        shared.q = shared.q.dealt_to(group, C::TILE.consumers());
+        shared.k = shared.k.dealt_to(key_group, key_groups);
+        shared.v = shared.v.dealt_to(key_group, key_groups);
+        if key_group > 0 {
+            shared.results = shared.results.dealt_to(key_group - 1, key_groups - 1);
+        }
+        Self { params, shared, warp, turns: Turns::join(group, C::TILE.consumers()) }
+    }
+
+    fn key_group(&self) -> u32 {
+        self.warp / 4 % C::TILE.key_groups
+    }
+
+    /// The first of this warp's rows in a tile.
+    fn first_row(&self) -> u32 {
+        16 * if C::TILE.key_groups == 1 { self.warp } else { self.warp % 4 }
     }
 
     /// Starts on a tile, and waits for its queries.
     fn begin(&mut self, (work, message): (Work, Full<WorkBox>)) -> Tile<'a, C> {
-        let attention = Attention::new(self.params, C::TILE.scores, &work, 16 * self.warp);
-        let (first_key, key_end) = (uniform(work.key_begin), uniform(work.key_end));
+        let attention = Attention::new(self.params, C::TILE.scores, &work, self.first_row());
+        // Every key group takes as many steps as the first, if need be on blocks past the end.
+        let offset = self.key_group() * C::Keys::LEN;
+        let keys = uniform(work.key_begin) + offset..uniform(work.key_end) + offset;
+        let seen_end = match C::TILE.block_m {
+            ROW_GROUP => keys.end,
+            _ => uniform(work.key_end_of_group(self.params, self.warp / 4)),
+        };
         thread::wait_for_earlier_kernels();
         let queries = self.shared.q.receive();
         let query_registers = C::TILE.q_in_registers.then(|| queries.load_rows(self.warp % 4 * 16));
         queries.release_if(C::TILE.q_in_registers);
-        Tile { message, queries, query_registers, attention, first_key, key_end }
+        Tile { message, queries, query_registers, attention, keys, seen_end }
+    }
+
+    /// Starts `tile`'s next scores.
+    fn start_scores(&mut self, tile: &Tile<C>) -> PendingScores<C> {
+        let keys = self.shared.k.receive();
+        self.turns.take();
+        let scores = tile.start_scores(keys);
+        self.turns.pass();
+        scores
     }
 
     /// Starts `tile`'s next scores, and then `out + weights * V`.
-    fn multiply(
+    fn start_both(
         &mut self,
         tile: &Tile<C>,
         weights: &Weights<C>,
         out: Output<C>,
     ) -> (PendingScores<C>, PendingOutput<C>) {
         let keys = self.shared.k.receive();
-        self.turns.iter().for_each(Turns::take);
+        self.turns.take();
         let scores = tile.start_scores(keys);
         let out = InFlight::add_product(out, weights, self.shared.v.receive());
-        self.turns.iter().for_each(Turns::pass);
+        self.turns.pass();
         (scores, out)
+    }
+
+    /// Ends a tile with no other to follow it at once.
+    fn drain(&mut self, tile: Tile<C>, out: PendingOutput<C>) {
+        let (unseen_keys, epilogue) = (tile.unseen_keys(), tile.finish(self.first_row()));
+        let out = out.finish::<0>();
+        // The other warpgroups wait for the turns, and nobody for the output.
+        self.skip(unseen_keys);
+        epilogue.store::<C::Element, _>(out);
+    }
+
+    /// Ends a tile whose keys were dealt out: the first key group adds up and writes the results.
+    fn gather(&mut self, mut tile: Tile<C>, mut out: Output<C>) {
+        if self.key_group() > 0 {
+            tile.message.release();
+            return tile.attention.hand_over(&out, self.shared.results.acquire());
+        }
+        for _ in 1..C::TILE.key_groups {
+            tile.attention.take_over(&mut out, self.shared.results.receive());
+        }
+        tile.finish(self.first_row()).store::<C::Element, _>(out);
+    }
+
+    /// Lets the blocks of `keys` go by.
+    fn skip(&mut self, mut keys: Range<u32>) {
+        while !keys.is_empty() {
+            self.shared.k.receive().release();
+            self.turns.take();
+            self.turns.pass();
+            self.shared.v.receive().release();
+            keys.start += C::Keys::LEN;
+        }
     }
 }
 
@@ -100,14 +169,19 @@ struct Tile<'a, C: Config> {
     /// A copy of the queries, if the configuration keeps one; their stage is then released.
     query_registers: Option<Operand<C::Element, C::DimQk>>,
     attention: Attention<'a>,
-    /// Where the block that is weighed next starts.
-    first_key: u32,
-    key_end: u32,
+    /// The keys that have not been weighed yet.
+    keys: Range<u32>,
+    /// Where the keys end that this warpgroup's rows see.
+    seen_end: u32,
 }
 
 impl<'a, C: Config> Tile<'a, C> {
     fn has_more_keys(&self) -> bool {
-        self.first_key < self.key_end
+        self.keys.start < self.seen_end
+    }
+
+    fn unseen_keys(&self) -> Range<u32> {
+        self.keys.clone()
     }
 
     fn start_scores(&self, keys: Full<KTile<C>>) -> PendingScores<C> {
@@ -117,20 +191,39 @@ impl<'a, C: Config> Tile<'a, C> {
         }
     }
 
-    /// Turns the next block's scores into weights. Returns how much the output so far shrinks.
-    fn weigh(&mut self, scores: &mut Scores<C>) -> Rows<f32> {
-        let first_key = self.first_key;
-        self.first_key += C::Keys::LEN;
+    /// Turns the first block's scores into weights. Returns a number that is known once their
+    /// maxima are.
+    fn weigh_first(&mut self, scores: &mut Scores<C>) -> f32 {
+        let first_key = self.advance();
+        let [upper, lower] = self.attention.weigh::<C::Element, _>(scores, first_key);
+        upper + lower
+    }
+
+    /// Turns a later block's scores into weights, and brings the output so far into line with them.
+    fn weigh_later(&mut self, scores: Scores<C>, out: PendingOutput<C>) -> (Weights<C>, Output<C>) {
+        let first_key = self.advance();
+        let guess = self.attention.guess::<C::Element, _>(scores, first_key);
+        let mut out = match C::TILE.early_keys {
+            0 => out.finish::<0>(),
+            keys => out.finish_after(guess.sum_of_first(keys)),
+        };
+        (self.attention.confirm(guess, &mut out), out)
+    }
+
+    /// Counts off a block whose scores are in, and returns its first key.
+    fn advance(&mut self) -> u32 {
+        let first_key = self.keys.start;
+        self.keys.start += C::TILE.key_groups * C::Keys::LEN;
         if !C::TILE.q_in_registers {
             // Once the last scores are in, the next tile's Q can load behind their softmax.
             self.queries.release_if(!self.has_more_keys());
         }
-        self.attention.weigh::<C::Element, _>(scores, first_key)
+        first_key
     }
 
-    fn finish(self, warp: u32) -> Epilogue<'a> {
+    fn finish(self, first_row: u32) -> Epilogue<'a> {
         let work = self.message.work();
         self.message.release();
-        self.attention.finish(&work, 16 * warp)
+        self.attention.finish(&work, first_row)
     }
 }

@@ -1,8 +1,8 @@
 //! The forward pass on Hopper.
 //!
-//! One block stays on each SM and works through tile after tile. Three warps of its first
-//! warpgroup [load](producer) Q, K and V with the copy engine. Each further warpgroup
-//! [computes](consumer) 64 rows of the tile. They meet only in the rings of [`Shared`].
+//! One block stays on each SM and works through tile after tile. The warps of its first warpgroup
+//! [draw the work, and load](producer) Q, K and V with the copy engine. Each further warpgroup
+//! [computes](consumer) 64 rows of the tile. They meet in the rings of [`Shared`].
 
 mod consumer;
 mod producer;
@@ -13,8 +13,8 @@ use crate::abi::{Forward, HopperForward};
 use crate::attention::Work;
 use crate::isa::tma::Map;
 use crate::isa::{Half, barrier, thread};
-use crate::tile::{Arena, Blocks, Extent, Mailbox, Patch, Ring, SharedTile, warp_index};
-use crate::variants::Hopper;
+use crate::tile::{Arena, Blocks, Extent, Handover, Mailbox, Patch, Ring, SharedTile, warp_index};
+use crate::variants::{Hopper, ROW_GROUP};
 
 /// A tile configuration, with its sizes as types.
 pub trait Config {
@@ -40,6 +40,13 @@ type VTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Co
 /// `params` must describe valid memory, and be part of the [`HopperForward`] at `launch_params`.
 /// The block must have the resources that the configuration states.
 pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
+    const {
+        let Hopper { block_m, block_n, stages, key_groups, early_keys, .. } = C::TILE;
+        assert!(block_m % ROW_GROUP == 0 && C::TILE.consumers() <= 4, "1 to 4 warpgroups compute");
+        assert!(key_groups == 1 || block_m == ROW_GROUP, "key groups share one row group");
+        assert!(stages % key_groups == 0, "each stage belongs to one key group");
+        assert!(early_keys % 8 == 0 && early_keys <= block_n, "early keys are whole octets");
+    }
     // SAFETY: the caller vouches for the shared memory.
     let shared = Shared::<C>::new(unsafe { Arena::new(C::TILE.resources().shared_bytes) });
     // SAFETY: the caller vouches for the maps.
@@ -62,19 +69,29 @@ pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
     if warp < 4 {
         match C::TILE.consumers() {
             2 => thread::shrink_registers::<24>(),
-            3 => thread::shrink_registers::<32>(),
+            3 | 4 => thread::shrink_registers::<32>(),
             _ => {}
         }
+        let reads_keys_once = params.schedule.order.tiles_per_column == 1
+            && params.schedule.heads_per_tile.get() == params.problem.head_ratio.get();
+        let (k_map, v_map) =
+            if reads_keys_once { (k_map.streaming(), v_map.streaming()) } else { (k_map, v_map) };
         match warp {
-            0 => producer::schedule_and_load_keys(params, shared, k_map),
-            1 => producer::load_values(params, shared, v_map),
-            2 => producer::load_queries(params, shared, q_map),
-            _ => {}
+            0 => producer::schedule(params, shared),
+            1 => producer::load_keys(params, shared, k_map),
+            2 => producer::load_values(params, shared, v_map),
+            _ => {
+                if reads_keys_once {
+                    producer::prefetch_first_blocks::<C>(params, k_map, v_map);
+                }
+                producer::load_queries(params, shared, q_map.streaming());
+            }
         }
     } else {
         match C::TILE.consumers() {
             2 => thread::grow_registers::<240>(),
             3 => thread::grow_registers::<160>(),
+            4 => thread::grow_registers::<112>(),
             _ => {}
         }
         consumer::run(params, shared, warp - 4);
@@ -83,11 +100,13 @@ pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
 
 /// The block's shared memory.
 struct Shared<C: Config> {
-    /// One stage for each consumer warpgroup, which uses it as a ring of its own.
+    /// The stages go to the consumer warpgroups in turn.
     q: Ring<QTile<C>>,
     k: Ring<KTile<C>>,
     v: Ring<VTile<C>>,
     v_patch: Patch,
+    /// What each key group but the first has computed.
+    results: Ring<Handover<C::DimV>>,
     /// The block's work, in order, and then `None`.
     work: Ring<WorkBox>,
 }
@@ -100,9 +119,10 @@ impl<C: Config> Shared<C> {
         let mut messages = tiles.split_off(Hopper::CONTROL_BYTES);
         let barriers = &mut messages.split_off(Hopper::CONTROL_BYTES / 2);
         Self {
-            q: Ring::new(&mut tiles, barriers, C::TILE.consumers()),
+            q: Ring::new(&mut tiles, barriers, C::TILE.consumers() * C::TILE.q_stages()),
             k: Ring::new(&mut tiles, barriers, C::TILE.stages),
             v: Ring::new(&mut tiles, barriers, C::TILE.stages),
+            results: Ring::new(&mut tiles, barriers, C::TILE.key_groups - 1),
             v_patch: Patch::new(barriers),
             work: Ring::new(&mut messages, barriers, Self::WORK_STAGES),
         }
@@ -111,11 +131,12 @@ impl<C: Config> Shared<C> {
     fn init(&self) {
         let consumer_warps = 4 * C::TILE.consumers();
         self.q.init(4);
-        self.k.init(consumer_warps);
-        self.v.init(consumer_warps);
+        self.k.init(consumer_warps / C::TILE.key_groups);
+        self.v.init(consumer_warps / C::TILE.key_groups);
+        self.results.init_for_writers(4, 4);
         self.v_patch.init();
-        // The loaders of Q and V read the work too.
-        self.work.init(consumer_warps + 2);
+        // The three loaders read the work too.
+        self.work.init(consumer_warps + 3);
         barrier::fence_async_proxy();
     }
 }

@@ -1,29 +1,54 @@
-//! The warps that load. Each operand has its own, so that none waits behind another's full ring.
+//! The warps that schedule and load. Each operand has its own, so that none waits behind another's
+//! full ring.
 
-use super::{Config, QTile, Shared};
+use core::hint::select_unpredictable;
+use core::mem::replace;
+
+use super::{Config, KTile, QTile, Shared, VTile};
 use crate::abi::{Forward, MAX_ROWS, PANEL_COLUMNS, Problem};
 use crate::attention::{Items, Work};
+use crate::isa::barrier::MBarrier;
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::isa::{Half, thread};
-use crate::tile::{Extent, Patch, Ring, SharedTile};
+use crate::isa::{Half, barrier, thread};
+use crate::tile::{Extent, SharedTile};
 
-/// Draws the block's work, tells the other warps, and loads K.
-///
-/// The loader of K is the first to finish with a tile, just far enough ahead of the consumers to
-/// hide the drawing of the next. Drawing any earlier would balance the blocks worse.
-pub fn schedule_and_load_keys<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
-    let problem = &params.problem;
+/// The named barrier at which the loader of K asks the scheduler for more work, and its threads.
+const MORE_WORK: (u32, u32) = (15, 64);
+
+/// It asks when this few keys are left to load, which hides the drawing of the work and the loading
+/// of its Q. Drawing any earlier would balance the blocks worse.
+const KEYS_LEFT_WHEN_ASKING: u32 = 384;
+
+/// Draws the block's work, and tells the other warps.
+pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>) {
     // Where nothing on the device decides it, the first tile is found while earlier kernels run.
-    if problem.queries.is_on_device() || problem.keys.is_on_device() {
+    if params.problem.queries.is_on_device() || params.problem.keys.is_on_device() {
         thread::wait_for_earlier_kernels();
     }
     for item in Items::new(&params.schedule) {
         let Some(work) = Work::of_item(params, item, C::Keys::LEN) else { continue };
         shared.work.acquire().send_work(Some(work));
-        load_blocks(problem, &work, &mut shared.k, map, None);
+        barrier::sync(MORE_WORK.0, MORE_WORK.1);
+        thread::wait_for_earlier_kernels();
     }
     shared.work.acquire().send_work(None);
+}
+
+/// Loads K.
+pub fn load_keys<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
+    while let Some((work, message)) = shared.work.next_work() {
+        message.release();
+        let mut has_asked = false;
+        for_each_block::<C>(&params.problem, &work, map, |block| {
+            shared.k.acquire().fill(|tile, done| block.copy_to(tile, done));
+            if !has_asked && block.first_key + C::Keys::LEN + KEYS_LEFT_WHEN_ASKING >= work.key_end
+            {
+                barrier::arrive(MORE_WORK.0, MORE_WORK.1);
+                has_asked = true;
+            }
+        });
+    }
 }
 
 /// Loads V. Whatever follows a sequence in memory must not stay in its last block: the mask hides
@@ -31,8 +56,28 @@ pub fn schedule_and_load_keys<C: Config>(params: &Forward, mut shared: Shared<C>
 pub fn load_values<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
-        load_blocks(&params.problem, &work, &mut shared.v, map, Some(&mut shared.v_patch));
+        for_each_block::<C>(&params.problem, &work, map, |block| {
+            let rows = rows_left(&params.problem, &work, block.first_key);
+            let stage = shared.v.acquire();
+            stage.fill_rows(rows, &mut shared.v_patch, |tile, done| block.copy_to(tile, done));
+        });
     }
+}
+
+/// Brings the first keys and values into L2 while earlier kernels may still run. What it reads of
+/// lengths and pages may then be stale, which is harmless: it is clamped, and only a hint.
+pub fn prefetch_first_blocks<C: Config>(params: &Forward, k_map: Map, v_map: Map) {
+    let problem = &params.problem;
+    let Some(work) = Work::of_item(params, thread::block_idx_x(), C::Keys::LEN) else { return };
+    let offset = lane_id() * problem.pages.chunk_rows.get();
+    let key = work.key_begin + offset;
+    if offset < C::TILE.stages * C::Keys::LEN && key < work.key_end {
+        let (entry, row) = problem.pages.locate(work.keys, key);
+        let corner = |panel: u32| [panel * PANEL_COLUMNS, row, work.kv_head(problem), entry];
+        (0..KTile::<C>::PANELS).for_each(|panel| k_map.prefetch_4d(corner(panel)));
+        (0..VTile::<C>::PANELS).for_each(|panel| v_map.prefetch_4d(corner(panel)));
+    }
+    sync_warp();
 }
 
 /// Loads each consumer warpgroup's rows of Q.
@@ -43,15 +88,19 @@ pub fn load_queries<C: Config>(
 ) {
     let rows = schedule.queries_per_group * schedule.heads_per_tile.get();
     let panels = 0..QTile::<C>::PANELS;
+    // Idle rows have no result, but their weights still have a vote.
+    shared.q.zero_rows_from(rows);
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
         let corner = |group: u32, panel: u32| {
-            let query = work.queries.start + work.first_query + group * schedule.queries_per_group;
+            let query = work.queries.start
+                + work.first_query
+                + group / C::TILE.key_groups * schedule.queries_per_group;
             [panel * PANEL_COLUMNS, work.first_head, query, work.queries.entry]
         };
         thread::wait_for_earlier_kernels();
-        // A buffer comes free only just before it is needed again: too late for a trip to memory.
-        if lane_id() == 0 {
+        // A lone buffer comes free just before it is needed again: too late for a trip to memory.
+        if C::TILE.q_stages() == 1 && lane_id() == 0 {
             for group in 0..C::TILE.consumers() {
                 panels.clone().for_each(|panel| map.prefetch_4d(corner(group, panel)));
             }
@@ -70,45 +119,55 @@ pub fn load_queries<C: Config>(
     }
 }
 
-/// Loads the blocks of K or V for `work`. Work without keys gets one block of zeros, so that the
-/// consumers need no special case. With a `patch`, rows past the sequence's end become zeros too.
-///
-/// Each lane copies one chunk of rows: lane 0 the whole block, unless pages are smaller.
-fn load_blocks<E: Half, Keys: Extent, Dim: Extent>(
+/// Goes through the blocks of K or V for `work`: the same number for each key group, and at least
+/// one, so that the consumers need no special case. Those past its keys are zeros.
+fn for_each_block<C: Config>(
     problem: &Problem,
     work: &Work,
-    ring: &mut Ring<SharedTile<E, Keys, Dim>>,
     map: Map,
-    mut patch: Option<&mut Patch>,
+    mut load: impl FnMut(Block),
 ) {
-    let head = work.kv_head(problem);
-    let row_in_block = lane_id() * problem.pages.chunk_rows.get();
+    let (pages, head) = (&problem.pages, work.kv_head(problem));
+    let row_in_block = lane_id() * pages.chunk_rows.get();
     let mut first_key = work.key_begin;
     thread::wait_for_earlier_kernels();
+    let mut next_page = pages.look_up(work.keys, first_key + row_in_block);
     loop {
-        let key = first_key + row_in_block;
-        let is_needed = row_in_block < Keys::LEN && key < work.key_end;
-        // Out of bounds, the copy engine writes zeros.
-        let (entry, row) =
-            if is_needed { problem.pages.locate(work.keys, key) } else { (0, MAX_ROWS) };
-        let copy = |tile: SharedTile<E, Keys, Dim>, done| {
-            if row_in_block < Keys::LEN {
-                for panel in 0..SharedTile::<E, Keys, Dim>::PANELS {
-                    let corner = [panel * PANEL_COLUMNS, row, head, entry];
-                    // SAFETY: the stage is ours to fill, and the box is this lane's part of a panel.
-                    unsafe { map.load_4d(tile.panel_row(panel, row_in_block), corner, done) }
-                }
-            }
-        };
-        match &mut patch {
-            Some(patch) => {
-                ring.acquire().fill_rows(rows_left(problem, work, first_key), patch, copy)
-            }
-            None => ring.acquire().fill(copy),
+        for _ in 0..C::TILE.key_groups {
+            let key = first_key + row_in_block;
+            // The next block's page number is on its way while this one waits for a stage.
+            let page = replace(&mut next_page, pages.look_up(work.keys, key + C::Keys::LEN));
+            let (entry, row) = pages.locate_in(page, work.keys, key);
+            // Out of bounds, the copy engine writes zeros.
+            let row = select_unpredictable(key < work.key_end, row, MAX_ROWS);
+            load(Block { first_key, map, row_in_block, source: [row, head, entry] });
+            first_key += C::Keys::LEN;
         }
-        first_key += Keys::LEN;
         if first_key >= work.key_end {
             break;
+        }
+    }
+}
+
+/// A block of K or V. Each lane copies one chunk of its rows: lane 0 all, unless pages are smaller.
+struct Block {
+    first_key: u32,
+    map: Map,
+    /// Where this lane's chunk starts; past the end if it has none.
+    row_in_block: u32,
+    /// The row, head and batch entry of that chunk.
+    source: [u32; 3],
+}
+
+impl Block {
+    fn copy_to<E: Half, R: Extent, D: Extent>(&self, tile: SharedTile<E, R, D>, done: MBarrier) {
+        let [row, head, entry] = self.source;
+        if self.row_in_block < R::LEN {
+            for panel in 0..SharedTile::<E, R, D>::PANELS {
+                let to = tile.panel_row(panel, self.row_in_block);
+                // SAFETY: the stage is ours to fill, and the box is this lane's part of a panel.
+                unsafe { self.map.load_4d(to, [panel * PANEL_COLUMNS, row, head, entry], done) }
+            }
         }
     }
 }
@@ -117,5 +176,5 @@ fn load_blocks<E: Half, Keys: Extent, Dim: Extent>(
 fn rows_left(problem: &Problem, work: &Work, first_key: u32) -> u32 {
     let ends_with_tensor =
         problem.pages.table == 0 && work.keys.start + work.keys.len == problem.keys.rows;
-    if ends_with_tensor { u32::MAX } else { work.keys.len - first_key }
+    if ends_with_tensor || first_key >= work.key_end { u32::MAX } else { work.keys.len - first_key }
 }
