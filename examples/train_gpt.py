@@ -58,7 +58,8 @@ class Block(nn.Module):
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         out = self.attention(rotate(q, rotation), rotate(k, rotation), v, is_causal=True)
         x = x + self.project(out.transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        x = x + self.mlp(x)
+        return x
 
 
 class Gpt(nn.Module):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flashcore
-from oracle import DEVICE, integers
+from oracle import DEVICE, assert_within_bound, integers
 
 transformers = pytest.importorskip("transformers")
 
@@ -145,7 +145,7 @@ def test_the_gradient_of_every_weight(kind):
 
     def weight_gradients(model):
         model(**inputs).logits[kept].float().square().mean().backward()
-        return [weight.grad.float() for weight in model.parameters()]
+        return [weight.grad.cpu() for weight in model.parameters()]
 
     for exact, rounded, ours in zip(*map(weight_gradients, models(kind)), strict=True):
-        assert (ours - exact).norm() <= 3 * (rounded - exact).norm() + 1e-3 * exact.norm()
+        assert_within_bound(ours, exact, rounded, times=3, floor=2e-4)
