@@ -57,9 +57,9 @@ class Block(nn.Module):
     def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         out = self.attention(rotate(q, rotation), rotate(k, rotation), v, is_causal=True)
-        x = x + self.project(out.transpose(1, 2).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        attended = x + self.project(out.transpose(1, 2).flatten(2))
+        result: Tensor = attended + self.mlp(attended)
+        return result
 
 
 class Gpt(nn.Module):
