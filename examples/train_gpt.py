@@ -165,6 +165,8 @@ def plot(report: dict[str, Any], path: Path) -> None:
         apart.plot(range(0, len(losses), AVERAGED_STEPS), percent, color=color, zorder=layer)
     curves.set(xlabel="step", ylabel="loss, in nats for each byte")
     apart.set(xlabel="step", ylabel=f"% above PyTorch's loss, over {AVERAGED_STEPS} steps")
+    apart.set_yscale("symlog", linthresh=1)
+    apart.yaxis.set_major_formatter("{x:g}")
     curves.legend(frameon=False)
     for axes in (curves, apart):
         axes.spines[["top", "right"]].set_visible(False)
