@@ -62,21 +62,19 @@ impl<'a> Session<'a> {
 
         let ranking = search.ranking().collect_vec();
         let finalists = &ranking[..ranking.len().min(config.trial.finalists.0 as usize)];
-        let mut ncu_log = None;
         if !self.machine.simulated && !finalists.is_empty() {
             let profiled = match config.trial.profile {
                 Profiled::None => &[],
                 Profiled::Finalists => finalists,
                 Profiled::All => &ranking[..],
             };
-            ncu_log = finish(&mut trials, self.args, finalists, profiled)?;
+            finish(&mut trials, self.args, finalists, profiled)?;
         }
         let report = Report::new(trials, ending, finalists, self.pytorch.version.clone());
         if let Some(files) = files {
             let title = format!("{} on {}", config.shape.workload(), self.machine.card);
             files.write("best.json", Some(serde_json::to_string_pretty(&report)? + "\n"))?;
             files.write("chart.svg", chart::progress(&title, &report.rows)?)?;
-            files.write("ncu.log", ncu_log)?;
         }
         Ok(report)
     }
@@ -104,22 +102,22 @@ impl<'a> Session<'a> {
     }
 }
 
-/// Races the finalists, and profiles some candidates. Returns the profiler's log.
+/// Races the finalists, and profiles some candidates.
 fn finish(
     trials: &mut Trials,
     args: &Args,
     finalists: &[&Candidate],
     profiled: &[&Candidate],
-) -> Result<Option<String>> {
+) -> Result<()> {
     trials.bar.set_message("timing the finalists side by side");
     trials.load(if profiled.len() > finalists.len() { profiled } else { finalists })?;
     trials.race(finalists).context("in the race between the finalists")?;
-    if profiled.is_empty() {
-        return Ok(None);
+    if !profiled.is_empty() {
+        trials.bar.set_message("profiling");
+        let profiling = trials.profile(&args.ncu, profiled);
+        trials.bar.suspend(|| or_note(profiling, "the ncu columns stay empty"));
     }
-    trials.bar.set_message("profiling");
-    let log = trials.profile(&args.ncu, profiled).map(Some);
-    Ok(trials.bar.suspend(|| or_note(log, "the ncu columns stay empty")))
+    Ok(())
 }
 
 /// For what a search can do without.

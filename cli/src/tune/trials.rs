@@ -88,8 +88,7 @@ impl Trials<'_> {
     }
 
     /// Fills in Nsight Compute's counters, from one launch of each candidate in one process.
-    /// Returns its log.
-    pub fn profile(&mut self, ncu: &Path, candidates: &[&Candidate]) -> Result<String> {
+    pub fn profile(&mut self, ncu: &Path, candidates: &[&Candidate]) -> Result<()> {
         let checks = candidates.iter().map(|candidate| self.check(candidate));
         let mut program = self.supervisor.command.clone();
         for request in self.supervisor.setup.iter().cloned().chain(checks) {
@@ -111,8 +110,7 @@ impl Trials<'_> {
             row.set_number("ncu_occupancy", counters.occupancy_percent);
             row.set_number("ncu_eligible_warps", counters.eligible_warps);
         }
-        self.log.save()?;
-        Ok(log)
+        self.log.save()
     }
 
     fn row_of(&mut self, candidate: &Candidate) -> &mut Row {

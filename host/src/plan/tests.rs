@@ -175,7 +175,7 @@ fn only_uneven_work_gets_sections_and_a_counter() {
     let causal = Attention::new(&x, &x, &x).causal(true);
     let uneven = hopper(&causal).1.schedule;
     assert_eq!(uneven.counter, WORKSPACE);
-    assert_eq!(uneven.order, Order::new(10, uneven.order.tiles_per_column, 4));
+    assert_eq!(uneven.order, Order::new(10, uneven.order.tiles_per_column, 2));
     let steps = plan(&causal).steps(Output::default(), WORKSPACE);
     assert!(matches!(steps[0], Step::Zero { address: WORKSPACE, bytes: 4 }));
     assert_eq!(plan(&causal).workspace_bytes(), 16);

@@ -47,8 +47,13 @@ impl Variant {
 
     fn broken_rule(&self) -> Option<&'static str> {
         let of_family = match self.kernel {
-            Kernel::Hopper(Hopper { dim_qk, dim_v, block_m, block_n, stages, .. }) => {
+            Kernel::Hopper(Hopper {
+                dim_qk, dim_v, block_m, block_n, stages, key_groups, ..
+            }) => {
+                let consumers = (block_m / ROW_GROUP).saturating_mul(key_groups);
                 broken_tile_rule(block_m, [block_n, dim_qk, dim_v], stages)
+                    .or((!(1..=4).contains(&consumers))
+                        .then_some("block_m / 64 * key_groups must be from 1 to 4"))
             }
             Kernel::Ampere(Ampere { dim_qk, dim_v, block_m, block_n, .. }) => {
                 broken_tile_rule(block_m, [block_n, dim_qk, dim_v], 1)
