@@ -122,7 +122,7 @@ impl<'d> BackwardPlan<'d> {
     ) -> Result<()> {
         let gradients = self.backward.request.check(gradients)?;
         validate::workspace(workspace, self.workspace_bytes())?;
-        let steps = self.backward.steps(gradients, workspace.address)?;
+        let steps = self.backward.steps(gradients, workspace.address);
         // SAFETY: the steps touch only the memory that the caller vouches for.
         unsafe { self.device.executor.run(&steps, stream) }
     }

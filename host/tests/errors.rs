@@ -2,7 +2,8 @@
 
 use flashcore::DType::{Bf16, Bool, F16, F32, I32};
 use flashcore::{
-    Arch, Attention, DType, Device, Error, Merge, RawTensor, RotaryLayout, Tensor, Workspace,
+    Arch, Attention, DType, Device, Error, Gradients, Merge, RawTensor, RotaryLayout, Tensor,
+    Workspace,
 };
 
 const ADDRESS: u64 = 1 << 40;
@@ -168,6 +169,47 @@ fn bad_outputs_and_workspaces() {
     says(Merge::new(&[(&x, &lse); 9]).run(), "`parts` has 9 parts");
     says(Merge::new(&[(&x, &lse), (&one_row, &lse)]).run(), "`parts.out` has shape [1, 1, 2, 8]");
     says(Merge::new(&[(&x, &lse)]).run_into(&out, Some(&lse)), "`lse` starts where an input does");
+}
+
+#[test]
+fn bad_backward_calls() {
+    let device = simulator();
+    let (x, lse, indices) = (raw(F16, &[1, 16, 2, 8]), raw(F32, &[1, 2, 16]), raw(I32, &[1, 1]));
+    let call = || Attention::new(&x, &x, &x);
+    let refused = |call: Attention<_>, start| says(call.plan_backward(&device, &x, &x, &x), start);
+    refused(call(), "`lse` is f16; convert it to f32");
+    refused(call().block_table(&indices), "`block_table` is for inference");
+    refused(call().cache_batch_idx(&indices), "`cache_batch_idx` is for inference");
+    refused(call().append(&x, &x), "`k_new` is for inference");
+    refused(call().dropout(1.0, 0, 0), "`dropout` is 1; it must be at least 0 and below 1");
+    refused(call().dropout_state(&lse), "`dropout_state` is f32; convert it to i64");
+    let short = raw(F16, &[1, 15, 2, 8]);
+    says(call().plan_backward(&device, &short, &lse, &x), "`out` has shape [1, 15, 2, 8]");
+    says(call().plan_backward(&device, &x, &lse, &short), "`dout` has shape [1, 15, 2, 8]");
+
+    let forced = |name| call().backward_kernel(name).plan_backward(&device, &x, &lse, &x);
+    says(forced("fastest"), "`backward_kernel` is \"fastest\"; use one of ");
+    let forward = device.kernel_names().next().unwrap();
+    assert!(matches!(forced(forward), Err(Error::UnsuitableKernel { .. })));
+}
+
+#[test]
+fn bad_gradients() {
+    let device = simulator();
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(&device, dtype, shape).unwrap();
+    let [x, dq, dk, dv] = [(); 4].map(|()| zeros(F16, &[1, 3, 2, 8]));
+    let lse = zeros(F32, &[1, 2, 3]);
+    let into = |dk: &Tensor, dsinks| {
+        let gradients = Gradients::new(dq.clone(), dk.clone(), dv.clone(), dsinks);
+        Attention::new(&x, &x, &x).backward_into(&x, &lse, &x, &gradients)
+    };
+    let one_row = dk.narrow(1, 0, 1).unwrap();
+    says(into(&one_row, None), "`dk` has shape [1, 1, 2, 8]");
+    says(into(&one_row.broadcast_to(x.shape()).unwrap(), None), "`dk` is written to");
+    says(into(&x, None), "`dk` starts where an input does");
+    says(into(&dq, None), "`dk` starts where another gradient does");
+    says(into(&dk, Some(zeros(F32, &[2]))), "`dsinks` is given, but there are no `sinks`");
+    into(&dk, None).unwrap();
 }
 
 #[test]

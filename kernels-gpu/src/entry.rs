@@ -85,6 +85,16 @@ macro_rules! entry {
         }
     };
 
+    (@AmpereBackward $name:ident, $config:expr) => {
+        $crate::entry!(@backward_config $config);
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::Backward) {
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { backward::ampere::run::<Compiled>(&params) }
+        }
+    };
+
     (@backward_config $config:expr) => {
         const TILE: BackwardTile = $config;
         #[derive(Clone, Copy)]
@@ -97,9 +107,8 @@ macro_rules! entry {
             type Keys = Blocks<{ TILE.block_n as usize / 16 }>;
             type DimQk = Blocks<{ TILE.dim_qk as usize / 16 }>;
             type DimV = Blocks<{ TILE.dim_v as usize / 16 }>;
-            type DqColumns = Blocks<{ TILE.warp_columns()[0] as usize / 16 }>;
-            type DkColumns = Blocks<{ TILE.warp_columns()[1] as usize / 16 }>;
-            type DvColumns = Blocks<{ TILE.warp_columns()[2] as usize / 16 }>;
+            type DkColumns = Blocks<{ (TILE.dim_qk / TILE.warps_per_key()) as usize / 16 }>;
+            type DvColumns = Blocks<{ (TILE.dim_v / TILE.warps_per_key()) as usize / 16 }>;
         }
     };
 

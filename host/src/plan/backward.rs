@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 use flashcore_kernels::abi::{
-    Backward, Divisor, Gradients, KeySchedule, Order, Problem, Sequences, Strips,
+    Backward, Divisor, Gradients, KeySchedule, Order, PANEL_COLUMNS, Problem, Sequences, Strips,
 };
 use flashcore_kernels::variants::{self, BackwardTile, Scores, Variant};
 
@@ -22,7 +22,6 @@ pub(crate) struct BackwardPlan<'d> {
     pub main: &'d Kernel,
     prepare: &'d Kernel,
     finish: &'d Kernel,
-    tile: BackwardTile,
     /// With the workspace's addresses left out.
     params: Backward,
     /// The rows of Q or K that the first kernel must check for being outside every sequence.
@@ -69,7 +68,6 @@ impl<'d> BackwardPlan<'d> {
             main,
             prepare: helper(variants::Kernel::BackwardPrepare)?,
             finish: helper(variants::Kernel::BackwardFinish)?,
-            tile,
             params,
             unsure_rows: unsure_rows("q", &problem.queries)?.max(unsure_rows("k", &problem.keys)?),
             sm_count: machine.sm_count,
@@ -81,7 +79,7 @@ impl<'d> BackwardPlan<'d> {
         self.with_workspace_at(0).1 as usize
     }
 
-    pub fn steps(&self, gradients: Gradients, workspace: u64) -> Result<ArrayVec<Step<'d>, 3>> {
+    pub fn steps(&self, gradients: Gradients, workspace: u64) -> ArrayVec<Step<'d>, 3> {
         let params = Backward { gradients, ..self.with_workspace_at(workspace).0 };
         let of_warps = |kernel, warps: u32| {
             let threads = 32 * u64::from(warps.max(1));
@@ -91,16 +89,21 @@ impl<'d> BackwardPlan<'d> {
         let mut steps = ArrayVec::new();
         steps.push(of_warps(self.prepare, strips.max(self.unsure_rows)));
         if params.schedule.items > 0 {
-            steps.push(Step::Launch(self.main_launch(params)?));
+            steps.push(Step::Launch(self.main_launch(params)));
         }
         steps.push(of_warps(self.finish, strips.max(params.problem.heads)));
-        Ok(steps)
+        steps
     }
 
-    fn main_launch(&self, params: Backward) -> Result<Launch<'d>> {
-        let kernel = self.main;
-        let parameters = hopper::backward_parameters(kernel.variant.element, &self.tile, params);
-        Ok(Launch { kernel, blocks: params.schedule.items.min(self.sm_count), parameters })
+    fn main_launch(&self, params: Backward) -> Launch<'d> {
+        let (kernel, items) = (self.main, params.schedule.items);
+        match &kernel.variant.kernel {
+            variants::Kernel::HopperBackward(tile) => {
+                let parameters = hopper::backward_parameters(kernel.variant.element, tile, params);
+                Launch { kernel, blocks: items.min(self.sm_count), parameters }
+            }
+            _ => Launch { kernel, blocks: items, parameters: Parameters::Backward(params) },
+        }
     }
 
     /// The parameters for a workspace at `address`, and where that ends.
@@ -117,7 +120,7 @@ impl<'d> BackwardPlan<'d> {
         strips.statistics = reserve(per_strip(Strips::STATISTICS_BYTES));
         schedule.counter = reserve(4);
         if self.request.deterministic {
-            strips.turns = reserve(per_strip(4 * strips.columns / Strips::TURN_COLUMNS));
+            strips.turns = reserve(per_strip(4 * strips.columns / PANEL_COLUMNS));
         }
         if problem.sinks != 0 {
             strips.sink_terms = reserve(per_strip(4));
@@ -135,7 +138,9 @@ impl<'d> BackwardPlan<'d> {
 /// The tile of a kernel that computes gradients, as opposed to a step before or after.
 pub(crate) fn tile_of(kernel: &Kernel) -> Option<BackwardTile> {
     match kernel.variant.kernel {
-        variants::Kernel::HopperBackward(tile) => Some(tile),
+        variants::Kernel::HopperBackward(tile) | variants::Kernel::AmpereBackward(tile) => {
+            Some(tile)
+        }
         _ => None,
     }
 }
@@ -160,7 +165,7 @@ fn choose<'d>(
     let fitting = defaults.filter_map(|kernel| fit(kernel).ok());
     let best =
         fitting.filter(|(_, tile)| tile.scores == request.scores).max_by_key(|(kernel, tile)| {
-            (kernel.variant.target as u8, std::cmp::Reverse(tile.dim_qk + tile.dim_v), tile.block_n)
+            (kernel.variant.target as u8, std::cmp::Reverse(tile.dim_qk + tile.dim_v), tile.part_m)
         });
     best.ok_or_else(|| no_kernel(machine))
 }

@@ -65,6 +65,17 @@ impl BackwardRequest {
             "dsinks",
             "is given, but there are no `sinks`"
         );
+        let written = || gradients.tensors().map(|(name, gradient)| (name, gradient.as_ref()));
+        for (nth, (name, gradient)) in written().enumerate() {
+            let is_same = |(_, other): (_, &RawTensor)| {
+                !other.is_empty() && other.address() == gradient.address()
+            };
+            require!(
+                gradient.is_empty() || !written().take(nth).any(is_same),
+                name,
+                "starts where another gradient does; give it memory of its own"
+            );
+        }
         let [q, k, v] = &self.inputs;
         Ok(abi::Gradients {
             dq: view("dq", &gradients.dq, q)?,

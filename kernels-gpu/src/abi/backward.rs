@@ -63,7 +63,7 @@ pub struct Strips {
     pub sums: u64,
     /// [`Strips::STATISTICS_BYTES`] about the queries' softmax.
     pub statistics: u64,
-    /// For each [`Strips::TURN_COLUMNS`], a `u32`: how many blocks of keys are past them. The blocks
+    /// For each panel of `columns`, a `u32`: how many blocks of keys are past them. The blocks
     /// then add to the sums in order. With address 0 they add as they come.
     pub turns: u64,
     /// An `f32`, the strip's part of its sink's gradient; or address 0.
@@ -81,8 +81,6 @@ impl Strips {
     pub const ROWS: u32 = 16;
     /// Two `f32` for each query.
     pub const STATISTICS_BYTES: u32 = 8 * Self::ROWS;
-    /// The fewest columns that a warp adds to.
-    pub const TURN_COLUMNS: u32 = 32;
 
     /// The index of the strip at a `position` among those of one head in one batch entry.
     pub const fn index(&self, entry: u32, head: u32, position: u32) -> u32 {

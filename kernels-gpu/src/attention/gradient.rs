@@ -12,6 +12,7 @@ use super::dropout::KeyDropout;
 use super::mask::VisibleKeys;
 use super::modifiers::RowModifiers;
 use super::softmax::exp;
+use super::statistics::PerColumn;
 use super::{KeyWork, Statistics, Step};
 use crate::abi::Problem;
 use crate::isa::Half;
@@ -19,15 +20,16 @@ use crate::isa::math::{exp2, fma, recip};
 use crate::tile::{Accumulator, Extent, Operand, Place, Rows, per_row};
 use crate::variants::Scores;
 
-/// What a thread keeps about its two keys while its warp goes through their queries.
-pub struct KeyRows<'a> {
+/// A warp's 16 keys against `N` queries of one head.
+pub struct ScoreTile<'a, N: Extent> {
     problem: &'a Problem,
-    scores: Scores,
     work: KeyWork,
-    keys: Rows<u32>,
-    visible: VisibleKeys,
-    /// Experiment.
-    pub pin: bool,
+    /// The step, from the tile's first query on.
+    step: Step,
+    first_key: u32,
+    statistics: Statistics<N>,
+    /// Those of plain scores. General ones have no registers to load them early.
+    offsets: Option<PerColumn<N>>,
 }
 
 /// What one block of scores adds to the gradients of its keys and values.
@@ -38,69 +40,87 @@ pub struct ScoreGradients<E, N: Extent> {
     pub ds: Operand<E, N>,
 }
 
-impl<'a> KeyRows<'a> {
-    /// Starts on the 16 keys of `work` from `first_row` on.
-    pub fn new(problem: &'a Problem, scores: Scores, work: &KeyWork, first_row: u32) -> Self {
-        let keys = per_row(|row| work.first_key + first_row + Place::rows()[row]);
-        let visible = VisibleKeys::transposed(&problem.window, work, keys);
-        Self { problem, scores, work: *work, keys, visible, pin: true }
+impl<'a, N: Extent> ScoreTile<'a, N> {
+    /// The tile from `key_row` of the work's keys on, and from `query_row` of a step's queries on.
+    ///
+    /// This reads shared memory, which is slow behind a product, so it should come before them.
+    pub fn new(
+        problem: &'a Problem,
+        scores: Scores,
+        work: KeyWork,
+        step: Step,
+        [key_row, query_row]: [u32; 2],
+        statistics: Statistics<N>,
+    ) -> Self {
+        Self {
+            problem,
+            work,
+            first_key: work.first_key + key_row,
+            step: Step { first_query: step.first_query + query_row, ..step },
+            statistics,
+            offsets: (scores == Scores::Plain).then(|| statistics.offsets()),
+        }
     }
 
-    /// Goes from the `products` `K Qᵀ` of a step, and from its `dPᵀ = V dOᵀ`, to its gradients.
-    /// It asks for `dp` as late as it can. The whole warp must call it.
+    /// Goes from the tile's `products` `K Qᵀ`, and from its `dPᵀ = V dOᵀ`, to its gradients. It asks
+    /// for `dp` as late as it can. The whole warp must call it.
     #[inline(always)]
-    pub fn differentiate<E: Half, N: Extent>(
-        &self,
-        step: Step,
-        statistics: Statistics<N>,
+    pub fn differentiate<E: Half>(
+        self,
         products: Accumulator<N>,
         dp: impl FnOnce() -> Accumulator<N>,
     ) -> ScoreGradients<E, N> {
-        let (weights, ds) = match self.scores {
-            Scores::Plain => self.plain(step, statistics, products, dp),
-            Scores::General => self.general::<E, N>(step, statistics, products, dp),
+        let (weights, mut ds) = match &self.offsets {
+            Some(offsets) => self.plain(offsets, products, dp),
+            None => self.general::<E>(products, dp),
         };
+        ds.pin();
         ScoreGradients { weights: weights.to_operand(), ds: ds.to_operand() }
     }
 
+    fn keys(&self) -> Rows<u32> {
+        per_row(|row| self.first_key + Place::rows()[row])
+    }
+
+    fn visible(&self) -> VisibleKeys {
+        VisibleKeys::transposed(&self.problem.window, &self.work, self.keys())
+    }
+
     #[inline(always)]
-    fn plain<N: Extent>(
+    fn plain(
         &self,
-        step: Step,
-        statistics: Statistics<N>,
+        offsets: &PerColumn<N>,
         mut weights: Accumulator<N>,
         dp: impl FnOnce() -> Accumulator<N>,
     ) -> (Accumulator<N>, Accumulator<N>) {
         let rate = self.problem.scale * LOG2_E;
-        statistics.with_offsets(&mut weights, |_, score, offset| exp2(fma(score, rate, offset)));
+        weights.for_each(|at, score| *score = exp2(fma(*score, rate, offsets.get(at))));
+        weights.pin();
+        let deltas = self.statistics.deltas();
         // Masking last puts a branch before the wait for `dp`, which ptxas would otherwise move
         // ahead of the exponentials.
-        weights.pin();
-        self.visible.fill_others(&mut weights, step.first_query, 0.0);
+        self.visible().fill_others(&mut weights, self.step.first_query, 0.0);
         let mut ds = dp();
-        statistics.with_deltas(&mut ds, |at, dp, delta| weights.get(at) * (dp - delta));
-        if self.pin {
-            ds.pin();
-        }
+        ds.for_each(|at, dp| *dp = weights.get(at) * (*dp - deltas.get(at)));
         (weights, ds)
     }
 
     #[inline(always)]
-    fn general<E: Half, N: Extent>(
+    fn general<E: Half>(
         &self,
-        step: Step,
-        statistics: Statistics<N>,
         mut scores: Accumulator<N>,
         dp: impl FnOnce() -> Accumulator<N>,
     ) -> (Accumulator<N>, Accumulator<N>) {
-        let modifiers = RowModifiers::transposed(self.problem, &self.work, self.keys, step.head);
+        let modifiers =
+            RowModifiers::transposed(self.problem, &self.work, self.keys(), self.step.head);
         modifiers.scale_and_cap(&mut scores);
 
-        let dropout = KeyDropout::new(self.problem, self.work.sequence, step, self.keys[0]);
+        let dropout = KeyDropout::new(self.problem, self.work.sequence, self.step, self.first_key);
 
         let mut ds = dp();
         dropout.apply(&mut ds);
-        statistics.with_deltas(&mut ds, |_, dp, delta| dp - delta);
+        let deltas = self.statistics.deltas();
+        ds.for_each(|at, dp| *dp -= deltas.get(at));
         // The slope of the cap follows from the capped score, so it must be taken before a bias is added.
         let softcap = self.problem.modifiers.softcap;
         if softcap != 0.0 {
@@ -111,13 +131,12 @@ impl<'a> KeyRows<'a> {
             });
         }
 
-        modifiers.add_and_mask::<E, N>(&mut scores, step.first_query);
-        self.visible.hide_others(&mut scores, step.first_query);
-        let mut weights = scores;
-        statistics.with_offsets(&mut weights, |_, score, offset| exp(score + offset));
+        modifiers.add_and_mask::<E, N>(&mut scores, self.step.first_query);
+        self.visible().hide_others(&mut scores, self.step.first_query);
+        let (mut weights, offsets) = (scores, self.statistics.offsets());
+        weights.for_each(|at, score| *score = exp(*score + offsets.get(at)));
         ds.for_each(|at, ds| *ds *= weights.get(at));
         dropout.apply(&mut weights);
-        ds.pin();
         (weights, ds)
     }
 }

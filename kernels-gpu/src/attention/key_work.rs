@@ -109,41 +109,18 @@ impl KeyWork {
         query - window.right as i32..(query + window.left as i32 + 1).min(self.queries.len as i32)
     }
 
-    /// The blocks of queries, from the last to the first, each in every head that reads
+    /// How many [steps](Self::step) there are.
+    pub fn step_count(&self, problem: &Problem, tile: &BackwardTile) -> u32 {
+        (self.query_end - self.query_begin) / tile.block_m * problem.head_ratio.get()
+    }
+
+    /// The `nth` block of queries. They go from the last to the first, each in every head that reads
     /// these keys. Under a causal mask all blocks of keys thus go over the same queries together,
     /// which keeps those in L2, and lets the blocks add to dQ in order without much waiting.
-    pub fn steps<'a>(
-        &'a self,
-        params: &'a Backward,
-        tile: BackwardTile,
-    ) -> impl Iterator<Item = Step> {
-        let (mut query_end, mut in_group) = (self.query_end, 0);
-        core::iter::from_fn(move || {
-            if query_end == self.query_begin {
-                return None;
-            }
-            let step = self.step(params, &tile, query_end - tile.block_m, in_group);
-            in_group += 1;
-            if in_group == params.problem.head_ratio.get() {
-                (query_end, in_group) = (step.first_query, 0);
-            }
-            Some(step)
-        })
-    }
-
-    /// How many [`steps`](Self::steps) there are.
-    pub fn step_count(&self, problem: &Problem, block_m: u32) -> u32 {
-        (self.query_end - self.query_begin) / block_m * problem.head_ratio.get()
-    }
-
-    fn step(
-        &self,
-        params: &Backward,
-        tile: &BackwardTile,
-        first_query: u32,
-        in_group: u32,
-    ) -> Step {
+    pub fn step(&self, params: &Backward, tile: &BackwardTile, nth: u32) -> Step {
         let Backward { problem, strips, .. } = params;
+        let (from_last, in_group) = problem.head_ratio.div_rem(nth);
+        let first_query = self.query_end - (from_last + 1) * tile.block_m;
         let head = self.kv_head * problem.head_ratio.get() + in_group;
         let spare_blocks = if problem.queries.starts == 0 { 0 } else { self.sequence };
         let padded_start = (self.queries.start / tile.block_m + spare_blocks) * tile.block_m;

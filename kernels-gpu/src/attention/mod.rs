@@ -5,7 +5,7 @@
 //! [`Attention::finish`] and [`Epilogue::store`].
 //!
 //! A backward kernel finds its [`KeyWork`], and for each [`Step`] hands two products to
-//! [`KeyRows::differentiate`].
+//! [`ScoreTile::differentiate`].
 //!
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
@@ -24,7 +24,7 @@ mod statistics;
 mod strips;
 
 pub use epilogue::Epilogue;
-pub use gradient::{KeyRows, ScoreGradients};
+pub use gradient::{ScoreGradients, ScoreTile};
 pub use key_work::{KeyWork, Step};
 pub use partial::Partial;
 pub use schedule::{Items, QueryRow, Work, sweep_number};

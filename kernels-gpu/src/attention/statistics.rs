@@ -10,7 +10,7 @@ use crate::isa::global::Word;
 use crate::isa::math::fma;
 use crate::isa::shared;
 use crate::isa::warp::lane_id;
-use crate::tile::{Accumulator, Buffer, Extent, Place};
+use crate::tile::{Buffer, Extent, Place};
 use crate::variants::Scores;
 
 /// A strip holds its queries' offsets, and then their Δ.
@@ -79,37 +79,29 @@ impl<N: Extent> Buffer for Statistics<N> {
 }
 
 impl<N: Extent> Statistics<N> {
-    /// Replaces each element by a function of its place, itself, and its column's offset.
-    pub(super) fn with_offsets(
-        self,
-        tile: &mut Accumulator<N>,
-        map: impl Fn(Place, f32, f32) -> f32,
-    ) {
-        map_columns(self.address, tile, map);
+    pub(super) fn offsets(self) -> PerColumn<N> {
+        PerColumn::load(self.address)
     }
 
-    /// Likewise, with its column's Δ.
-    pub(super) fn with_deltas(
-        self,
-        tile: &mut Accumulator<N>,
-        map: impl Fn(Place, f32, f32) -> f32,
-    ) {
-        map_columns(self.address + DELTAS, tile, map);
+    pub(super) fn deltas(self) -> PerColumn<N> {
+        PerColumn::load(self.address + DELTAS)
     }
 }
 
-fn map_columns<N: Extent>(
-    address: u32,
-    tile: &mut Accumulator<N>,
-    map: impl Fn(Place, f32, f32) -> f32,
-) {
-    let address = address + lane_id() % 4 * 16;
-    let mut columns = [0.0; 4];
-    tile.for_each(|at, value| {
-        if at.row == 0 && at.index % 4 == 0 {
+/// One statistic for each of a thread's columns.
+pub(super) struct PerColumn<N: Extent>(N::Array<[f32; 4]>);
+
+impl<N: Extent> PerColumn<N> {
+    fn load(address: u32) -> Self {
+        let (own, mut blocks) = (address + lane_id() % 4 * 16, N::splat([0.0; 4]));
+        for block in 0..N::BLOCKS {
             // SAFETY: the address is within the statistics, which stay as they are while in use.
-            columns = unsafe { shared::load(address + at.index / 4 * Strips::STATISTICS_BYTES) };
+            blocks[block] = unsafe { shared::load(own + block as u32 * Strips::STATISTICS_BYTES) };
         }
-        *value = map(at, *value, columns[at.index as usize % 4]);
-    });
+        Self(blocks)
+    }
+
+    pub fn get(&self, Place { index, .. }: Place) -> f32 {
+        self.0[index as usize / 4][index as usize % 4]
+    }
 }

@@ -1,15 +1,14 @@
 //! The kernel after the main one. Each warp turns one strip's sums into dQ, and adds up the gradient
 //! of one head's sink.
 
+use super::Panel;
 use super::strips::Strip;
 use crate::abi::{Backward, PANEL_COLUMNS};
 use crate::attention::sweep_number;
 use crate::isa::global::Word;
 use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Half, thread};
-use crate::tile::{Accumulator, Blocks, per_row, warp_sum};
-
-type Panel = Accumulator<Blocks<{ PANEL_COLUMNS as usize / 16 }>>;
+use crate::tile::{Accumulator, per_row, warp_sum};
 
 /// The kernel.
 ///
@@ -32,7 +31,8 @@ fn write_dq<E: Half>(Backward { problem, gradients, strips, .. }: &Backward, str
     let mut column = 0;
     while column < problem.dim_qk {
         // SAFETY: the sums are padded to whole panels.
-        let mut dq = unsafe { Panel::from_dump(strips.sums_at(strip.index, column)) };
+        let mut dq =
+            unsafe { Accumulator::<Panel>::from_dump(strips.sums_at(strip.index, column)) };
         dq.scale_rows([problem.scale; 2]);
         let columns = per_row(|row| if strip.is_live[row] { problem.dim_qk - column } else { 0 });
         // SAFETY: a live row lies within the gradient, and belongs to this quad alone.

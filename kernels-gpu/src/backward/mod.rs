@@ -1,23 +1,26 @@
 //! The backward pass, in three kernels.
 //!
 //! 1. [`prepare`] finds each query's [statistics](crate::attention::Statistics), and clears its sums.
-//! 2. [`hopper`] keeps a block of keys and values in shared memory, and goes through the queries
+//! 2. [`hopper`] or [`ampere`] keeps a block of keys and values in shared memory, and goes through the queries
 //!    that see them. It gathers dK and dV in registers, and adds each step's part of dQ to the sums.
 //! 3. [`finish`] rounds the sums to dQ.
 //!
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
 
+pub mod ampere;
 pub mod finish;
 pub mod hopper;
 pub mod prepare;
 mod share;
 mod strips;
 
+use crate::abi::PANEL_COLUMNS;
 use crate::attention::Statistics;
 use crate::isa::Half;
-use crate::tile::{Buffer, Extent, RowBuffer, SharedTile};
+use crate::tile::{Accumulator, Blocks, Buffer, Extent, Operand, RowBuffer, SharedTile};
 use crate::variants::BackwardTile;
+use share::Share;
 
 /// A tile configuration, with its sizes as types.
 pub trait Config: Copy {
@@ -35,16 +38,35 @@ pub trait Config: Copy {
     type DimQk: Extent;
     /// `dim_v`.
     type DimV: Extent;
-    /// The columns of dQ that one warp computes at once.
-    type DqColumns: Extent;
     /// The columns of dK that one warp computes.
     type DkColumns: Extent;
     /// The columns of dV that one warp computes.
     type DvColumns: Extent;
 }
 
+/// The columns of dQ that a warp computes at once.
+type Panel = Blocks<{ PANEL_COLUMNS as usize / 16 }>;
+
 /// `dSᵀ`, which the product `dQ = dS K` needs from all warps.
 type DsTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Config>::Queries>;
+
+/// A warp's 16 rows of K and of V.
+type KeyRegisters<C> = (
+    Operand<<C as Config>::Element, <C as Config>::DimQk>,
+    Operand<<C as Config>::Element, <C as Config>::DimV>,
+);
+
+/// A warp's [share](Share) of dK and dV so far.
+struct KeyGradients<C: Config> {
+    dk: Accumulator<C::DkColumns>,
+    dv: Accumulator<C::DvColumns>,
+}
+
+impl<C: Config> KeyGradients<C> {
+    fn zero() -> Self {
+        Self { dk: Accumulator::zero(), dv: Accumulator::zero() }
+    }
+}
 
 /// What stays in shared memory for a whole work item.
 #[derive(Clone, Copy)]
@@ -59,8 +81,14 @@ struct QueryPart<C: Config> {
     q: SharedTile<C::Element, C::Part, C::DimQk>,
     dout: SharedTile<C::Element, C::Part, C::DimV>,
     statistics: Statistics<C::Part>,
-    /// Where a loader may leave a note of the step.
-    note: u32,
+}
+
+impl<C: Config> KeyBlock<C> {
+    /// A copy of this warp's rows, if the configuration keeps one. The whole warp must call it.
+    fn own_registers(&self) -> Option<KeyRegisters<C>> {
+        let row = Share::<C>::own().key_row;
+        C::TILE.keys_in_registers.then(|| (self.k.load_rows(row), self.v.load_rows(row)))
+    }
 }
 
 impl<C: Config> Buffer for KeyBlock<C> {
@@ -80,14 +108,7 @@ impl<C: Config> Buffer for QueryPart<C> {
     unsafe fn at(mut address: u32) -> Self {
         let address = &mut address;
         // SAFETY: as for a block of keys.
-        unsafe {
-            Self {
-                q: next(address),
-                dout: next(address),
-                statistics: next(address),
-                note: *address,
-            }
-        }
+        unsafe { Self { q: next(address), dout: next(address), statistics: next(address) } }
     }
 }
 

@@ -2,13 +2,13 @@
 //! each gradient if no sequence has that row.
 
 use super::strips::Strip;
-use crate::abi::{Backward, LooseView, Sequences, Strips, View};
+use crate::abi::{Backward, LooseView, PANEL_COLUMNS, Sequences, Strips, View};
 use crate::attention::{QueryStatistics, sweep_number};
 use crate::isa::global::Word;
 use crate::isa::math::{fma, unpack};
 use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Half, thread};
-use crate::tile::{DUMP_COLUMN_BYTES, Place, per_row, quad_reduce, unrolled, warp_sum};
+use crate::tile::{DUMP_COLUMN_BYTES, Place, Rows, per_row, quad_reduce, unrolled, warp_sum};
 use crate::variants::Scores;
 
 /// Eight elements: what a thread moves at once.
@@ -31,6 +31,9 @@ pub unsafe fn run<E: Half>(params: &Backward) {
     }
     if let Some(strip) = Strip::find(params, number) {
         clear_sums(&params.strips, &strip);
+        if params.loose_dout.rows.address != 0 {
+            copy_dout(params, &strip);
+        }
         write_statistics::<E>(params, &strip);
     }
     if let Some(row) = StrayRow::find(&problem.queries, problem.batch, number) {
@@ -50,7 +53,7 @@ fn clear_sums(strips: &Strips, strip: &Strip) {
         unsafe { Piece::default().store(sums + offset as u64) }
         offset += 32 * PIECE_BYTES;
     }
-    let column = lane_id() * Strips::TURN_COLUMNS;
+    let column = lane_id() * PANEL_COLUMNS;
     if strips.turns != 0 && column < strips.columns {
         // SAFETY: as above.
         unsafe { 0u32.store(strips.turn_at(strip.index, column)) }
@@ -60,16 +63,13 @@ fn clear_sums(strips: &Strips, strip: &Strip) {
 
 fn write_statistics<E: Half>(params: &Backward, strip: &Strip) {
     let Backward { problem, strips, schedule, .. } = params;
-    let queries = per_row(|row| {
-        let (mut lse, mut delta) = (f32::NEG_INFINITY, 0.0);
-        if strip.is_live[row] {
-            // SAFETY: a live row has an LSE.
-            lse = unsafe { f32::load(params.lse.at(strip.entry, strip.rows[row], strip.head)) };
-            delta = own_part_of_delta::<E>(params, [strip.entry, strip.rows[row], strip.head]);
-        }
-        sync_warp();
-        QueryStatistics { lse, delta: quad_reduce(delta, |a, b| a + b) }
+    let lses = per_row(|row| {
+        let address = params.lse.at(strip.entry, strip.rows[row], strip.head);
+        // SAFETY: a live row has an LSE.
+        if strip.is_live[row] { unsafe { f32::load(address) } } else { f32::NEG_INFINITY }
     });
+    let deltas = deltas::<E>(params, strip);
+    let queries = per_row(|row| QueryStatistics { lse: lses[row], delta: deltas[row] });
 
     let is_first_of_quad = Place::first_column() == 0;
     let scores = if schedule.is_general != 0 { Scores::General } else { Scores::Plain };
@@ -92,41 +92,49 @@ fn write_statistics<E: Half>(params: &Backward, strip: &Strip) {
     }
 }
 
-/// `dO · O` over every fourth piece of a live row; the rest of the quad has the others. Where dO is
-/// loose, this also makes its aligned copy.
-fn own_part_of_delta<E: Half>(params: &Backward, [entry, row, head]: [u32; 3]) -> f32 {
-    let (mut sum, mut piece) = (0.0, lane_id() % 4);
-    while 8 * piece < params.problem.dim_v {
-        let at = [entry, row, head, piece];
-        // SAFETY: the piece lies within a live row, and is this thread's alone.
-        let (out, dout) = unsafe {
-            let (out, aligned) =
-                (params.out.vector_at::<Piece>(at), params.dout.vector_at::<Piece>(at));
-            let out = Piece::load(out);
-            if params.loose_dout.rows.address == 0 {
-                (out, Piece::load(aligned))
-            } else {
-                let dout = gather(&params.loose_dout, at);
-                dout.store(aligned);
-                (out, dout)
-            }
+/// `dO · O` for each row. The lanes of a quad take every fourth piece. The whole warp must call it.
+fn deltas<E: Half>(Backward { problem, out, dout, .. }: &Backward, strip: &Strip) -> Rows<f32> {
+    let (mut sums, mut piece) = ([0.0; 2], lane_id() % 4);
+    while 8 * piece < problem.dim_v {
+        let load = |view: &View, row: usize| {
+            let address =
+                view.vector_at::<Piece>([strip.entry, strip.rows[row], strip.head, piece]);
+            // SAFETY: the piece lies within a live row.
+            if strip.is_live[row] { unsafe { Piece::load(address) } } else { Piece::default() }
         };
-        for pair in 0..4 {
-            let ([a, b], [c, d]) = (unpack::<E>(out[pair]), unpack::<E>(dout[pair]));
-            sum = fma(b, d, fma(a, c, sum));
+        let pieces = per_row(|row| (load(out, row), load(dout, row)));
+        for row in 0..2 {
+            for pair in 0..4 {
+                let (out, dout) =
+                    (unpack::<E>(pieces[row].0[pair]), unpack::<E>(pieces[row].1[pair]));
+                sums[row] = fma(out[1], dout[1], fma(out[0], dout[0], sums[row]));
+            }
         }
         piece += 4;
     }
-    sum
+    sync_warp();
+    per_row(|row| quad_reduce(sums[row], |a, b| a + b))
 }
 
-/// # Safety
-/// The piece must lie within the tensor.
-unsafe fn gather(view: &LooseView, [entry, row, head, piece]: [u32; 4]) -> Piece {
-    let first = view.rows.at(entry, row, head) + 8 * piece as u64 * view.element_stride;
-    // SAFETY: the caller vouches for the piece.
-    let element = |i: usize| unsafe { u16::load(first + i as u64 * view.element_stride) } as u32;
-    unrolled(|pair| element(2 * pair) | element(2 * pair + 1) << 16)
+/// Makes the aligned copy of a loose dO. Each thread copies the pieces that it reads for [`deltas`].
+fn copy_dout(Backward { problem, loose_dout, dout, .. }: &Backward, strip: &Strip) {
+    let LooseView { rows, element_stride } = *loose_dout;
+    for row in 0..2 {
+        let mut piece = lane_id() % 4;
+        while strip.is_live[row] && 8 * piece < problem.dim_v {
+            let first = rows.at(strip.entry, strip.rows[row], strip.head)
+                + 8 * piece as u64 * element_stride;
+            let to = dout.vector_at::<Piece>([strip.entry, strip.rows[row], strip.head, piece]);
+            // SAFETY: the piece lies within a live row of both, and is this thread's alone.
+            unsafe {
+                let element = |i: usize| u16::load(first + i as u64 * element_stride) as u32;
+                let pairs: Piece = unrolled(|pair| element(2 * pair) | element(2 * pair + 1) << 16);
+                pairs.store(to);
+            }
+            piece += 4;
+        }
+    }
+    sync_warp();
 }
 
 /// A row that belongs to no sequence, so that no other kernel writes its gradient.

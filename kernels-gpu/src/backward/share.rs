@@ -2,12 +2,12 @@
 
 use core::marker::PhantomData;
 
-use super::Config;
+use super::{Config, DsTile, KeyGradients, Panel};
 use crate::abi::{Backward, Strips, View};
 use crate::attention::{KeyWork, Step};
 use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{global, thread};
-use crate::tile::{Accumulator, Extent, Place, per_row, uniform};
+use crate::tile::{Accumulator, Extent, Operand, Place, per_row, uniform, warp_index};
 
 /// One warp's part of a tile.
 ///
@@ -25,7 +25,7 @@ pub struct Share<C> {
     /// The first of its queries, counted within the block.
     pub query_row: u32,
     /// Its first column of dQ.
-    pub dq_column: u32,
+    dq_column: u32,
     config: PhantomData<C>,
 }
 
@@ -35,53 +35,94 @@ impl<C: Config> Share<C> {
         Self::of_warp(thread::thread_idx_x() / 32)
     }
 
+    /// That of a warpgroup's first warp, where the warpgroup's products start.
+    pub fn of_warpgroup(group: u32) -> Self {
+        Self::of_warp(4 * group)
+    }
+
+    /// The same for this warp's warpgroup. The whole warp must call it.
+    pub fn of_own_warpgroup() -> Self {
+        Self::of_warpgroup(warp_index() / 4)
+    }
+
     /// That of any of `warps` consecutive warps.
-    pub fn of_warp(warp: u32) -> Self {
+    fn of_warp(warp: u32) -> Self {
         let row = 16 * (warp % C::TILE.warps);
         Self {
             key_row: row % C::Keys::LEN,
             dk_column: row / C::Keys::LEN * C::DkColumns::LEN,
             dv_column: row / C::Keys::LEN * C::DvColumns::LEN,
             query_row: row % C::Queries::LEN,
-            dq_column: row / C::Queries::LEN * C::TILE.dq_pieces() * C::DqColumns::LEN,
+            dq_column: row / C::Queries::LEN * C::TILE.dq_panels() * Panel::LEN,
             config: PhantomData,
         }
     }
 
-    /// Whether it is the one that hands its keys' `dSᵀ` to the other warps.
-    pub fn shares_ds(&self) -> bool {
-        self.dk_column == 0
+    /// The first column of each panel of dQ that it computes.
+    pub fn dq_panels(&self) -> impl Iterator<Item = u32> + use<C> {
+        let first = self.dq_column;
+        (0..C::TILE.dq_panels()).map(move |panel| first + panel * Panel::LEN)
     }
 
-    /// Has `add` add one `piece` of a step's dQ to the dump at the address that it is given. If the order is to be
-    /// fixed, that is after the block of keys before this one has, and `flush` must then wait for it
-    /// to be done. The whole warp must call it.
+    /// Stores its keys' `dSᵀ` for the queries from `query_row` on, unless another warp with the same
+    /// keys does. The whole warp must call it.
+    ///
+    /// # Safety
+    /// No warp may be reading the tile.
+    pub unsafe fn store_ds(
+        &self,
+        tile: DsTile<C>,
+        query_row: u32,
+        ds: &Operand<C::Element, C::Part>,
+    ) {
+        if C::TILE.warps_per_key() == 1 || uniform(self.dk_column) == 0 {
+            // SAFETY: the caller vouches for the tile, and these rows are this warp's.
+            unsafe { tile.store_rows(self.key_row, query_row, ds) }
+        }
+    }
+
+    /// Adds the panel of a step's dQ from `column` on to the sums. The whole warp must call it.
     pub fn add_dq(
         &self,
         strips: &Strips,
-        first_key: u32,
+        work: &KeyWork,
         step: Step,
-        piece: u32,
-        add: impl FnOnce(u64),
+        column: u32,
+        dq: &Accumulator<Panel>,
+    ) {
+        // SAFETY: the sums are aligned, and this kernel only adds to them.
+        let add = |strip| unsafe { dq.add_to_dump(strips.sums_at(strip, column)) };
+        self.in_turn(strips, work, step, column, add, || {});
+    }
+
+    /// Has `add` add to that panel of the strip that it is given. If the order is to be fixed, that
+    /// comes after the block of keys before this one, and `flush` must then wait for it to be done.
+    pub fn in_turn(
+        &self,
+        strips: &Strips,
+        work: &KeyWork,
+        step: Step,
+        column: u32,
+        add: impl FnOnce(u32),
         flush: impl FnOnce(),
     ) {
         let strip = step.strip + self.query_row / Strips::ROWS;
-        let column = self.dq_column + piece * C::DqColumns::LEN;
         let turn = strips.turn_at(strip, column);
         // Those blocks were drawn earlier, so they are running or done, and never wait for this one.
-        if uniform(step.turn) != 0 {
+        let awaited = uniform(step.turn);
+        if awaited != 0 {
             // SAFETY: a step has a turn only if the workspace has.
-            while unsafe { global::load_acquire(turn) } < step.turn {}
+            while uniform(unsafe { global::load_acquire(turn) }) < awaited {}
             sync_warp();
         }
-        add(strips.sums_at(strip, column));
+        add(strip);
         if strips.turns != 0 {
             flush();
             sync_warp();
-            // SAFETY: there is a turn for each strip and each warp's columns.
-            unsafe {
-                global::raise_releasing_if(lane_id() == 0, turn, first_key / C::Keys::LEN + 1)
-            }
+            let blocks_past = work.first_key / C::Keys::LEN + 1;
+            // SAFETY: there is a turn for each panel of each strip.
+            unsafe { global::raise_releasing_if(lane_id() == 0, turn, blocks_past) }
+            sync_warp();
         }
     }
 
@@ -90,8 +131,7 @@ impl<C: Config> Share<C> {
         &self,
         Backward { problem, gradients, .. }: &Backward,
         work: &KeyWork,
-        mut dk: Accumulator<C::DkColumns>,
-        dv: Accumulator<C::DvColumns>,
+        KeyGradients { mut dk, dv }: KeyGradients<C>,
     ) {
         dk.scale_rows([problem.scale; 2]);
         self.store_columns(work, &gradients.dv, problem.dim_v, self.dv_column, dv);

@@ -1,6 +1,6 @@
 //! Finding things in the workspace; [`Strips`] defines its layout.
 
-use crate::abi::{Backward, Strips};
+use crate::abi::{Backward, PANEL_COLUMNS, Strips};
 use crate::tile::{DUMP_COLUMN_BYTES, Place, Rows, per_row};
 
 impl Strips {
@@ -11,8 +11,8 @@ impl Strips {
     }
 
     pub(super) fn turn_at(&self, strip: u32, column: u32) -> u64 {
-        let turns = self.columns / Self::TURN_COLUMNS;
-        self.turns + 4 * (strip as u64 * turns as u64 + (column / Self::TURN_COLUMNS) as u64)
+        let turns = self.columns / PANEL_COLUMNS;
+        self.turns + 4 * (strip as u64 * turns as u64 + (column / PANEL_COLUMNS) as u64)
     }
 
     pub(super) fn statistics_at(&self, strip: u32) -> u64 {

@@ -29,17 +29,16 @@ pub unsafe fn load(to: u32, from: u64, bytes: u32, done: MBarrier) {
     }
 }
 
-/// If `condition` holds, starts adding `bytes` of `f32` to global memory, each atomically.
+/// Starts adding `bytes` of `f32` to global memory, each atomically.
 ///
 /// # Safety
 /// The size and both addresses must be multiples of 16. The bytes at `to` must only be accessed
 /// atomically, and those at `from` must stay as they are until they have been read.
-pub unsafe fn add_if(condition: bool, to: u64, from: u32, bytes: u32) {
+pub unsafe fn add(to: u64, from: u32, bytes: u32) {
     // SAFETY: the caller vouches for the addresses.
     unsafe {
-        asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; \
-              @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{}], [{}], {}; }}",
-            in(reg32) condition as u32, in(reg64) to, in(reg32) from, in(reg32) bytes, options(nostack));
+        asm!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{}], [{}], {};",
+            in(reg64) to, in(reg32) from, in(reg32) bytes, options(nostack));
     }
 }
 
@@ -98,20 +97,6 @@ impl Map {
                   [{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
                 in(reg32) to, in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
                 in(reg32) done.address(), in(reg64) self.policy, options(nostack));
-        }
-    }
-
-    /// [`load_4d`](Self::load_4d) for five dimensions.
-    ///
-    /// # Safety
-    /// As for `load_4d`.
-    pub unsafe fn load_5d(self, to: u32, [a, b, c, d, e]: [u32; 5], done: MBarrier) {
-        // SAFETY: the caller vouches for `to`, and the copy engine keeps to the map's bounds.
-        unsafe {
-            asm!("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes \
-                  [{}], [{}, {{{}, {}, {}, {}, {}}}], [{}];",
-                in(reg32) to, in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, in(reg32) e,
-                in(reg32) done.address(), options(nostack));
         }
     }
 }

@@ -31,6 +31,13 @@ impl Copier {
         }
     }
 
+    /// Waits until all that the block's threads have started to load has arrived.
+    pub fn wait_for_all() {
+        cp_async::commit();
+        cp_async::wait::<0>();
+        thread::sync_threads();
+    }
+
     /// Starts filling `tile`. `locate` gives each row's address and its number of columns, a
     /// multiple of 8. The row's other columns become zeros.
     ///

@@ -6,10 +6,10 @@
 
 use core::marker::PhantomData;
 
-use super::{Accumulator, Buffer, Extent, unrolled};
+use super::{Accumulator, Buffer, Empty, Extent, Full, unrolled};
 use crate::isa::global::{self, Word};
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::isa::{barrier, shared, tma};
+use crate::isa::{barrier, shared, thread, tma};
 
 /// One `f32` for each of 16 rows.
 pub const DUMP_COLUMN_BYTES: u32 = 64;
@@ -81,13 +81,12 @@ impl<N: Extent> Accumulator<N> {
     }
 }
 
-/// Room for one warp's accumulator, from where Hopper's copy engine adds it to a dump while the warp
-/// goes on. The warp must [`flush`](Self::flush) it before it exits.
+/// Room for a warpgroup's accumulator, from where Hopper's copy engine can add it to four dumps.
 #[derive(Clone, Copy)]
 pub struct Outbox<N>(u32, PhantomData<N>);
 
 impl<N: Extent> Buffer for Outbox<N> {
-    const BYTES: u32 = N::LEN * DUMP_COLUMN_BYTES;
+    const BYTES: u32 = 4 * Self::WARP_BYTES;
     const ALIGN: u32 = 128;
 
     unsafe fn at(address: u32) -> Self {
@@ -96,29 +95,46 @@ impl<N: Extent> Buffer for Outbox<N> {
 }
 
 impl<N: Extent> Outbox<N> {
-    /// Starts [adding](Accumulator::add_to_dump) `tile` to a dump.
+    const WARP_BYTES: u32 = N::LEN * DUMP_COLUMN_BYTES;
+}
+
+impl<N: Extent> Empty<Outbox<N>> {
+    /// Hands this warp's rows to the reader.
+    pub fn send(self, tile: &Accumulator<N>) {
+        let own = self.0 + thread::thread_idx_x() / 32 % 4 * Outbox::<N>::WARP_BYTES + own_offset();
+        // SAFETY: the stage is the warpgroup's to fill, and these bytes are this thread's.
+        tile.for_each_four(|block, first, four| unsafe {
+            shared::store(own + offset(block, first), four)
+        });
+        self.publish();
+    }
+}
+
+impl<N: Extent> Full<Outbox<N>> {
+    /// Starts [adding](Accumulator::add_to_dump) the rows of each warp `w` to the dump at `dump(w)`,
+    /// and releases the stage once they have left it. [`flush_outboxes`] waits for the rest.
     ///
     /// # Safety
     /// As for that function.
-    pub unsafe fn add_to_dump(self, tile: &Accumulator<N>, dump: u64) {
-        // The last tile must have left before this one overwrites it.
-        tma::wait_until_read();
-        sync_warp();
-        let own = self.0 + own_offset();
-        tile.for_each_four(|block, first, four| {
-            // SAFETY: these bytes of the outbox are this thread's.
-            unsafe { shared::store(own + offset(block, first), four) }
-        });
+    pub unsafe fn add_to_dumps(self, dump: impl Fn(u32) -> u64) {
+        // One fence here spares each writer its own.
         barrier::fence_async_proxy();
+        if lane_id() == 0 {
+            let bytes = Outbox::<N>::WARP_BYTES;
+            for warp in 0..4 {
+                // SAFETY: the caller vouches for the dump, and we hold the stage until it is read.
+                unsafe { tma::add(dump(warp), self.0 + warp * bytes, bytes) }
+            }
+        }
         sync_warp();
-        // SAFETY: the caller vouches for the dump, and the outbox stays as it is until it is read.
-        unsafe { tma::add_if(lane_id() == 0, dump, self.0, Self::BYTES) }
         tma::commit();
+        tma::wait_until_read();
+        self.release();
     }
+}
 
-    /// Waits until all that this warp has sent has been added.
-    pub fn flush(self) {
-        tma::wait_until_written();
-        tma::fence_global();
-    }
+/// Waits until all that this warp has sent from outboxes has been added.
+pub fn flush_outboxes() {
+    tma::wait_until_written();
+    tma::fence_global();
 }

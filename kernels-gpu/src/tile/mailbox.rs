@@ -39,17 +39,37 @@ impl<W: WorkItem> Buffer for Mailbox<W> {
     }
 }
 
-impl<W: WorkItem> Empty<Mailbox<W>> {
-    /// Hands lane 0's `work` to the readers. The whole warp must call it.
-    pub fn send_work(self, work: Option<W>) {
+impl<W: WorkItem> Mailbox<W> {
+    /// Stores lane 0's `work`.
+    ///
+    /// # Safety
+    /// No other warp may be accessing the mailbox.
+    pub unsafe fn write(self, work: Option<W>) {
         // SAFETY: both types are twelve `u32`.
         let words: Words = unsafe { transmute_copy(&work.unwrap_or_default()) };
         if warp::lane_id() == 0 {
             for i in 0..words.len() {
-                // SAFETY: the stage is ours to fill.
+                // SAFETY: the caller vouches for the mailbox.
                 unsafe { shared::store(self.0 + 16 * i as u32, words[i]) }
             }
         }
+    }
+
+    /// What was stored; the default for `None`.
+    ///
+    /// # Safety
+    /// No other warp may be writing the mailbox.
+    pub unsafe fn read(self) -> W {
+        // SAFETY: the caller vouches for the mailbox, and both types are twelve `u32`.
+        unsafe { transmute_copy::<Words, W>(&unrolled(|i| shared::load(self.0 + 16 * i as u32))) }
+    }
+}
+
+impl<W: WorkItem> Empty<Mailbox<W>> {
+    /// Hands lane 0's `work` to the readers. The whole warp must call it.
+    pub fn send_work(self, work: Option<W>) {
+        // SAFETY: the stage is ours to fill.
+        unsafe { self.write(work) }
         self.publish();
     }
 }
@@ -58,10 +78,9 @@ impl<W: WorkItem> Full<Mailbox<W>> {
     /// The work that was sent. The whole warp must call it.
     pub fn work(&self) -> W {
         // SAFETY: the stage has been filled, and stays so until it is released.
-        let words: Words = unrolled(|i| unsafe { shared::load(self.0 + 16 * i as u32) });
+        let work = unsafe { self.read() };
         warp::sync_warp();
-        // SAFETY: both types are twelve `u32`.
-        unsafe { transmute_copy(&words) }
+        work
     }
 }
 

@@ -13,7 +13,7 @@ mod shared;
 mod warp_product;
 
 pub use copy::Copier;
-pub use dump::{DUMP_COLUMN_BYTES, Outbox};
+pub use dump::{DUMP_COLUMN_BYTES, Outbox, flush_outboxes};
 pub use handover::Handover;
 pub use mailbox::{Mailbox, WorkItem};
 pub use pipeline::{Empty, Full, Patch, Ring, RowBuffer, Turns};
@@ -22,7 +22,7 @@ pub use registers::{
     Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose, warp_sum,
 };
 pub use shared::{Arena, Buffer, SharedTile};
-pub use warp_product::{SharedStrip, Strip, add_product, add_product_transposed};
+pub use warp_product::{SharedStrip, Strip, TransposedStrip, add_product, add_product_transposed};
 
 use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::IndexMut;

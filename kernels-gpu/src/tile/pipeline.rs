@@ -41,6 +41,12 @@ impl<B: Buffer> Ring<B> {
         Self { passed: nth, stride: groups, ..self }
     }
 
+    /// Stage `stage` alone, as a ring of its own.
+    pub fn lone_stage(self, stage: u32) -> Self {
+        let buffers = self.buffers + stage * B::BYTES;
+        Self { buffers, barriers: self.barriers + stage * 2 * MBarrier::BYTES, stages: 1, ..self }
+    }
+
     /// Prepares the barriers for this many reading warps. One thread calls it, and the block
     /// synchronises before the ring is used.
     pub fn init(&self, reading_warps: u32) {
@@ -117,6 +123,12 @@ impl<B> Empty<B> {
 
     /// Hands the readers what this warp has stored to the stage. The whole warp must call it.
     pub fn publish(self) {
+        self.publish_once();
+    }
+
+    /// [`publish`](Self::publish), for a loop that cannot give the stage up: it must be called
+    /// exactly once, after which the stage must not be written.
+    pub fn publish_once(&self) {
         warp::sync_warp();
         self.filled.arrive_if(warp::lane_id() == 0);
     }

@@ -106,8 +106,8 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
         self.address + (Self::offset(row, column) ^ (row % 8 * 16))
     }
 
-    /// Where the element at `row` and `column` (below 16) is, when moved on by a number of row and
-    /// column blocks. The swizzle repeats, so all of them are constants added to four registers.
+    /// Where the element at `row` and `column` is, when moved on by a number of row and column
+    /// blocks whose bits `column` has clear. The swizzle repeats, so all of them are constants added to four registers.
     pub fn in_each_block(self, row: u32, column: u32) -> impl Fn(usize, usize) -> u32 {
         let first = Self::offset(row, column) ^ (row % 8 * 16);
         move |row_block, column_block| {

@@ -38,6 +38,25 @@ impl<E: Half, R: Extent, K: Extent> Strip<E, K> for SharedStrip<E, R, K> {
     }
 }
 
+/// 16 columns of a [`SharedTile`], as rows.
+#[derive(Clone, Copy)]
+pub struct TransposedStrip<E, R, C> {
+    /// The tile.
+    pub tile: SharedTile<E, R, C>,
+    /// The first of the columns; a multiple of 16.
+    pub first_column: u32,
+}
+
+impl<E: Half, K: Extent, C: Extent> Strip<E, K> for TransposedStrip<E, K, C> {
+    fn blocks(&self) -> impl Fn(usize) -> [u32; 4] {
+        let lane = lane_id();
+        let piece =
+            self.tile.in_each_block(lane / 16 * 8 + lane % 8, self.first_column + lane / 8 % 2 * 8);
+        // SAFETY: the address is that of a 16-byte piece of the tile.
+        move |block| unsafe { shared::load_matrices_transposed(piece(block, 0)) }
+    }
+}
+
 /// `sums += left * rightᵀ`.
 pub fn add_product_transposed<E: Half, N: Extent, K: Extent, const M: usize>(
     sums: &mut [Accumulator<N>; M],

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::{Resources, Scores};
+use super::{ROW_GROUP, Resources, Scores, write_dims, write_flags};
 use crate::abi::{PANEL_COLUMNS, Strips};
 
 configuration! {
@@ -22,35 +22,37 @@ configuration! {
         pub warps: u32,
         /// Buffers for the passing queries, each of `part_m`.
         pub stages: u32,
+        /// Whether each warp keeps a copy of its keys and values in registers.
+        pub keys_in_registers: bool,
         /// The inner loop.
         pub scores: Scores,
-        /// Experiments.
-        pub flags: u32,
     }
 }
 
 impl BackwardTile {
     /// Shared memory that a `hopper` kernel sets aside for barriers and the queue of work.
     pub const CONTROL_BYTES: u32 = 1024;
+    /// A `hopper` kernel's buffers for dS, which let one warpgroup run a step ahead of the other.
+    pub const HOPPER_DS_STAGES: u32 = 2;
 
     /// The columns of the sums that become dQ.
     pub const fn sum_columns(&self) -> u32 {
         self.dim_qk.next_multiple_of(PANEL_COLUMNS)
     }
 
-    /// The pieces, of at most one panel, in which a warp computes its part of dQ.
-    pub const fn dq_pieces(&self) -> u32 {
-        (self.sum_columns() * self.block_m / (16 * self.warps)).div_ceil(PANEL_COLUMNS)
+    /// The parts of a block of queries.
+    pub const fn parts(&self) -> u32 {
+        self.block_m / self.part_m
     }
 
-    /// The columns of dQ, of dK and of dV that a warp computes at once, for 16 rows of each.
-    pub const fn warp_columns(&self) -> [u32; 3] {
-        let rows = 16 * self.warps;
-        [
-            self.sum_columns() * self.block_m / rows / self.dq_pieces(),
-            self.dim_qk * self.block_n / rows,
-            self.dim_v * self.block_n / rows,
-        ]
+    /// How many warps share out the columns of each key's gradients.
+    pub const fn warps_per_key(&self) -> u32 {
+        16 * self.warps / self.block_n
+    }
+
+    /// The panels of dQ that each warp computes, for 16 queries.
+    pub const fn dq_panels(&self) -> u32 {
+        self.sum_columns() / PANEL_COLUMNS * self.block_m / (16 * self.warps)
     }
 
     /// The shared memory of one key and its value, or of one query and its dO.
@@ -63,10 +65,10 @@ impl BackwardTile {
         self.block_n * self.row_bytes()
     }
 
-    /// The shared memory of one stage of Q, dO and their statistics. It has 16 bytes to spare.
+    /// The shared memory of one stage of Q, dO and their statistics.
     pub const fn query_part_bytes(&self) -> u32 {
         let statistics = self.part_m / Strips::ROWS * Strips::STATISTICS_BYTES;
-        (self.part_m * self.row_bytes() + statistics + 16).next_multiple_of(1024)
+        (self.part_m * self.row_bytes() + statistics).next_multiple_of(1024)
     }
 
     /// The shared memory of one block of dS.
@@ -74,24 +76,36 @@ impl BackwardTile {
         2 * self.block_n * self.block_m.next_multiple_of(PANEL_COLUMNS)
     }
 
-    /// Buffers for dS.
-    pub const fn ds_stages(&self) -> u32 {
-        2 - (self.flags >> 4 & 1)
-    }
-
-    /// Whether a `hopper` kernel has room to send dQ through shared memory.
-    pub const fn has_outboxes(&self) -> bool {
-        self.dim_qk <= 128 && self.flags & 1 == 0
+    /// A `hopper` kernel's buffers for dQ: one for each warpgroup, if there is room.
+    pub const fn outboxes(&self) -> u32 {
+        if self.dq_panels() == 1 { 2 } else { 0 }
     }
 
     /// A `hopper` kernel's shared memory for K and V, for all stages of Q and dO, for dS and for dQ.
     pub const fn hopper_tile_bytes(&self) -> [u32; 4] {
         [
-            self.key_block_bytes() * (1 + (self.flags >> 3 & 1)),
+            self.key_block_bytes(),
             self.stages * self.query_part_bytes(),
-            self.ds_stages() * self.ds_bytes(),
-            if self.has_outboxes() { self.block_m * self.sum_columns() * 4 } else { 0 },
+            Self::HOPPER_DS_STAGES * self.ds_bytes(),
+            self.outboxes() * ROW_GROUP * PANEL_COLUMNS * 4,
         ]
+    }
+
+    /// An `ampere` kernel's shared memory for K and V, for all stages of Q and dO, and for dS.
+    pub const fn ampere_tile_bytes(&self) -> [u32; 3] {
+        [self.key_block_bytes(), self.stages * self.query_part_bytes(), self.ds_bytes()]
+    }
+
+    /// What a block of an `ampere` kernel needs.
+    pub const fn ampere_resources(&self) -> Resources {
+        const WORK_BYTES: u32 = 48;
+        let [keys, queries, ds] = self.ampere_tile_bytes();
+        Resources {
+            threads: 32 * self.warps,
+            shared_bytes: keys + queries + ds + WORK_BYTES,
+            min_blocks_per_sm: 8 / self.warps,
+            max_registers: None,
+        }
     }
 
     /// What a block of a `hopper` kernel needs.
@@ -108,17 +122,17 @@ impl BackwardTile {
 
 impl fmt::Display for BackwardTile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "d{}", self.dim_qk)?;
-        if self.dim_v != self.dim_qk {
-            write!(f, "v{}", self.dim_v)?;
-        }
+        write_dims(f, self.dim_qk, self.dim_v)?;
         write!(f, "_{}x{}_s{}", self.block_m, self.block_n, self.stages)?;
         if self.part_m != self.block_m {
             write!(f, "_p{}", self.part_m)?;
         }
-        if self.flags != 0 {
-            write!(f, "_f{}", self.flags)?;
+        if self.warps != 8 {
+            write!(f, "_w{}", self.warps)?;
         }
-        f.write_str(if self.scores == Scores::General { "_general" } else { "" })
+        write_flags(
+            f,
+            &[(self.keys_in_registers, "kreg"), (self.scores == Scores::General, "general")],
+        )
     }
 }

@@ -59,6 +59,8 @@ configuration! {
         Append,
         /// The backward pass by TMA and wgmma. Takes [`HopperBackward`](crate::abi::HopperBackward).
         HopperBackward(BackwardTile),
+        /// The backward pass by `cp.async` and `mma.sync`. Takes [`Backward`](crate::abi::Backward).
+        AmpereBackward(BackwardTile),
         /// Fills the workspace of a backward pass. Takes [`Backward`](crate::abi::Backward).
         BackwardPrepare,
         /// Turns that workspace into dQ. Takes [`Backward`](crate::abi::Backward).
@@ -157,6 +159,7 @@ impl Variant {
             Kernel::Tiled(config) => config.resources(),
             Kernel::Combine | Kernel::Merge | Kernel::Append => Resources::SWEEP,
             Kernel::HopperBackward(tile) => tile.hopper_resources(),
+            Kernel::AmpereBackward(tile) => tile.ampere_resources(),
             Kernel::BackwardPrepare | Kernel::BackwardFinish => Resources::SWEEP,
         }
     }
@@ -181,6 +184,7 @@ impl fmt::Display for Variant {
             Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
             Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),
             Kernel::HopperBackward(tile) => write!(f, "hopper_backward_{element}_{tile}"),
+            Kernel::AmpereBackward(tile) => write!(f, "ampere_backward_{element}_{tile}"),
             Kernel::BackwardPrepare => {
                 write!(f, "backward_prepare_{element}_{}", self.target.name())
             }

@@ -7,6 +7,7 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
     let hopper = HOPPER.iter().map(|&config| Kernel::Hopper(config));
     let ampere = AMPERE.iter().map(|&config| Kernel::Ampere(config));
     let hopper = hopper.chain(HOPPER_BACKWARD.iter().map(|&tile| Kernel::HopperBackward(tile)));
+    let ampere = ampere.chain(AMPERE_BACKWARD.iter().map(|&tile| Kernel::AmpereBackward(tile)));
     let helpers = [
         Kernel::Combine,
         Kernel::Merge,
@@ -108,8 +109,8 @@ const fn backward(dim: u32, block_m: u32, block_n: u32) -> BackwardTile {
         block_n,
         warps: 8,
         stages: 2,
+        keys_in_registers: false,
         scores: Scores::Plain,
-        flags: 0,
     }
 }
 
@@ -125,10 +126,25 @@ const fn general(plain: BackwardTile) -> BackwardTile {
 
 #[rustfmt::skip]
 const HOPPER_BACKWARD: &[BackwardTile] = &[
-    BackwardTile { part_m: 64, stages: 4, ..backward(64, 128, 128) },
+    BackwardTile { part_m: 64, stages: 4, keys_in_registers: true, ..backward(64, 128, 128) },
+    backward(96, 64, 128),
     backward(128, 64, 128),
+    BackwardTile { dim_v: 128, ..backward(256, 64, 64) },
     backward(256, 64, 64),
     general(backward(64, 128, 128)),
     general(backward(128, 64, 128)),
     general(backward(256, 64, 64)),
+];
+
+#[rustfmt::skip]
+const AMPERE_BACKWARD: &[BackwardTile] = &[
+    BackwardTile { warps: 4, ..backward(64, 64, 64) },
+    BackwardTile { warps: 4, part_m: 32, ..backward(128, 64, 64) },
+    BackwardTile { part_m: 32, ..backward(256, 64, 64) },
+    // For the 99 KB of sm_86 and sm_89.
+    BackwardTile { part_m: 16, stages: 1, ..backward(256, 64, 64) },
+    // Score modifiers, dropout and unusual scales.
+    BackwardTile { scores: Scores::General, warps: 4, part_m: 32, ..backward(64, 64, 64) },
+    BackwardTile { scores: Scores::General, warps: 4, part_m: 16, ..backward(128, 64, 64) },
+    BackwardTile { scores: Scores::General, part_m: 16, stages: 1, ..backward(256, 64, 64) },
 ];

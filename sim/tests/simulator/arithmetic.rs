@@ -33,6 +33,8 @@ fn integers_wrap_and_keep_their_sign() {
         ("abs.s32 %r0, -5", 5),
         ("min.s32 %r0, -1, 1", 0xffff_ffff),
         ("min.u32 %r0, -1, 1", 1),
+        ("min.relu.s32 %r0, -1, 1", 0),
+        ("max.relu.s32 %r0, -1, 2", 2),
         ("max.u64 %d0, -1, 1", u64::MAX),
         ("mul.lo.s32 %r0, 0x10001, 0x10001", 0x2_0001),
         ("mul.hi.u32 %r0, -1, 4", 3),

@@ -113,6 +113,24 @@ fn a_block_may_spin_on_a_flag_from_an_earlier_block() {
 }
 
 #[test]
+fn blocks_that_draw_tickets_may_wait_for_one_another() {
+    let relay = Test::new(
+        "@!%first bra done;
+        draw: atom.global.add.u32 %r0, [%out+4], 1;
+        setp.ge.u32 %p0, %r0, 400;
+        @%p0 bra done;
+        again: ld.acquire.gpu.global.u32 %r1, [%out];
+        setp.ne.u32 %p0, %r1, %r0;
+        @%p0 bra again;
+        add.u32 %r1, %r1, 1;
+        st.release.gpu.global.u32 [%out], %r1;
+        bra draw;
+        done: bar.sync 0;",
+    );
+    assert_eq!(relay.blocks(4).words()[0], 400);
+}
+
+#[test]
 fn a_warp_gets_only_the_registers_that_others_free() {
     let test = Test::with_result(
         "setp.lt.u32 %p0, %t, 128;

@@ -2,181 +2,141 @@
 //!
 //! Each step has five products. The scores `K Qᵀ` and `dPᵀ = V dOᵀ` come first, and the exponentials
 //! of the one run while the tensor cores do the other. Then `dV += Pᵀ dO` and `dK += dSᵀ Q` take their
-//! left sides from registers, and `dQ = dS K` takes both warpgroups' `dS` from shared memory.
+//! left sides from registers, while `dSᵀ` goes to shared memory. `dQ = dS K` needs that of both
+//! warpgroups; apart from it, neither waits for the other, and each fills the other's gaps.
 
 use super::{Config, Shared};
 use crate::abi::Backward;
-use crate::attention::{KeyRows, KeyWork, ScoreGradients, Step};
-use crate::backward::DsTile;
+use crate::attention::{KeyWork, ScoreGradients, ScoreTile};
 use crate::backward::share::Share;
+use crate::backward::{DsTile, KeyBlock, KeyGradients, KeyRegisters, Panel, QueryPart};
 use crate::isa::barrier::fence_async_proxy;
 use crate::isa::warp::sync_warp;
-use crate::tile::{Accumulator, Blocks, Extent, InFlight, Outbox, RowGroup, Turns, WorkItem};
-use crate::variants::ROW_GROUP;
+use crate::tile::{Empty, Extent, Full, InFlight, Mailbox, Outbox, Ring, RowGroup, uniform};
+use crate::variants::Scores;
 
-/// The main loop of consumer warp `warp`.
-pub fn run<C: Config>(params: &Backward, mut shared: Shared<C>, warp: u32) {
-    let outbox = shared.outbox(warp % C::TILE.warps);
-    // A warpgroup's products start where its first warp's rows do.
-    let group = Share::<C>::of_warp(warp / 4 * 4);
+/// The main loop of a warp in consumer warpgroup `group`.
+pub fn run<C: Config>(params: &Backward, mut shared: Shared<C>, group: u32) {
     let (mut ds_to_fill, mut ds_to_read) = (shared.ds, shared.ds);
-    let turns = (C::TILE.flags & 4 != 0).then(|| Turns::join(warp / 4, 2));
-    const { assert!(C::Keys::LEN % ROW_GROUP == 0 && C::Queries::LEN % ROW_GROUP == 0) };
-
+    let mut outbox = shared.dq.lone_stage(group);
+    // With general scores the loop over the parts must stay a loop, or it runs out of registers.
+    let parts =
+        if C::TILE.scores == Scores::General { uniform(C::TILE.parts()) } else { C::TILE.parts() };
     while let Some((work, message)) = shared.work.next_work() {
-        let work = work.uniform();
-        let (mut dk, mut dv) = (Accumulator::zero(), Accumulator::zero());
-        let keys = shared.keys.receive();
-        let k = RowGroup { tile: keys.k, first_row: group.key_row };
-        let v = RowGroup { tile: keys.v, first_row: group.key_row };
-        let k_columns = keys.k.columns::<C::DqColumns>(group.dq_column);
-
-        let held = (C::TILE.flags & 256 != 0).then(|| {
-            let row = Share::<C>::own().key_row;
-            (keys.k.load_rows(row), keys.v.load_rows(row))
-        });
-        let parts = C::Queries::LEN / C::Part::LEN;
-        let mode = C::TILE.flags & 130;
-
-        for _ in 0..work.step_count(&params.problem, C::Queries::LEN) {
-            let mut own_ds = None;
+        let steps = uniform(work.step_count(&params.problem, &C::TILE));
+        let item = Item::new(params, message, shared.keys.receive(), group);
+        let mut gradients = KeyGradients::zero();
+        for step in 0..steps {
+            let ds = ds_to_fill.acquire();
             for part in 0..parts {
-                let (row, is_last) = (part * C::Part::LEN, part == parts - 1);
-                let queries = shared.queries.receive();
-                turns.iter().for_each(Turns::take);
-                let (scores, dp) = match &held {
-                    Some((k, v)) => (
-                        InFlight::product_transposed(k, &queries.q),
-                        InFlight::product_transposed(v, &queries.dout),
-                    ),
-                    None => (
-                        InFlight::product_transposed(&k, &queries.q),
-                        InFlight::product_transposed(&v, &queries.dout),
-                    ),
-                };
-                turns.iter().for_each(Turns::pass);
-                if part == 0 {
-                    own_ds = Some(ds_to_fill.acquire());
-                }
-                let group = if C::TILE.block_n == 64 {
-                    Share::<C>::of_warp(crate::tile::warp_index() / 4 * 4)
-                } else {
-                    group
-                };
-                let mut rows = KeyRows::new(
-                    &params.problem,
-                    C::TILE.scores,
-                    &message.work(),
-                    Share::<C>::own().key_row,
-                );
-                rows.pin = C::TILE.flags & 64 == 0;
-                let mut step = queries.step();
-                step.first_query += row;
-                let ScoreGradients { weights, ds } =
-                    rows.differentiate(step, queries.statistics, scores.finish::<1>(), || {
-                        dp.finish::<0>()
-                    });
-                let mut publish = || {
-                    let Some(ours) = own_ds.take() else { return };
-                    if Share::<C>::own().shares_ds() {
-                        // SAFETY: the stage is ours to fill, and these rows are this warp's.
-                        unsafe { ours.store_rows(Share::<C>::own().key_row, row, &ds) }
-                    }
-                    if is_last {
-                        // The tensor cores would otherwise not see these stores.
-                        fence_async_proxy();
-                        ours.publish();
-                    } else {
-                        own_ds = Some(ours);
-                    }
-                };
-                if C::TILE.flags & 32 != 0 {
-                    publish();
-                }
-                let (q, dout) =
-                    (queries.q.columns(group.dk_column), queries.dout.columns(group.dv_column));
-                let start_dq = |all_ds: &DsTile<C>| {
-                    InFlight::transposed_product(
-                        &all_ds.columns::<Blocks<4>>(group.query_row),
-                        &k_columns,
-                    )
-                };
-                let next_dv = InFlight::add_product(dv, &weights, &dout);
-                if C::TILE.flags & 32 == 0 {
-                    publish();
-                }
-                if is_last && mode == 128 {
-                    let all_ds = ds_to_read.receive();
-                    let dq = start_dq(&all_ds);
-                    let next_dk = InFlight::add_product(dk, &ds, &q);
-                    let step = queries.step();
-                    let dq = dq.finish::<1>();
-                    dv = next_dv.finish::<1>();
-                    all_ds.release();
-                    add_dq::<C>(params, &work, step, 0, outbox, &dq);
-                    dk = next_dk.finish::<0>();
-                    sync_warp();
-                    queries.release();
-                    continue;
-                }
-                let next_dk = InFlight::add_product(dk, &ds, &q);
-                let step = queries.step();
-                sync_warp();
-                if is_last && mode == 2 {
-                    let all_ds = ds_to_read.receive();
-                    let dq = start_dq(&all_ds);
-                    (dv, dk) = (next_dv.finish::<1>(), next_dk.finish::<1>());
-                    queries.release();
-                    let dq = dq.finish::<0>();
-                    all_ds.release();
-                    add_dq::<C>(params, &work, step, 0, outbox, &dq);
-                    continue;
-                }
-                (dv, dk) = (next_dv.finish::<0>(), next_dk.finish::<0>());
-                queries.release();
-                if is_last {
-                    let all_ds = ds_to_read.receive();
-                    let pieces = C::TILE.dq_pieces();
-                    for piece in 0..pieces {
-                        let k = keys
-                            .k
-                            .columns::<C::DqColumns>(group.dq_column + piece * C::DqColumns::LEN);
-                        let dq = InFlight::transposed_product(
-                            &all_ds.columns::<Blocks<4>>(group.query_row),
-                            &k,
-                        )
-                        .finish::<0>();
-                        all_ds.release_if(piece == pieces - 1);
-                        add_dq::<C>(params, &work, step, piece, outbox, &dq);
-                    }
-                }
+                gradients = item.add_part(gradients, [step, part], &mut shared.queries, &ds);
             }
+            item.add_dq(step, ds_to_read.receive(), &mut outbox);
         }
-        keys.release();
-        // Reading the work again saves the registers that would hold it through the loop.
-        let work = message.work();
-        message.release();
-        Share::<C>::own().store(params, &work, dk, dv);
+        item.finish(gradients);
     }
-    outbox.into_iter().for_each(Outbox::flush);
 }
 
-fn add_dq<C: Config>(
-    params: &Backward,
-    work: &KeyWork,
-    step: Step,
-    piece: u32,
-    outbox: Option<Outbox<C::DqColumns>>,
-    dq: &Accumulator<C::DqColumns>,
-) {
-    // SAFETY: the sums are aligned, and this kernel only adds to them.
-    let add = |sums| unsafe {
-        match outbox {
-            Some(outbox) => outbox.add_to_dump(dq, sums),
-            None => dq.add_to_dump(sums),
+/// What a warp keeps while it goes through the queries of one work item.
+struct Item<'a, C: Config> {
+    params: &'a Backward,
+    /// The work stays in shared memory, and is read again at each use, to save registers.
+    message: Full<Mailbox<KeyWork>>,
+    keys: Full<KeyBlock<C>>,
+    key_registers: Option<KeyRegisters<C>>,
+    /// The warpgroup's first key.
+    key_row: u32,
+}
+
+impl<'a, C: Config> Item<'a, C> {
+    fn new(
+        params: &'a Backward,
+        message: Full<Mailbox<KeyWork>>,
+        keys: Full<KeyBlock<C>>,
+        group: u32,
+    ) -> Self {
+        let key_row = Share::<C>::of_warpgroup(group).key_row;
+        Self { params, message, key_registers: keys.own_registers(), keys, key_row }
+    }
+
+    /// Adds one part of a step's queries to dK and dV, and stores their dS. After the last part, it
+    /// publishes that.
+    #[inline(always)]
+    fn add_part(
+        &self,
+        KeyGradients { dk, dv }: KeyGradients<C>,
+        [step, part]: [u32; 2],
+        ring: &mut Ring<QueryPart<C>>,
+        ds_tile: &Empty<DsTile<C>>,
+    ) -> KeyGradients<C> {
+        let (params, work, queries) = (self.params, self.message.work(), ring.receive());
+        let corner = [Share::<C>::own().key_row, part * C::Part::LEN];
+        let step = work.step(params, &C::TILE, step);
+        let tile =
+            ScoreTile::new(&params.problem, C::TILE.scores, work, step, corner, queries.statistics);
+
+        let (k, v) = (
+            RowGroup { tile: self.keys.k, first_row: self.key_row },
+            RowGroup { tile: self.keys.v, first_row: self.key_row },
+        );
+        let (scores, dp) = match &self.key_registers {
+            Some((k, v)) => (
+                InFlight::product_transposed(k, &queries.q),
+                InFlight::product_transposed(v, &queries.dout),
+            ),
+            None => (
+                InFlight::product_transposed(&k, &queries.q),
+                InFlight::product_transposed(&v, &queries.dout),
+            ),
+        };
+        let group = Share::<C>::of_own_warpgroup();
+        let ScoreGradients { weights, ds } =
+            tile.differentiate(scores.finish::<1>(), || dp.finish::<0>());
+
+        let (q, dout) = (queries.q.columns(group.dk_column), queries.dout.columns(group.dv_column));
+        let dv = InFlight::add_product(dv, &weights, &dout);
+        let dk = InFlight::add_product(dk, &ds, &q);
+        // SAFETY: the stage is ours to fill.
+        unsafe { Share::<C>::own().store_ds(**ds_tile, corner[1], &ds) }
+        if part == C::TILE.parts() - 1 {
+            // The tensor cores would otherwise not see the stores.
+            fence_async_proxy();
+            ds_tile.publish_once();
         }
-    };
-    Share::<C>::own().add_dq(&params.strips, work.first_key, step, piece, add, || {
-        outbox.into_iter().for_each(Outbox::flush)
-    });
+        let gradients = KeyGradients { dv: dv.finish::<0>(), dk: dk.finish::<0>() };
+        sync_warp();
+        queries.release();
+        gradients
+    }
+
+    /// Adds `dS K` to a step's sums.
+    fn add_dq(&self, step: u32, ds: Full<DsTile<C>>, outbox: &mut Ring<Outbox<Panel>>) {
+        let group = Share::<C>::of_own_warpgroup();
+        for column in group.dq_panels() {
+            let k = self.keys.k.columns(column);
+            let dq = InFlight::transposed_product(&ds.columns(group.query_row), &k);
+            if C::TILE.outboxes() > 0 {
+                outbox.acquire().send(&dq.finish::<0>());
+            } else {
+                let work = self.message.work();
+                let step = work.step(self.params, &C::TILE, step);
+                Share::<C>::own().add_dq(
+                    &self.params.strips,
+                    &work,
+                    step,
+                    column,
+                    &dq.finish::<0>(),
+                );
+            }
+        }
+        ds.release();
+    }
+
+    /// Lets the next keys load, and writes dK and dV meanwhile.
+    fn finish(self, gradients: KeyGradients<C>) {
+        self.keys.release();
+        let work = self.message.work();
+        self.message.release();
+        Share::<C>::own().store(self.params, &work, gradients);
+    }
 }

@@ -1,7 +1,7 @@
 //! The backward pass on Hopper.
 //!
-//! One block stays on each SM and works through one block of keys after another. Two warps of its
-//! first warpgroup [load](producer) with the copy engine, and two more warpgroups
+//! One block stays on each SM and works through one block of keys after another. Its first warpgroup
+//! [loads and sends](producer) with the copy engine, and two more warpgroups
 //! [compute](consumer). They meet only in the rings of [`Shared`].
 
 mod consumer;
@@ -9,13 +9,12 @@ mod producer;
 
 use core::mem::offset_of;
 
-use super::{Config, DsTile, KeyBlock, QueryPart};
+use super::{Config, DsTile, KeyBlock, Panel, QueryPart};
 use crate::abi::{Backward, HopperBackward};
-use crate::attention::{KeyWork, Step};
+use crate::attention::KeyWork;
 use crate::isa::tma::Map;
-use crate::isa::warp::lane_id;
-use crate::isa::{barrier, shared, thread};
-use crate::tile::{Arena, Buffer, Empty, Full, Mailbox, Outbox, Patch, Ring, warp_index};
+use crate::isa::{barrier, thread};
+use crate::tile::{Arena, Mailbox, Outbox, Patch, Ring, warp_index};
 use crate::variants::BackwardTile;
 
 /// The kernel.
@@ -50,11 +49,12 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
         match warp {
             0 => producer::schedule_and_load_queries(params, shared, query_maps),
             1 => producer::load_keys(params, shared, key_maps),
+            _ if C::TILE.outboxes() > 0 => producer::send_dq(params, shared, warp - 2),
             _ => {}
         }
     } else {
         thread::grow_registers::<232>();
-        consumer::run(params, shared, warp);
+        consumer::run(params, shared, warp / 4 % 2);
     }
 }
 
@@ -66,8 +66,8 @@ struct Shared<C: Config> {
     query_patch: Patch,
     /// The consumers both fill it and read it.
     ds: Ring<DsTile<C>>,
-    /// Where the first consumer warp's outbox for dQ is, if there is room for outboxes.
-    outboxes: Option<u32>,
+    /// One stage for each consumer warpgroup, which uses it as a ring of its own; or none at all.
+    dq: Ring<Outbox<Panel>>,
     /// The block's work, in order, and then `None`.
     work: Ring<Mailbox<KeyWork>>,
 }
@@ -79,14 +79,13 @@ impl<C: Config> Shared<C> {
     fn new(mut tiles: Arena) -> Self {
         let mut messages = tiles.split_off(BackwardTile::CONTROL_BYTES);
         let barriers = &mut messages.split_off(BackwardTile::CONTROL_BYTES / 2);
-        let outbox_bytes = C::TILE.warps * Outbox::<C::DqColumns>::BYTES;
         Self {
-            keys: Ring::new(&mut tiles, barriers, 1 + (C::TILE.flags >> 3 & 1)),
+            keys: Ring::new(&mut tiles, barriers, 1),
             queries: Ring::new(&mut tiles, barriers, C::TILE.stages),
             key_patch: Patch::new(barriers),
             query_patch: Patch::new(barriers),
-            ds: Ring::new(&mut tiles, barriers, C::TILE.ds_stages()),
-            outboxes: C::TILE.has_outboxes().then(|| tiles.reserve(outbox_bytes, 128)),
+            ds: Ring::new(&mut tiles, barriers, BackwardTile::HOPPER_DS_STAGES),
+            dq: Ring::new(&mut tiles, barriers, C::TILE.outboxes()),
             work: Ring::new(&mut messages, barriers, Self::WORK_STAGES),
         }
     }
@@ -98,33 +97,9 @@ impl<C: Config> Shared<C> {
         self.key_patch.init();
         self.query_patch.init();
         self.ds.init_for_writers(warps, warps);
-        // The loader of the keys reads the work too.
-        self.work.init(warps + 1);
+        self.dq.init_for_writers(4, 1);
+        // The loader of the keys reads the work too, as does the sender of each outbox.
+        self.work.init(warps + 1 + C::TILE.outboxes());
         barrier::fence_async_proxy();
-    }
-
-    fn outbox(&self, warp: u32) -> Option<Outbox<C::DqColumns>> {
-        // SAFETY: `new` reserved one for each consumer warp.
-        self.outboxes
-            .map(|first| unsafe { Outbox::at(first + warp * Outbox::<C::DqColumns>::BYTES) })
-    }
-}
-
-/// The loader tells the consumers which step each part belongs to, which saves them the registers
-/// to work that out.
-impl<C: Config> Empty<QueryPart<C>> {
-    fn note_step(&self, Step { first_query, head, strip, turn }: Step) {
-        if lane_id() == 0 {
-            // SAFETY: the stage is ours to fill, and has these bytes to spare.
-            unsafe { shared::store(self.note, [first_query, head, strip, turn]) }
-        }
-    }
-}
-
-impl<C: Config> Full<QueryPart<C>> {
-    fn step(&self) -> Step {
-        // SAFETY: the stage has been filled, and stays so until it is released.
-        let [first_query, head, strip, turn] = unsafe { shared::load(self.note) };
-        Step { first_query, head, strip, turn }
     }
 }

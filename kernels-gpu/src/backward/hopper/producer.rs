@@ -1,4 +1,4 @@
-//! The warps that load.
+//! The warps that drive the copy engine.
 //!
 //! Whatever follows a sequence in memory must not stay in its last block of any operand: a weight
 //! of 0 would not hide a NaN there.
@@ -6,12 +6,13 @@
 use super::{Config, Shared};
 use crate::abi::{Backward, PANEL_COLUMNS, Sequences, Strips};
 use crate::attention::{KeyWork, Span, Statistics, Step};
+use crate::backward::share::Share;
 use crate::backward::{KeyBlock, QueryPart};
 use crate::isa::Half;
 use crate::isa::barrier::MBarrier;
 use crate::isa::tma::{self, Map};
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::tile::{Buffer, Extent, SharedTile};
+use crate::tile::{Buffer, Extent, SharedTile, WorkItem, flush_outboxes};
 
 /// Draws the block's work, tells the other warps, and loads Q, dO and the statistics.
 pub fn schedule_and_load_queries<C: Config>(
@@ -21,8 +22,9 @@ pub fn schedule_and_load_queries<C: Config>(
 ) {
     while let Some(work) = KeyWork::draw(params, &C::TILE) {
         shared.work.acquire().send_work(Some(work));
-        for step in work.steps(params, C::TILE) {
-            for part in 0..C::Queries::LEN / C::Part::LEN {
+        for nth in 0..work.step_count(&params.problem, &C::TILE) {
+            let step = work.step(params, &C::TILE, nth);
+            for part in 0..C::TILE.parts() {
                 load_part(params, &mut shared, maps, &work, step, part * C::Part::LEN);
             }
         }
@@ -52,12 +54,12 @@ fn load_part<C: Config>(
         }
     };
     let stage = shared.queries.acquire();
-    stage.note_step(step);
     stage.fill_rows(rows.left_in(&problem.queries), &mut shared.query_patch, copy);
 }
 
 /// Loads K and V.
 pub fn load_keys<C: Config>(params: &Backward, mut shared: Shared<C>, [k_map, v_map]: [Map; 2]) {
+    let (k_map, v_map) = (k_map.streaming(), v_map.streaming());
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
         let rows = Rows { span: work.keys, first: work.first_key, head: work.kv_head };
@@ -79,6 +81,27 @@ pub fn load_keys<C: Config>(params: &Backward, mut shared: Shared<C>, [k_map, v_
         let stage = shared.keys.acquire();
         stage.fill_rows(rows.left_in(&params.problem.keys), &mut shared.key_patch, copy);
     }
+}
+
+/// Adds what one consumer warpgroup leaves in its outbox to the sums.
+pub fn send_dq<C: Config>(params: &Backward, mut shared: Shared<C>, group: u32) {
+    let (strips, mut outbox) = (&params.strips, shared.dq.lone_stage(group));
+    let share = Share::<C>::of_warpgroup(group);
+    while let Some((work, message)) = shared.work.next_work() {
+        message.release();
+        let work = work.uniform();
+        for nth in 0..work.step_count(&params.problem, &C::TILE) {
+            let step = work.step(params, &C::TILE, nth);
+            for column in share.dq_panels() {
+                // SAFETY: the sums are aligned, and this kernel only adds to them.
+                let add = |strip| unsafe {
+                    outbox.receive().add_to_dumps(|warp| strips.sums_at(strip + warp, column));
+                };
+                share.in_turn(strips, &work, step, column, add, flush_outboxes);
+            }
+        }
+    }
+    flush_outboxes();
 }
 
 /// One head's rows of a sequence, from `first` on.

@@ -2,7 +2,7 @@
 
 use crate::abi::{Forward, View};
 use crate::attention::Work;
-use crate::isa::{Half, cp_async, thread};
+use crate::isa::Half;
 use crate::tile::{Copier, Extent, SharedTile};
 use crate::variants::Ampere;
 
@@ -19,9 +19,7 @@ impl<'a> Loader<'a> {
 
     /// Waits until all that has been started has come, and every warp has got this far.
     pub fn wait(&self) {
-        cp_async::commit();
-        cp_async::wait::<0>();
-        thread::sync_threads();
+        Copier::wait_for_all();
     }
 
     /// Starts loading the queries.
