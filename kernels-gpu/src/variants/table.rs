@@ -138,9 +138,9 @@ const HOPPER_BACKWARD: &[BackwardTile] = &[
 
 #[rustfmt::skip]
 const AMPERE_BACKWARD: &[BackwardTile] = &[
-    BackwardTile { warps: 4, ..backward(64, 64, 64) },
-    BackwardTile { warps: 4, part_m: 32, ..backward(128, 64, 64) },
-    BackwardTile { part_m: 32, ..backward(256, 64, 64) },
+    BackwardTile { warps: 4, keys_in_registers: true, ..backward(64, 64, 64) },
+    BackwardTile { warps: 4, stages: 1, ..backward(128, 64, 64) },
+    BackwardTile { stages: 1, ..backward(256, 64, 64) },
     // For the 99 KB of sm_86 and sm_89.
     BackwardTile { part_m: 16, stages: 1, ..backward(256, 64, 64) },
     // Score modifiers, dropout and unusual scales.

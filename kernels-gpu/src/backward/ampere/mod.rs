@@ -10,7 +10,7 @@ use core::array::{from_mut, from_ref};
 use super::share::Share;
 use super::{Config, DsTile, KeyBlock, KeyGradients, KeyRegisters, Panel, QueryPart};
 use crate::abi::Backward;
-use crate::attention::{KeyWork, ScoreGradients, ScoreTile, Step};
+use crate::attention::{KeyWork, ScoreGradients, ScoreTile};
 use crate::isa::{Half, thread};
 use crate::tile::{
     Accumulator, Arena, Extent, Mailbox, SharedStrip, SharedTile, Strip, TransposedStrip, WorkItem,
@@ -37,6 +37,7 @@ pub unsafe fn run<C: Config>(params: &Backward) {
         unsafe { mailbox.write(KeyWork::draw(params, &C::TILE)) }
     }
     thread::sync_threads();
+    // The work stays in shared memory, and is read again at each use, to save registers.
     // SAFETY: nothing writes the mailbox again.
     let read_work = || unsafe { mailbox.read() };
     let work = read_work().uniform();
@@ -54,18 +55,18 @@ pub unsafe fn run<C: Config>(params: &Backward) {
         gradients: KeyGradients::zero(),
     };
     for nth in 0..parts {
-        let step = work.step(params, &C::TILE, nth / C::TILE.parts());
+        let step = nth / C::TILE.parts();
         let row = nth % C::TILE.parts() * C::Part::LEN;
         let is_last_of_step = row + C::Part::LEN == C::Queries::LEN;
         // The barrier in here also shows that no warp still reads the last step's dS.
-        let queries = loader.receive(&work, nth, parts);
+        let queries = loader.receive(&read_work(), nth, parts);
         warp.add_part(read_work(), step, row, queries);
         if is_last_of_step || C::TILE.stages == 1 {
             thread::sync_threads();
-            loader.release(&work, nth, parts);
+            loader.release(&read_work(), nth, parts);
         }
         if is_last_of_step {
-            warp.add_dq(&work, step);
+            warp.add_dq(&read_work(), step);
         }
     }
     Share::<C>::own().store(params, &read_work(), warp.gradients);
@@ -82,7 +83,7 @@ struct Warp<'a, C: Config> {
 
 impl<C: Config> Warp<'_, C> {
     /// Adds a step's `queries` from `row` on to dK and dV, and leaves their dS in shared memory.
-    fn add_part(&mut self, work: KeyWork, step: Step, row: u32, queries: QueryPart<C>) {
+    fn add_part(&mut self, work: KeyWork, step: u32, row: u32, queries: QueryPart<C>) {
         let share = Share::<C>::own();
         let k = SharedStrip { tile: self.keys.k, first_row: share.key_row };
         let v = SharedStrip { tile: self.keys.v, first_row: share.key_row };
@@ -94,6 +95,7 @@ impl<C: Config> Warp<'_, C> {
             Some((_, v)) => product_transposed(v, queries.dout),
             None => product_transposed(&v, queries.dout),
         };
+        let step = work.step(self.params, &C::TILE, step);
         let tile = ScoreTile::new(
             &self.params.problem,
             C::TILE.scores,
@@ -111,8 +113,9 @@ impl<C: Config> Warp<'_, C> {
     }
 
     /// Adds `dS K` to a step's sums.
-    fn add_dq(&self, work: &KeyWork, step: Step) {
+    fn add_dq(&self, work: &KeyWork, step: u32) {
         let share = Share::<C>::own();
+        let step = work.step(self.params, &C::TILE, step);
         let ds = [TransposedStrip { tile: self.ds, first_column: share.query_row }];
         for column in share.dq_panels() {
             let mut dq = [Accumulator::<Panel>::zero()];
