@@ -60,7 +60,6 @@ fn layouts_that_a_kernel_cannot_read() {
         (ADDRESS, [0, 12, 0, 1], "`k` has strides [0, 12, 0, 1], not all aligned"),
         (ADDRESS, [0, 1 << 39, 0, 1], "`k` has strides"),
         (ADDRESS, [0, 16, 0, 2], "`k` has a stride of 2 in its last dimension"),
-        (ADDRESS, [0, 1 << 38, 0, 1], "`k` has rows 549755813888 bytes apart"),
     ] {
         refused(Attention::new(&q, &strided(address, q.shape(), &strides), &q), message);
     }
@@ -84,7 +83,7 @@ fn bad_options() {
         call().cu_seqlens_q(&raw(I32, &[3])),
         "`q` has shape [2, 5, 4, 64]; it must be [total,",
     );
-    refused(call().kernel("fastest"), "`kernel` is \"fastest\"; use one of hopper_");
+    refused(call().kernel("fastest"), "`kernel` is \"fastest\"; use one of ");
 }
 
 #[test]

@@ -9,7 +9,7 @@
 use core::f32::consts::LOG2_E;
 
 use super::dropout::KeyDropout;
-use super::mask::VisibleKeys;
+use super::mask::VisibleColumns;
 use super::modifiers::RowModifiers;
 use super::softmax::exp;
 use super::statistics::PerColumn;
@@ -82,8 +82,8 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         per_row(|row| self.first_key + Place::rows()[row])
     }
 
-    fn visible(&self) -> VisibleKeys {
-        VisibleKeys::transposed(&self.problem.window, &self.work, self.keys())
+    fn visible(&self) -> VisibleColumns {
+        VisibleColumns::transposed(&self.problem.window, &self.work, self.keys())
     }
 
     #[inline(always)]

@@ -19,13 +19,14 @@ impl Window {
     }
 }
 
-/// The keys that each of a thread's rows sees.
-pub struct VisibleKeys {
+/// The keys that each of a thread's rows sees; in a transposed tile, the queries that see it.
+pub struct VisibleColumns {
     begin: Rows<i32>,
     end: Rows<i32>,
 }
 
-impl VisibleKeys {
+impl VisibleColumns {
+    /// For a tile whose rows are queries, and whose columns are keys.
     pub fn new(window: &Window, work: &Work, rows: Rows<QueryRow>) -> Self {
         let seen = per_row(|row| window.keys_seen_from(work.position(window, rows[row].query)));
         Self {
@@ -48,27 +49,32 @@ impl VisibleKeys {
         }
     }
 
-    /// Sets the scores of all other keys to -∞, in the block from `first_key` on. Most blocks have
+    /// Sets the scores of all other columns to -∞, in the block from `first_column` on. Most blocks have
     /// none, and cost one vote.
-    pub fn hide_others<N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32) {
-        self.fill_others(scores, first_key, f32::NEG_INFINITY);
+    pub fn hide_others<N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
+        self.fill_others(scores, first_column, f32::NEG_INFINITY);
     }
 
     /// [`hide_others`](Self::hide_others), with any `filler`.
-    pub fn fill_others<N: Extent>(&self, scores: &mut Accumulator<N>, first_key: u32, filler: f32) {
+    pub fn fill_others<N: Extent>(
+        &self,
+        scores: &mut Accumulator<N>,
+        first_column: u32,
+        filler: f32,
+    ) {
         let fill_if = |hidden, score: &mut f32| *score = if hidden { filler } else { *score };
-        let first_key = first_key as i32;
-        // The second row's query is never before the first row's.
-        let cuts_left = self.begin[1] > first_key;
-        let cuts_right = self.end[0] < first_key + N::LEN as i32;
+        let first_column = first_column as i32;
+        // The second row's range is never before the first row's.
+        let cuts_left = self.begin[1] > first_column;
+        let cuts_right = self.end[0] < first_column + N::LEN as i32;
         if !warp_vote_any(cuts_left | cuts_right) {
             return;
         }
-        let own_first_key = first_key + Place::first_column() as i32;
-        let end = per_row(|row| self.end[row] - own_first_key);
+        let own_first_column = first_column + Place::first_column() as i32;
+        let end = per_row(|row| self.end[row] - own_first_column);
         scores.for_each(|at, score| fill_if(at.column_offset() as i32 >= end[at.row], score));
         if warp_vote_any(cuts_left) {
-            let begin = per_row(|row| self.begin[row] - own_first_key);
+            let begin = per_row(|row| self.begin[row] - own_first_column);
             scores
                 .for_each(|at, score| fill_if((at.column_offset() as i32) < begin[at.row], score));
         }

@@ -39,7 +39,7 @@ use crate::isa::math::fma;
 use crate::tile::{Accumulator, Empty, Extent, Full, Handover, Operand, Place, Rows, per_row};
 use crate::variants::Scores;
 use dropout::RowDropout;
-use mask::VisibleKeys;
+use mask::VisibleColumns;
 use modifiers::RowModifiers;
 use softmax::OnlineSoftmax;
 
@@ -48,7 +48,7 @@ use softmax::OnlineSoftmax;
 pub struct Attention<'a> {
     params: &'a Forward,
     scores: Scores,
-    visible: VisibleKeys,
+    visible: VisibleColumns,
     modifiers: RowModifiers<'a>,
     softmax: OnlineSoftmax,
     dropout: RowDropout<'a>,
@@ -62,7 +62,7 @@ impl<'a> Attention<'a> {
         Self {
             params,
             scores,
-            visible: VisibleKeys::new(&problem.window, work, rows),
+            visible: VisibleColumns::new(&problem.window, work, rows),
             modifiers: RowModifiers::new(problem, work, rows),
             softmax: OnlineSoftmax::new(scores, problem.scale),
             dropout: RowDropout::new(problem, work, rows),

@@ -2,7 +2,7 @@
 //! to spare. Only the softmax lasts from block to block; the rest follows again from the [`Work`].
 
 use super::{
-    Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleKeys, Work, query_rows,
+    Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleColumns, Work, query_rows,
 };
 use crate::abi::Forward;
 use crate::isa::Half;
@@ -42,7 +42,7 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         }
         if self.may_hide_any(first_key, first_key + N::LEN) {
             for strip in 0..M {
-                VisibleKeys::new(&problem.window, self.work, self.rows(strip))
+                VisibleColumns::new(&problem.window, self.work, self.rows(strip))
                     .hide_others(&mut products[strip], first_key);
             }
         }
