@@ -81,10 +81,5 @@ fn every_case(args: &Args, options: &device::Options, device: &Device) -> Result
             }
         }
     }
-    let has_backward = |arch: Option<Arch>| {
-        let device = device.with_arch(arch.unwrap_or(device.arch()));
-        device.is_ok_and(|device| device.backward_kernel_names().next().is_some())
-    };
-    all.retain(|case| !case.workload.backward || has_backward(case.arch));
     Ok(all)
 }
