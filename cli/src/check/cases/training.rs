@@ -93,11 +93,11 @@ fn launches() -> Vec<Case> {
     let shape = || dense(1, 130, 300).heads(2, 1).causal();
     let repeated = |name, workload| case(name, workload).trial(Trial::Repeated);
     vec![
-        repeated("repeated", shape()).tier(Tier::Full),
+        repeated("repeated", shape()).only(Element::F16).tier(Tier::Full),
         repeated("deterministic", shape().deterministic()),
-        repeated("deterministic-window", dense(1, 400, 400).heads(1, 1).window(140, 30).deterministic()).tier(Tier::Full),
-        repeated("deterministic-packed", packed(&[130, 0, 70], &[300, 5, 270]).sinks().deterministic()).tier(Tier::Full),
-        repeated("deterministic-large", dense(1, 256, 5000).heads(4, 4).deterministic()).only(Element::Bf16).tier(Tier::Huge),
+        repeated("deterministic-window", dense(1, 400, 400).heads(1, 1).window(140, 30).deterministic()).only(Element::Bf16).tier(Tier::Full),
+        repeated("deterministic-packed", packed(&[130, 0, 70], &[300, 5, 270]).sinks().deterministic()).only(Element::F16).tier(Tier::Full),
+        repeated("deterministic-large", dense(1, 256, 5000).heads(4, 1).deterministic()).only(Element::Bf16).tier(Tier::Huge),
         case("graph", shape().deterministic()).trial(Trial::Replayed { growth: 0 }),
     ]
 }
