@@ -118,14 +118,22 @@ impl<'a> Attention<'a> {
         to.send(self.softmax.notes(), out);
     }
 
-    /// Adds what another warp has [handed over](Self::hand_over) to the rows' state and to `out`.
-    pub fn take_over<D: Extent>(&mut self, out: &mut Accumulator<D>, from: Full<Handover<D>>) {
-        let (notes, other) = from.take();
+    /// Adds what another warp has [handed over](Self::hand_over) to the rows' state. Returns the
+    /// function that adds it to their output.
+    pub fn take_over<D: Extent>(
+        &mut self,
+        from: Full<Handover<D>>,
+    ) -> impl FnOnce(Accumulator<D>) -> Accumulator<D> + use<D> {
+        let (notes, mut other) = from.take();
         let (own, others) = self.softmax.merge(notes);
-        out.for_each(|at, value| {
-            let other = other.pair(at.row, at.index as usize / 2)[at.index as usize % 2];
-            *value = fma(*value, own[at.row], other * others[at.row]);
-        });
+        other.scale_rows(others);
+        move |mut out| {
+            out.for_each(|at, value| {
+                let other = other.pair(at.row, at.index as usize / 2)[at.index as usize % 2];
+                *value = fma(*value, own[at.row], other);
+            });
+            out
+        }
     }
 
     fn score<E: Half, N: Extent>(&self, products: &mut Accumulator<N>, first_key: u32) {

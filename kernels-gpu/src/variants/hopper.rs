@@ -18,8 +18,8 @@ configuration! {
         pub block_n: u32,
         /// Buffers for K, and as many for V.
         pub stages: u32,
-        /// The warpgroups that a tile's blocks of keys are dealt out to, to finish it sooner. Above
-        /// 1, the tile is one row group, and `stages` is a multiple of it.
+        /// The warpgroups that a tile's blocks of keys are dealt out to, to finish it sooner: 1,
+        /// or 2 where the tile is one row group and `stages` is even.
         pub key_groups: u32,
         /// The keys of a block that are weighed before the wait for the block before it to be
         /// multiplied by V; a multiple of 8. Every four of them cost two registers.
@@ -51,7 +51,7 @@ impl Hopper {
         if self.shared_bytes(2) <= Target::Sm90a.shared_bytes_limit() { 2 } else { 1 }
     }
 
-    /// The shared memory of all the stages of Q, of K and of V, and of the key groups' results.
+    /// The shared memory of all the stages of Q, of K and of V, and of a key group's result.
     pub const fn tile_bytes(&self) -> [u32; 4] {
         self.tile_bytes_with(self.q_stages())
     }
@@ -79,8 +79,8 @@ impl Hopper {
     }
 
     const fn shared_bytes(&self, q_stages: u32) -> u32 {
-        let [q, k, v, results] = self.tile_bytes_with(q_stages);
-        q + k + v + results + Self::CONTROL_BYTES
+        let [q, k, v, result] = self.tile_bytes_with(q_stages);
+        q + k + v + result + Self::CONTROL_BYTES
     }
 }
 

@@ -169,7 +169,7 @@ fn assembler_name(target: Target, sm: &Sm) -> Result<&'static str> {
 fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
     let mut tiles: Vec<_> = match variant.kernel {
         Family::Hopper(config) => {
-            let tiles = ["Q", "K", "V", "results"].into_iter().zip(config.tile_bytes());
+            let tiles = ["Q", "K", "V", "result"].into_iter().zip(config.tile_bytes());
             tiles.filter(|&(_, bytes)| bytes > 0).collect()
         }
         Family::Ampere(config) => ["Q", "K", "V"].into_iter().zip(config.tile_bytes()).collect(),

@@ -52,7 +52,7 @@ pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
         let pending = InFlight::add_product(out, &weights, consumer.shared.v.receive());
         match C::TILE.key_groups {
             1 => consumer.drain(tile, pending),
-            _ => consumer.gather(tile, pending.finish::<0>()),
+            _ => consumer.gather(tile, pending),
         }
     }
 }
@@ -72,9 +72,6 @@ impl<'a, C: Config> Consumer<'a, C> {
         shared.q = shared.q.dealt_to(group, C::TILE.consumers());
         shared.k = shared.k.dealt_to(key_group, key_groups);
         shared.v = shared.v.dealt_to(key_group, key_groups);
-        if key_group > 0 {
-            shared.results = shared.results.dealt_to(key_group - 1, key_groups - 1);
-        }
         Self { params, shared, warp, turns: Turns::join(group, C::TILE.consumers()) }
     }
 
@@ -137,16 +134,16 @@ impl<'a, C: Config> Consumer<'a, C> {
         epilogue.store::<C::Element, _>(out);
     }
 
-    /// Ends a tile whose keys were dealt out: the first key group adds up and writes the results.
-    fn gather(&mut self, mut tile: Tile<C>, mut out: Output<C>) {
-        if self.key_group() > 0 {
+    /// Ends a tile whose keys were dealt out. The second key group is the later, so it finds the
+    /// first one's result ready, and can do most of the rest behind its own last product.
+    fn gather(&mut self, mut tile: Tile<C>, out: PendingOutput<C>) {
+        if self.key_group() == 0 {
             tile.message.release();
-            return tile.attention.hand_over(&out, self.shared.results.acquire());
+            return tile.attention.hand_over(&out.finish::<0>(), self.shared.result.acquire());
         }
-        for _ in 1..C::TILE.key_groups {
-            tile.attention.take_over(&mut out, self.shared.results.receive());
-        }
-        tile.finish(self.first_row()).store::<C::Element, _>(out);
+        let add_other = tile.attention.take_over(self.shared.result.receive());
+        let epilogue = tile.finish(self.first_row());
+        epilogue.store::<C::Element, _>(add_other(out.finish::<0>()));
     }
 
     /// Lets the blocks of `keys` go by.

@@ -43,7 +43,7 @@ pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
     const {
         let Hopper { block_m, block_n, stages, key_groups, early_keys, .. } = C::TILE;
         assert!(block_m % ROW_GROUP == 0 && C::TILE.consumers() <= 4, "1 to 4 warpgroups compute");
-        assert!(key_groups == 1 || block_m == ROW_GROUP, "key groups share one row group");
+        assert!(matches!((key_groups, block_m), (1, _) | (2, ROW_GROUP)), "2 groups share 64 rows");
         assert!(stages % key_groups == 0, "each stage belongs to one key group");
         assert!(early_keys % 8 == 0 && early_keys <= block_n, "early keys are whole octets");
     }
@@ -105,8 +105,8 @@ struct Shared<C: Config> {
     k: Ring<KTile<C>>,
     v: Ring<VTile<C>>,
     v_patch: Patch,
-    /// What each key group but the first has computed.
-    results: Ring<Handover<C::DimV>>,
+    /// What the first of two key groups has computed.
+    result: Ring<Handover<C::DimV>>,
     /// The block's work, in order, and then `None`.
     work: Ring<WorkBox>,
 }
@@ -122,7 +122,7 @@ impl<C: Config> Shared<C> {
             q: Ring::new(&mut tiles, barriers, C::TILE.consumers() * C::TILE.q_stages()),
             k: Ring::new(&mut tiles, barriers, C::TILE.stages),
             v: Ring::new(&mut tiles, barriers, C::TILE.stages),
-            results: Ring::new(&mut tiles, barriers, C::TILE.key_groups - 1),
+            result: Ring::new(&mut tiles, barriers, C::TILE.key_groups - 1),
             v_patch: Patch::new(barriers),
             work: Ring::new(&mut messages, barriers, Self::WORK_STAGES),
         }
@@ -133,7 +133,7 @@ impl<C: Config> Shared<C> {
         self.q.init(4);
         self.k.init(consumer_warps / C::TILE.key_groups);
         self.v.init(consumer_warps / C::TILE.key_groups);
-        self.results.init_for_writers(4, 4);
+        self.result.init_for_writers(4, 4);
         self.v_patch.init();
         // The three loaders read the work too.
         self.work.init(consumer_warps + 3);

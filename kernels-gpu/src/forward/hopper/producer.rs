@@ -98,7 +98,6 @@ pub fn load_queries<C: Config>(
                 + group / C::TILE.key_groups * schedule.queries_per_group;
             [panel * PANEL_COLUMNS, work.first_head, query, work.queries.entry]
         };
-        thread::wait_for_earlier_kernels();
         // A lone buffer comes free just before it is needed again: too late for a trip to memory.
         if C::TILE.q_stages() == 1 && lane_id() == 0 {
             for group in 0..C::TILE.consumers() {
@@ -108,6 +107,7 @@ pub fn load_queries<C: Config>(
         sync_warp();
         for group in 0..C::TILE.consumers() {
             let (tile, done) = shared.q.acquire().expect(panels.end * rows * QTile::<C>::ROW_BYTES);
+            thread::wait_for_earlier_kernels();
             if lane_id() == 0 {
                 for panel in panels.clone() {
                     // SAFETY: the stage is ours to fill, and the box is at most one panel.
@@ -130,7 +130,9 @@ fn for_each_block<C: Config>(
     let (pages, head) = (&problem.pages, work.kv_head(problem));
     let row_in_block = lane_id() * pages.chunk_rows.get();
     let mut first_key = work.key_begin;
-    thread::wait_for_earlier_kernels();
+    if pages.table != 0 {
+        thread::wait_for_earlier_kernels();
+    }
     let mut next_page = pages.look_up(work.keys, first_key + row_in_block);
     loop {
         for _ in 0..C::TILE.key_groups {
@@ -162,6 +164,8 @@ struct Block {
 impl Block {
     fn copy_to<E: Half, R: Extent, D: Extent>(&self, tile: SharedTile<E, R, D>, done: MBarrier) {
         let [row, head, entry] = self.source;
+        // As late as can be, so that the first copy starts the moment that it may.
+        thread::wait_for_earlier_kernels();
         if self.row_in_block < R::LEN {
             for panel in 0..SharedTile::<E, R, D>::PANELS {
                 let to = tile.panel_row(panel, self.row_in_block);
