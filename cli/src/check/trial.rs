@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use flashcore::unstable::{self, Stream};
 use flashcore::{Device, Error, Merge};
-use flashcore_reference::{Accuracy, Bound, Problem, Row, Tensor};
+use flashcore_reference::{Accuracy, Bound, Problem, Row, Sequences, Tensor};
 
 use super::cases::{Case, Trial};
 use super::{gradients, verify};
@@ -244,16 +244,24 @@ fn on_side_stream(device: &Device, call: &Call) -> Result<Results> {
     call.take_results()
 }
 
-/// One sequence of a batch of caches.
+/// One sequence of a batch of caches, or of a packed batch, as a batch of one.
 fn only_sequence(problem: &Problem, sequence: usize) -> Problem {
-    let entry = |tensor: &Tensor| {
+    let cut = |tensor: &Tensor, sequences: &Sequences| {
         let [_, rows, heads, dim] = tensor.shape();
-        Tensor::from_fn([1, rows, heads, dim], |[_, row, head, column]| {
-            tensor.at([sequence, row, head, column])
+        let (entry, rows) = match &sequences.starts {
+            Some(starts) => (0, starts[sequence] as usize..starts[sequence + 1] as usize),
+            None => (sequence, 0..rows),
+        };
+        Tensor::from_fn([1, rows.len(), heads, dim], |[_, row, head, column]| {
+            tensor.at([entry, rows.start + row, head, column])
         })
     };
-    let (q, k, v) = (entry(&problem.q), entry(&problem.k), entry(&problem.v));
+    let Problem { q, k, v, queries, keys, .. } = problem;
+    let (q, k, v) = (cut(q, queries), cut(k, keys), cut(v, keys));
     let mut alone = Problem { q, k, v, ..problem.clone() };
+    let whole = |tensor: &Tensor| vec![0, tensor.shape()[1] as i32];
+    alone.queries.starts = queries.starts.as_ref().map(|_| whole(&alone.q));
+    alone.keys.starts = keys.starts.as_ref().map(|_| whole(&alone.k));
     alone.keys.used = Some(vec![problem.seq_k(sequence) as i32]);
     alone
 }

@@ -43,11 +43,17 @@ impl Mutant {
         flashcore_in(self.folder.path(), &format!("{arguments} {flags}"))
     }
 
-    /// The covering case fails for one of these causes, and the check goes on to another.
+    /// The covering case fails for one of these causes.
     #[track_caller]
     fn assert_caught(&self, causes: &[&str]) {
+        self.assert_caught_by("/covering", causes);
+    }
+
+    /// `case` fails for one of these causes, and the check goes on to another.
+    #[track_caller]
+    fn assert_caught_by(&self, case: &str, causes: &[&str]) {
         let report = self
-            .flashcore("check /covering /no-queries/f16-all --full --json")
+            .flashcore(&format!("check {case} /no-queries/f16-all --full --json"))
             .exits_with(1)
             .json();
         assert_eq!(
@@ -109,7 +115,7 @@ fn dropping_the_causal_mask_is_caught() {
 #[test]
 fn dropping_the_rescale_is_caught() {
     for family in FAMILIES {
-        Mutant::new(family, drop_rescale).assert_caught(&["expected"]);
+        Mutant::new(family, drop_rescale).assert_caught_by("/late-peaks", &["expected"]);
     }
 }
 

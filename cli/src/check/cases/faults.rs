@@ -31,6 +31,9 @@ pub fn all() -> Vec<Case> {
         case("sum-overflows-f16", one_head(3, 1024).splits(1)).only(Element::F16)
             .edit(|p| fill(p, 0.0, 0.0, 1000.0)),
         case("maximum-keeps-rising", one_head(70, 600).splits(1)).edit(rising_scores),
+        case("late-peak-overflows-weights", dense(1, 70, 900).splits(1)).edit(late_peaks),
+        case("late-peak-in-a-neighbour", packed(&[5, 9, 20], &[600; 3]).heads(1, 1).splits(1))
+            .edit(late_peaks).trial(Trial::BatchInvariant),
         case("nan-beyond-used-lengths", cached(5, 128, &[32, 64, 96, 48])),
         case("nan-in-visible-input", dense(4, 70, 200)).edit(plant_nans).trial(Trial::NanSpreads),
         case("nan-in-visible-input-split", dense(4, 3, 300).splits(2)).edit(plant_nans).trial(Trial::NanSpreads),
@@ -66,6 +69,21 @@ pub fn every_third_row(scores: &mut Option<Tensor>, value: f32) {
 fn rising_scores(problem: &mut Problem) {
     problem.q = problem.q.map(f32::abs);
     problem.k = Tensor::from_fn(problem.k.shape(), |[_, key, _, _]| (key / 16) as f32 / 32.0);
+}
+
+/// A few long keys, far apart. In some rows each outweighs all before it by a little, in others by
+/// more than half precision holds, or even `f32`; the remaining rows hardly notice it.
+pub fn late_peaks(problem: &mut Problem) {
+    let length = |key| match key % 600 {
+        200 => 4.0,
+        350 => 12.0,
+        550 => 64.0,
+        _ => 1.0,
+    };
+    let (k, element) = (&problem.k, problem.element);
+    let stretch =
+        |index: [usize; 4]| element.round(f64::from(k.at(index)) * length(index[1])) as f32;
+    problem.k = Tensor::from_fn(k.shape(), stretch);
 }
 
 /// One NaN in each of Q, K and V, each in a sequence of its own. The last sequence has none.

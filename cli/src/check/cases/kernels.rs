@@ -2,6 +2,7 @@
 
 use flashcore_reference::Element;
 
+use super::faults::late_peaks;
 use super::{Case, FEW_SMS, Tier, case};
 use crate::kernels::KernelInfo;
 use crate::workload::{Extent, Layout, Slopes, Workload, cached, dense, packed};
@@ -97,6 +98,7 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
             case("small-pages", cache().pages(16).splits(1)),
             case("large-pages", cache().pages(256).splits(1)),
             case("split", cache().splits(3)),
+            case("late-peaks", dense(1, m, 600).heads(1, 1).splits(1)).edit(late_peaks),
         ]);
     }
     if kernel.modifies_scores {
