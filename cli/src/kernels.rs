@@ -52,7 +52,9 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
         Kernel::Ampere(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
         Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
-        Kernel::HopperBackward(c) | Kernel::AmpereBackward(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
+        Kernel::HopperBackward(c) | Kernel::AmpereBackward(c) => {
+            ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores)
+        }
         _ => return None,
     })
 }

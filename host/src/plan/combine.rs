@@ -8,7 +8,7 @@ use crate::Result;
 use crate::kernels::Kernel;
 use crate::validate::{ALIGNMENT, Request, sweep};
 
-/// A largest score and a sum.
+/// A reference score and a sum.
 const TOTAL_BYTES: u64 = 8;
 const WARP_LANES: u32 = 32;
 

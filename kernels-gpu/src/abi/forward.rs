@@ -24,7 +24,7 @@ pub struct Output {
     /// Aligned as Q is.
     pub out: View,
     /// One `f32` LSE for each row, or address 0 for none. With split keys, an 8-byte-aligned pair
-    /// of `f32` that leaves sinks out: the largest score, and the sum of `exp((score - largest) *
+    /// of `f32` that leaves sinks out: a reference score, and the sum of `exp((score - reference) *
     /// unit)`. `unit` is `scale` for plain scores, which stay unscaled, and 1 for general ones.
     pub lse: View,
     /// From one split's `out` to the next.

@@ -41,7 +41,7 @@ impl<'a> Epilogue<'a> {
             if schedule.splits.get() > 1 {
                 if writes {
                     // SAFETY: a live row lies within the output, and one lane of its quad writes.
-                    unsafe { [total.largest, total.sum].store(lse_address) }
+                    unsafe { [total.reference, total.sum].store(lse_address) }
                 }
                 return factor;
             }

@@ -1,11 +1,8 @@
 //! The parts of attention that do not depend on how tiles are loaded or multiplied.
 //!
 //! A kernel finds its [`Work`], and for each block of keys hands the products `Q Kᵀ` to
-//! [`Attention::weigh`]. It multiplies the weights that this leaves by V, and ends with
-//! [`Attention::finish`] and [`Epilogue::store`].
-//!
-//! A backward kernel finds its [`KeyWork`], and for each [`Step`] hands two products to
-//! [`ScoreTile::differentiate`].
+//! [`Attention::weigh`], or after the first block to the faster [`Attention::guess`]. It multiplies
+//! the weights by V, and ends with [`Attention::finish`] and [`Epilogue::store`].
 //!
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.

@@ -19,19 +19,19 @@ pub struct Partial {
 impl Partial {
     /// The result over no keys.
     pub fn empty(unit: f32) -> Self {
-        Self { total: RowTotal { largest: f32::NEG_INFINITY, sum: 0.0, unit }, out: [0.0; 4] }
+        Self { total: RowTotal { reference: f32::NEG_INFINITY, sum: 0.0, unit }, out: [0.0; 4] }
     }
 
     /// The result over the keys of all the `parts`, which have the same unit.
     pub fn join<const N: usize>(parts: [Self; N]) -> Self {
         let Self { mut total, mut out } = Self::empty(parts[0].total.unit);
         for part in &parts {
-            total.largest = max(total.largest, part.total.largest);
+            total.reference = max(total.reference, part.total.reference);
         }
         // Finite, so that an empty part's -∞ gives 0 and not NaN.
-        let offset = max(total.largest, f32::MIN);
+        let offset = max(total.reference, f32::MIN);
         let weights =
-            parts.map(|part| part.total.sum * exp((part.total.largest - offset) * total.unit));
+            parts.map(|part| part.total.sum * exp((part.total.reference - offset) * total.unit));
         total.sum = weights.iter().sum();
         let normaliser = if total.sum == 0.0 { 0.0 } else { recip(total.sum) };
         for part in 0..N {
@@ -45,9 +45,9 @@ impl Partial {
     /// That of the lane whose index differs in `lane_bits`. The whole warp must call this together.
     pub fn of_other_lane(&self, lane_bits: u32) -> Self {
         let theirs = |ours: f32| f32::from_bits(warp_shuffle_xor(ours.to_bits(), lane_bits));
-        let RowTotal { largest, sum, unit } = self.total;
+        let RowTotal { reference, sum, unit } = self.total;
         Self {
-            total: RowTotal { largest: theirs(largest), sum: theirs(sum), unit },
+            total: RowTotal { reference: theirs(reference), sum: theirs(sum), unit },
             out: self.out.map(theirs),
         }
     }

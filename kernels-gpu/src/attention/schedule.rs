@@ -139,6 +139,15 @@ impl Work {
     }
 }
 
+impl Forward {
+    /// Whether one tile has all the queries of a KV head, as in decode.
+    pub fn reads_keys_once(&self) -> bool {
+        let Self { problem, schedule, .. } = self;
+        schedule.order.tiles_per_column == 1
+            && schedule.heads_per_tile.get() == problem.head_ratio.get()
+    }
+}
+
 /// The items that fall to one block of a persistent grid. A whole warp must draw them together.
 pub struct Items<'a> {
     schedule: &'a Schedule,

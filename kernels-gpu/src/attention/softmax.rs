@@ -18,7 +18,7 @@ pub struct OnlineSoftmax {
     kind: Scores,
     /// What a score must be multiplied by to become a natural exponent.
     unit: f32,
-    /// The score that has weight 1; -∞ until the row sees a key.
+    /// The score that has weight 1.
     reference: Rows<f32>,
     /// What is subtracted before exponentiating: in base-2 exponents for plain scores, and in
     /// scores for general ones. Always finite, so that a hidden key's -∞ gives 0 and not NaN.
@@ -36,9 +36,12 @@ impl OnlineSoftmax {
 
     /// Starts with no scores.
     pub fn new(kind: Scores, scale: f32) -> Self {
-        let unit = if kind == Scores::Plain { scale } else { 1.0 };
-        let (reference, offset) = ([f32::NEG_INFINITY; 2], [f32::MIN; 2]);
-        Self { kind, unit, reference, offset, sum: [0.0; 2] }
+        // A bias can make a score the lowest float, and a guess then gives it weight 1.
+        let (unit, lowest) = match kind {
+            Scores::Plain => (scale, f32::NEG_INFINITY),
+            Scores::General => (1.0, f32::MIN),
+        };
+        Self { kind, unit, reference: [lowest; 2], offset: [f32::MIN; 2], sum: [0.0; 2] }
     }
 
     /// Replaces scores by weights. Returns the factor by which each row's earlier weights shrink.
@@ -99,7 +102,7 @@ impl OnlineSoftmax {
         self.reference = reference;
         self.offset = per_row(|row| match self.kind {
             Scores::Plain => max(reference[row] * self.rate(reference[row]), f32::MIN),
-            Scores::General => max(reference[row], f32::MIN),
+            Scores::General => reference[row],
         });
         per_row(|row| match self.kind {
             Scores::Plain => exp2(earlier[row] - self.offset[row]),
@@ -148,26 +151,26 @@ impl OnlineSoftmax {
     /// For each row, the factor that normalises its weights, and what they add up to.
     pub fn finish(self) -> Rows<(f32, RowTotal)> {
         per_row(|row| {
-            let (largest, sum) = (self.reference[row], quad_reduce(self.sum[row], |a, b| a + b));
+            let (reference, sum) = (self.reference[row], quad_reduce(self.sum[row], |a, b| a + b));
             let rounding = match self.kind {
-                Scores::Plain => fma(largest, self.rate(largest), -self.offset[row]),
+                Scores::Plain => fma(reference, self.rate(reference), -self.offset[row]),
                 Scores::General => 0.0,
             };
-            // The floors matter only to a row that saw no key, and keep its zeros from becoming NaN.
+            // The floor and the 1 are for a row that saw no key, whose zeros must not become NaN.
             let total =
-                RowTotal { largest, sum: sum * exp2(-max(rounding, -64.0)), unit: self.unit };
-            (recip(max(sum, f32::MIN_POSITIVE)), total)
+                RowTotal { reference, sum: sum * exp2(-max(rounding, -64.0)), unit: self.unit };
+            (recip(if sum == 0.0 { 1.0 } else { sum }), total)
         })
     }
 }
 
-/// A row's softmax denominator, `sum * exp(largest * unit)`. Unlike an LSE, this form keeps its
+/// A row's softmax denominator, `sum * exp(reference * unit)`. Unlike an LSE, this form keeps its
 /// precision however large the scores are.
 #[derive(Clone, Copy)]
 pub struct RowTotal {
-    /// The largest score; -∞ if the row sees no key.
-    pub largest: f32,
-    /// The sum of `exp((score - largest) * unit)`; 0 if the row sees no key.
+    /// One of the largest scores; no larger than any float if the row sees no key.
+    pub reference: f32,
+    /// The sum of `exp((score - reference) * unit)`; 0 if the row sees no key.
     pub sum: f32,
     /// What a score must be multiplied by to become a natural exponent.
     pub unit: f32,
@@ -176,7 +179,7 @@ pub struct RowTotal {
 impl RowTotal {
     /// The share of the row's weight that its keys keep beside a `sink` logit, and its LSE.
     pub fn share_and_lse(self, sink: Option<f32>) -> (f32, f32) {
-        let lse = fma(self.largest, self.unit, ln(self.sum));
+        let lse = fma(self.reference, self.unit, ln(self.sum));
         match sink {
             Some(sink) if sink != f32::NEG_INFINITY => {
                 let top = max(lse, sink);

@@ -70,7 +70,7 @@ fn load(&Combine { partial, splits, unit, .. }: &Combine, place: [u32; 4], split
     let [entry, row, head, _] = place;
     let read = split.min(splits - 1) as u64;
     // SAFETY: the place and the split are within the partial results.
-    let ([largest, sum], out) = unsafe {
+    let ([reference, sum], out) = unsafe {
         (
             <[f32; 2]>::load(partial.lse.at(entry, row, head) + read * partial.lse_split_stride),
             <[f32; 4]>::load(
@@ -79,7 +79,7 @@ fn load(&Combine { partial, splits, unit, .. }: &Combine, place: [u32; 4], split
         )
     };
     if split < splits {
-        Partial { total: RowTotal { largest, sum, unit }, out }
+        Partial { total: RowTotal { reference, sum, unit }, out }
     } else {
         Partial::empty(unit)
     }

@@ -34,6 +34,6 @@ fn load<E: Half>(out: &View, lse: &View, place: [u32; 4]) -> Partial {
         (f32::load(lse.at(entry, row, head)), <[u32; 2]>::load(out.vector_at::<[u32; 2]>(place)))
     };
     let [[a, b], [c, d]] = pairs.map(unpack::<E>);
-    let total = RowTotal { largest: lse, sum: 1.0, unit: 1.0 };
+    let total = RowTotal { reference: lse, sum: 1.0, unit: 1.0 };
     if lse.is_infinite() { Partial::empty(1.0) } else { Partial { total, out: [a, b, c, d] } }
 }

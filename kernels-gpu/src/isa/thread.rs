@@ -25,8 +25,11 @@ ordering! {
     /// Waits for every thread of the block, and orders their memory accesses.
     pub fn sync_threads() = "bar.sync 0;";
     /// Waits until the kernels before this one in the stream have finished. A kernel that may be
-    /// launched early, which takes Hopper, must call this before it touches global memory.
+    /// launched early, which takes Hopper, must call this before it writes global memory, or
+    /// relies on what it reads there.
     pub fn wait_for_earlier_kernels() = "griddepcontrol.wait;" if "sm_90";
+    /// Orders this thread's accesses with the whole card's, and so drops what L1 has kept.
+    pub fn device_fence() = "fence.acq_rel.gpu;";
     /// Lets the next kernel in the stream start, as far as its own wait.
     pub fn allow_next_kernel() = "griddepcontrol.launch_dependents;" if "sm_90";
     /// Gives up all but `COUNT` registers a thread. The whole warpgroup must call it.

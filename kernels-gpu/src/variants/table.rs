@@ -58,7 +58,7 @@ const HOPPER: &[Hopper] = &[
     hopper(192, 128, 96, 16),
     hopper(256, 128, 80, 16),
     // Small problems and decode.
-    Hopper { stages: 8, key_groups: 2, ..hopper(64, 64, 64, 16) },
+    Hopper { stages: 8, key_groups: 2, ..hopper(64, 64, 64, 32) },
     Hopper { stages: 3, ..hopper(128, 64, 128, 32) },
     Hopper { stages: 3, ..hopper(256, 64, 64, 16) },
     // Score modifiers and unusual scales.

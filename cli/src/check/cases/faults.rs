@@ -21,6 +21,8 @@ pub fn all() -> Vec<Case> {
             .edit(|p| every_third_row(&mut p.bias, f32::MIN)),
         case("most-negative-bias-split", dense(1, 7, 300).f32_bias(Extent::Shared).splits(2))
             .edit(|p| every_third_row(&mut p.bias, f32::MIN)),
+        case("most-negative-bias-after-hidden-keys", dense(1, 400, 400).window(32, 0).f32_bias(Extent::Shared).splits(1))
+            .edit(|p| every_third_row(&mut p.bias, f32::MIN)),
         case("residue-overflows-exp", one_head(1, 1)).only(Element::Bf16)
             .edit(|p| fill(p, 133_120.0, 133_120.0, 133_120.0)),
         case("residue-overflows-exp-many-keys", one_head(70, 300)).only(Element::Bf16)

@@ -10,6 +10,8 @@ use crate::workload::{Extent, Layout, Slopes, cached, dense, packed};
 pub fn dropout() -> Vec<Case> {
     vec![
         case("full", dense(2, 70, 200).dropout(0.1)),
+        case("most-with-rows-without-keys", dense(1, 70, 10).causal().dropout(0.8)),
+        case("most-with-an-empty-split", dense(1, 70, 40).splits(2).dropout(0.8)),
         case("nearly-all", dense(1, 70, 400).dropout(0.99)),
         case("grouped-heads", dense(2, 9, 140).heads(10, 2).causal().dropout(0.5)),
         case("window", dense(1, 300, 330).heads(1, 1).window(37, 5).dropout(0.3)),

@@ -60,7 +60,7 @@ impl Gpu {
     unsafe fn launch(&self, launch: &Launch, stream: *mut c_void) -> Result<()> {
         let kernel = launch.kernel;
         let function = self.function(kernel)?;
-        // Every kernel for this target executes `griddepcontrol.wait` before it touches memory.
+        // Every kernel for this target executes `griddepcontrol.wait` before it relies on memory.
         let may_start_early = kernel.variant.target == Target::Sm90a;
         // SAFETY: passed on from the caller.
         unsafe { function.launch(launch, may_start_early, stream) }

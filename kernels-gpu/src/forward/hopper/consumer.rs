@@ -2,8 +2,8 @@
 //!
 //! Each step starts two products: the next block's scores `Q Kᵀ`, then the last block's weights
 //! times V. The warpgroups take turns at that, so one's softmax runs behind the others' products.
-//! The steps go on across tiles without a gap: a tile's first scores pair with the last values of
-//! the tile before.
+//! Where they can, the steps go on across tiles without a gap: a tile's first scores pair with the
+//! last values of the tile before.
 
 use core::ops::Range;
 

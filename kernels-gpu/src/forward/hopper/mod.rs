@@ -2,7 +2,8 @@
 //!
 //! One block stays on each SM and works through tile after tile. The warps of its first warpgroup
 //! [draw the work, and load](producer) Q, K and V with the copy engine. Each further warpgroup
-//! [computes](consumer) 64 rows of the tile. They meet in the rings of [`Shared`].
+//! [computes](consumer) 64 rows of the tile, or with two key groups, half of those rows' keys.
+//! They meet in the rings of [`Shared`].
 
 mod consumer;
 mod producer;
@@ -72,20 +73,12 @@ pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
             3 | 4 => thread::shrink_registers::<32>(),
             _ => {}
         }
-        let reads_keys_once = params.schedule.order.tiles_per_column == 1
-            && params.schedule.heads_per_tile.get() == params.problem.head_ratio.get();
-        let (k_map, v_map) =
-            if reads_keys_once { (k_map.streaming(), v_map.streaming()) } else { (k_map, v_map) };
+        let cache = |map: Map| if params.reads_keys_once() { map.streaming() } else { map };
         match warp {
-            0 => producer::schedule(params, shared),
-            1 => producer::load_keys(params, shared, k_map),
-            2 => producer::load_values(params, shared, v_map),
-            _ => {
-                if reads_keys_once {
-                    producer::prefetch_first_blocks::<C>(params, k_map, v_map);
-                }
-                producer::load_queries(params, shared, q_map.streaming());
-            }
+            0 => producer::schedule(params, shared, k_map, v_map),
+            1 => producer::load_keys(params, shared, cache(k_map)),
+            2 => producer::load_values(params, shared, cache(v_map)),
+            _ => producer::load_queries(params, shared, q_map.streaming()),
         }
     } else {
         match C::TILE.consumers() {

@@ -21,10 +21,16 @@ const MORE_WORK: (u32, u32) = (15, 64);
 const KEYS_LEFT_WHEN_ASKING: u32 = 384;
 
 /// Draws the block's work, and tells the other warps.
-pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>) {
+pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>, k_map: Map, v_map: Map) {
+    let Problem { queries, keys, pages, .. } = &params.problem;
+    if params.reads_keys_once() {
+        prefetch_first_blocks::<C>(params, k_map, v_map);
+    }
     // Where nothing on the device decides it, the first tile is found while earlier kernels run.
-    if params.problem.queries.is_on_device() || params.problem.keys.is_on_device() {
+    if queries.is_on_device() || keys.is_on_device() || pages.table != 0 {
         thread::wait_for_earlier_kernels();
+        // The prefetch may have left stale lengths and page numbers in L1.
+        thread::device_fence();
     }
     for item in Items::new(&params.schedule) {
         let Some(work) = Work::of_item(params, item, C::Keys::LEN) else { continue };
@@ -66,7 +72,7 @@ pub fn load_values<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map)
 
 /// Brings the first keys and values into L2 while earlier kernels may still run. What it reads of
 /// lengths and pages may then be stale, which is harmless: it is clamped, and only a hint.
-pub fn prefetch_first_blocks<C: Config>(params: &Forward, k_map: Map, v_map: Map) {
+fn prefetch_first_blocks<C: Config>(params: &Forward, k_map: Map, v_map: Map) {
     let problem = &params.problem;
     let Some(work) = Work::of_item(params, thread::block_idx_x(), C::Keys::LEN) else { return };
     let offset = lane_id() * problem.pages.chunk_rows.get();
@@ -130,9 +136,6 @@ fn for_each_block<C: Config>(
     let (pages, head) = (&problem.pages, work.kv_head(problem));
     let row_in_block = lane_id() * pages.chunk_rows.get();
     let mut first_key = work.key_begin;
-    if pages.table != 0 {
-        thread::wait_for_earlier_kernels();
-    }
     let mut next_page = pages.look_up(work.keys, first_key + row_in_block);
     loop {
         for _ in 0..C::TILE.key_groups {

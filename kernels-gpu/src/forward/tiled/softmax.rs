@@ -76,7 +76,7 @@ impl<C: Config> Softmax<C> {
     /// Writes the LSE, and leaves the factors that normalise the output.
     pub fn finish(&mut self, Forward { problem, output, .. }: &Forward, work: &Work) {
         let State { largest, sum, .. } = self.state();
-        let total = RowTotal { largest, sum, unit: 1.0 };
+        let total = RowTotal { reference: largest, sum, unit: 1.0 };
         let (share, lse) = total.share_and_lse(problem.sink(work.first_head));
         let query = work.first_query + self.row;
         if Self::part() == 0 && query < work.queries.len && output.lse.address != 0 {
