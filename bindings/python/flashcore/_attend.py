@@ -8,7 +8,24 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 from . import _launch, _operators
+from ._devices import device_and_stream
 from ._options import Append, Options
+
+
+def attend_plainly(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    causal: bool,
+    like_pytorch: bool,
+    may_group_heads: bool,
+) -> Tensor | None:
+    """A short cut for a dense batch with no other options. `None` means that it needs `attend`."""
+    if _is_watched(q, k, v):
+        return None
+    device, stream = device_and_stream(q)
+    return device.plain_forward(stream, q, k, v, scale, causal, like_pytorch, may_group_heads)
 
 
 def attend(
@@ -17,7 +34,7 @@ def attend(
     """The output alone, which spares a direct launch the LSE."""
     if options.dropout_p:
         options = _seeded(options, q)
-    if _is_watched(q, k, v, options, append):
+    if _is_watched(q, k, v) or _needs_gradient(options, append):
         return _call_operator(q, k, v, options, append)[0]
     return _launch.forward(q, k, v, None, options, append)
 
@@ -27,7 +44,7 @@ def attend_with_lse(
 ) -> tuple[Tensor, Tensor]:
     if options.dropout_p:
         options = _seeded(options, q)
-    if _is_watched(q, k, v, options, append):
+    if _is_watched(q, k, v) or _needs_gradient(options, append):
         return _call_operator(q, k, v, options, append)
     lse = _launch.empty_lse(q, options)
     return _launch.forward(q, k, v, lse, options, append), lse
@@ -46,19 +63,19 @@ def _seeded(options: Options, q: Tensor) -> Options:
     return options._replace(dropout_state=randint(2**62, (2,), device=q.device))
 
 
-def _is_watched(q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None) -> bool:
+def _is_watched(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether a compiler, a tracer, a tensor subclass or autograd needs to see the call."""
     if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
         return True
     if not (type(q) is type(k) is type(v) is Tensor):
         return True
-    if not is_grad_enabled():
-        return False
-    if q.requires_grad or k.requires_grad or v.requires_grad:
-        return True
+    return is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+
+
+def _needs_gradient(options: Options, append: Append | None) -> bool:
     if append is None and options.bias is options.sinks is options.alibi_slopes is None:
         return False
-    return _any_requires_grad(*options, *(append or ()))
+    return is_grad_enabled() and _any_requires_grad(*options, *(append or ()))
 
 
 def _any_requires_grad(*values: object) -> bool:

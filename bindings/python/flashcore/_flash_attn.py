@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._attend import attend, attend_with_lse, require_rank
+from ._attend import attend, attend_plainly, attend_with_lse, require_rank
 from ._options import Options
 
 DENSE = "(batch, seq, heads, dim)"
@@ -48,6 +48,11 @@ def flash_attn_func(
     Returns:
         (batch, seq_q, heads, dim_v).
     """
+    is_plain = not (dropout_p or softcap or return_attn_probs) and alibi_slopes is None
+    if is_plain and window_size == (-1, -1):
+        out = attend_plainly(q, k, v, softmax_scale, causal, False, True)
+        if out is not None:
+            return out
     require_rank("q", q, 4, DENSE)
     require_rank("k", k, 4, DENSE)
     require_rank("v", v, 4, DENSE)

@@ -32,6 +32,17 @@ class Device:
         options: Options,
         append: Append | None,
     ) -> None: ...
+    def plain_forward(
+        self,
+        stream: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None,
+        causal: bool,
+        like_pytorch: bool,
+        may_group_heads: bool,
+    ) -> Tensor | None: ...
     def backward(
         self,
         stream: int,

@@ -4,8 +4,9 @@ import math
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
-from ._attend import attend
+from ._attend import attend, attend_plainly
 from ._options import Options
 
 
@@ -38,6 +39,10 @@ def scaled_dot_product_attention(
     Returns:
         (..., heads, seq_q, dim_v).
     """
+    if attn_mask is None and not dropout_p and not _is_any_autocast_enabled():
+        out = attend_plainly(query, key, value, scale, is_causal, True, enable_gqa)
+        if out is not None:
+            return out
     leading = None
     if not _has_native_shape(query, key, value, enable_gqa):
         leading, query, key, value = _to_native_shape(query, key, value, enable_gqa)

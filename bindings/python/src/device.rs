@@ -8,7 +8,7 @@ use pyo3::types::PyList;
 
 use crate::errors::OrRaise;
 use crate::forward::{self, Call};
-use crate::{backward, merge};
+use crate::{backward, merge, plain};
 
 /// A GPU or the simulator, with what the tests and benchmarks may force on it.
 #[pyclass(frozen, module = "flashcore._native")]
@@ -75,6 +75,23 @@ impl Device {
         append: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<()> {
         forward::launch(self, stream, &Call { q, k, v, out, lse, options, append })
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "positional arguments are the cheapest to pass")]
+    fn plain_forward<'py>(
+        &self,
+        stream: usize,
+        q: &Bound<'py, PyAny>,
+        k: &Bound<'py, PyAny>,
+        v: &Bound<'py, PyAny>,
+        scale: &Bound<'py, PyAny>,
+        causal: &Bound<'py, PyAny>,
+        like_pytorch: bool,
+        may_group_heads: &Bound<'py, PyAny>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let (causal, may_group_heads) = (causal.is_truthy()?, may_group_heads.is_truthy()?);
+        let call = plain::Call { inputs: [q, k, v], scale, causal, like_pytorch, may_group_heads };
+        plain::launch(self, stream, &call)
     }
 
     fn backward<'py>(

@@ -1,17 +1,20 @@
 //! `flashcore._native`: launches on PyTorch's tensors.
 //!
-//! Tensors are read through their Python attributes, so nothing here links to libtorch and one
+//! Tensors are read through DLPack or their attributes, so nothing here links to libtorch and one
 //! build serves every PyTorch. The module is private to the package, which is trusted to pass a
 //! live stream and outputs that it has just allocated.
 
 mod backward;
 mod device;
+mod dlpack;
 mod errors;
 mod forward;
 mod merge;
 mod mirror;
 mod options;
+mod plain;
 mod tensors;
+mod view;
 
 #[pyo3::pymodule]
 mod _native {

@@ -131,14 +131,18 @@ impl Options {
 
     /// Rows as `[batch, seq, heads, dim]`. The library refuses other ranks with `heads_first`.
     pub fn in_library_order(&self, rows: RawTensor) -> PyResult<RawTensor> {
-        let (true, &[b, h, s, d], &[b_stride, h_stride, s_stride, d_stride]) =
-            (self.heads_first, rows.shape(), rows.strides())
-        else {
-            return Ok(rows);
-        };
-        let strides = [b_stride, s_stride, h_stride, d_stride];
-        RawTensor::new(rows.address(), rows.dtype(), &[b, s, h, d], &strides).or_raise()
+        if self.heads_first { with_heads_last(rows) } else { Ok(rows) }
     }
+}
+
+/// `[batch, heads, seq, dim]` as `[batch, seq, heads, dim]`. Other ranks stay as they are.
+pub fn with_heads_last(rows: RawTensor) -> PyResult<RawTensor> {
+    let (&[b, h, s, d], &[b_stride, h_stride, s_stride, d_stride]) = (rows.shape(), rows.strides())
+    else {
+        return Ok(rows);
+    };
+    let strides = [b_stride, s_stride, h_stride, d_stride];
+    RawTensor::new(rows.address(), rows.dtype(), &[b, s, h, d], &strides).or_raise()
 }
 
 /// Python's `Append`.

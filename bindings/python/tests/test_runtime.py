@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import flashcore
 from flashcore import _hooks, flash_attn_func, flash_attn_with_kvcache
+from flashcore._attend import attend_plainly
 from flashcore._options import Append, Options
 from oracle import assert_attention, integers, needs_gpu, normal, qkv
 
@@ -114,3 +115,16 @@ def test_a_forced_kernel_is_used_or_refused():
             flash_attn_func(*qkv(dtype=torch.bfloat16))
     assert forced == used
     assert used[0] in _hooks.kernel_names()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_short_cut_agrees_with_the_general_path(dtype):
+    q, k, v = (t[1:, 1:] for t in qkv(batch=2, seq_q=6, seq_k=20, dtype=dtype))
+    general, *_ = flash_attn_func(q, k, v, softmax_scale=0.3, causal=True, return_attn_probs=True)
+    assert torch.equal(attend_plainly(q, k, v, 0.3, True, False, True), general)
+
+
+def test_a_subclass_is_read_like_a_plain_tensor():
+    q, k, v = (t[1:, 1:] for t in qkv(batch=2, seq_q=6, seq_k=20))
+    parameters = (torch.nn.Parameter(t, requires_grad=False) for t in (q, k, v))
+    assert torch.equal(flash_attn_func(*parameters), flash_attn_func(q, k, v))
