@@ -41,7 +41,7 @@ fn each_defect_gets_its_own_error_and_the_context_is_restored() {
     build_mock(folder.path());
 
     let healthy = output_with(folder.path(), "none");
-    let launch = "launched [64, 1, 1, 256, 1, 1] with 1 attribute 6=1\n";
+    let launch = "launched [64, 1, 1, 384, 1, 1] with 1 attribute 6=1\n";
     let expected = format!(
         "opened Mock (sm_90a, 132 SMs)\ncompiled\n{launch}{launch}released with 0 contexts"
     );
