@@ -36,6 +36,8 @@ class _Band(NamedTuple):
     """A static cache has more slots than this."""
     window_left: int | None
     is_whole_mask: bool
+    left_padding: Tensor | None = None
+    """For each sequence, if hiding that many keys is all that the mask adds to the band."""
 
 
 def make_mask(**arguments: Any) -> Tensor | None:
@@ -62,7 +64,14 @@ def _find_band(mask: Tensor, first_query: int, sliding_window: int | None) -> _B
         band.triu_(first_query - window_left)
     if (mask > band).any():
         return None
-    return _Band(first_query + queries, window_left, bool((mask == band).all()))
+    found = _Band(first_query + queries, window_left, bool((mask == band).all()))
+    if found.is_whole_mask:
+        return found
+    after_padding = mask.any(2, keepdim=True).cumsum(3) > 0
+    if (mask != band & after_padding).any():
+        return found
+    padding = (~after_padding[..., : found.used_keys]).sum((1, 2, 3), dtype=torch.int32)
+    return found._replace(left_padding=padding)
 
 
 def _reach(sliding_window: int | None) -> int | None:
@@ -107,12 +116,14 @@ def attention(
             options = options._replace(top_left=True)
     elif band := getattr(attention_mask, "flashcore_band", None):
         k, v = k[:, : band.used_keys], v[:, : band.used_keys]
-        options = options._replace(
-            causal=True,
-            window_left=band.window_left,
-            mask=None if band.is_whole_mask else attention_mask[..., : band.used_keys],
-            bias=None if bias is None else bias[..., : band.used_keys],
-        )
+        options = options._replace(causal=True, window_left=band.window_left, mask=None)
+        if bias is not None:
+            options = options._replace(bias=bias[..., : band.used_keys])
+        # Padding spares the kernel the mask, but a bias would be indexed from its end.
+        if band.left_padding is not None and bias is None:
+            options = options._replace(left_padding=band.left_padding.expand(len(q)))
+        elif not band.is_whole_mask:
+            options = options._replace(mask=attention_mask[..., : band.used_keys])
     return attend(q, k, v, options).contiguous(), None
 
 

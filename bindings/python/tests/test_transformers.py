@@ -75,6 +75,20 @@ def test_hidden_states(kind, padding):
     assert_as_eager(lambda model: model(**inputs).last_hidden_state[kept], *trio)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "reads_the_mask"), [([0, 1, 2], False), ([9, 10], True), ([0, 5], True)]
+)
+def test_only_left_padding_spares_the_kernel_the_mask(hidden, reads_the_mask):
+    inputs, kept = batch(padding=0)
+    kept[1, hidden] = False
+    inputs["attention_mask"] = kept.long()
+    trio = models("llama", transformers.AutoModel)
+    with flashcore._hooks.recording_kernels() as kernels, torch.no_grad():
+        trio[2](**inputs)
+    assert any("general" in name for name in kernels) == reads_the_mask
+    assert_as_eager(lambda model: model(**inputs).last_hidden_state[kept], *trio)
+
+
 def test_position_bias_and_cross_attention():
     inputs, _ = batch(padding=4)
     inputs["decoder_input_ids"] = inputs["input_ids"][:, 5:]
