@@ -75,7 +75,7 @@ macro_rules! entry {
     };
 
     (@HopperBackward $name:ident, $config:expr) => {
-        $crate::entry!(@backward_config $config);
+        $crate::entry!(@backward_config $config, 1);
 
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::HopperBackward) {
@@ -86,29 +86,34 @@ macro_rules! entry {
     };
 
     (@AmpereBackward $name:ident, $config:expr) => {
-        $crate::entry!(@backward_config $config);
+        $crate::entry!(@backward_config $config, TILE.ampere_strips());
 
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::Backward) {
+            const STRIPS: usize = <Compiled as backward::Config>::STRIPS as usize;
+            const DQ_STRIPS: usize = <Compiled as backward::Config>::DQ_STRIPS as usize;
             // SAFETY: the host launches this with the parameters and resources that it planned.
-            unsafe { backward::ampere::run::<Compiled>(&params) }
+            unsafe { backward::ampere::run::<Compiled, STRIPS, DQ_STRIPS>(&params) }
         }
     };
 
-    (@backward_config $config:expr) => {
+    (@backward_config $config:expr, $strips:expr) => {
         const TILE: BackwardTile = $config;
+        const WARPS_PER_KEY: u32 = TILE.warps_per_key($strips);
         #[derive(Clone, Copy)]
         struct Compiled;
         impl backward::Config for Compiled {
             const TILE: BackwardTile = TILE;
+            const STRIPS: u32 = $strips;
             type Element = E;
             type Queries = Blocks<{ TILE.block_m as usize / 16 }>;
             type Part = Blocks<{ TILE.part_m as usize / 16 }>;
             type Keys = Blocks<{ TILE.block_n as usize / 16 }>;
             type DimQk = Blocks<{ TILE.dim_qk as usize / 16 }>;
             type DimV = Blocks<{ TILE.dim_v as usize / 16 }>;
-            type DkColumns = Blocks<{ (TILE.dim_qk / TILE.warps_per_key()) as usize / 16 }>;
-            type DvColumns = Blocks<{ (TILE.dim_v / TILE.warps_per_key()) as usize / 16 }>;
+            type Slice = Blocks<{ (TILE.part_m / WARPS_PER_KEY).div_ceil(16) as usize }>;
+            type DkColumns = Blocks<{ (TILE.dim_qk / WARPS_PER_KEY) as usize / 16 }>;
+            type DvColumns = Blocks<{ (TILE.dim_v / WARPS_PER_KEY) as usize / 16 }>;
         }
     };
 

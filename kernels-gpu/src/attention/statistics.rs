@@ -79,6 +79,12 @@ impl<N: Extent> Buffer for Statistics<N> {
 }
 
 impl<N: Extent> Statistics<N> {
+    /// Those of the `S` queries from `first` on, a multiple of 16.
+    pub fn slice<S>(self, first: u32) -> Statistics<S> {
+        let address = self.address + first / Strips::ROWS * Strips::STATISTICS_BYTES;
+        Statistics { address, queries: PhantomData }
+    }
+
     pub(super) fn offsets(self) -> PerColumn<N> {
         PerColumn::load(self.address)
     }

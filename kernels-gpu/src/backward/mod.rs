@@ -26,6 +26,10 @@ use share::Share;
 pub trait Config: Copy {
     /// The configuration.
     const TILE: BackwardTile;
+    /// The strips of 16 keys that each warp has.
+    const STRIPS: u32;
+    /// The strips of 16 queries for which each warp computes dQ.
+    const DQ_STRIPS: u32 = if Self::TILE.dq_panels() > 1 { Self::STRIPS } else { 1 };
     /// The type of the inputs and their gradients.
     type Element: Half;
     /// `block_m`.
@@ -38,6 +42,8 @@ pub trait Config: Copy {
     type DimQk: Extent;
     /// `dim_v`.
     type DimV: Extent;
+    /// The queries of a part that one warp scores, where warps trade their scores.
+    type Slice: Extent;
     /// The columns of dK that one warp computes.
     type DkColumns: Extent;
     /// The columns of dV that one warp computes.

@@ -11,9 +11,9 @@ use crate::tile::{Accumulator, Extent, Operand, Place, per_row, uniform, warp_in
 
 /// One warp's part of a tile.
 ///
-/// Warps take 16 rows each: of keys for dK and dV, and of queries for dQ. Where the rows run out,
-/// the next warps start again from the top, on the next columns. Warps with the same keys compute
-/// the same scores, which is the price of a head too wide for one warp's registers.
+/// Warps take one or two strips of 16 rows each: of keys for dK and dV, and of queries for dQ. Where
+/// the rows run out, the next warps start again from the top, on the next columns. Warps with the
+/// same keys need the same scores, which they either trade or all compute.
 #[derive(Clone, Copy)]
 pub struct Share<C> {
     /// The first of its keys, counted within the block.
@@ -30,6 +30,8 @@ pub struct Share<C> {
 }
 
 impl<C: Config> Share<C> {
+    const DQ_PANELS: u32 = C::TILE.dq_panels() / C::DQ_STRIPS;
+
     /// This warp's. Asking at each use saves the registers that would hold all that follows from it.
     pub fn own() -> Self {
         Self::of_warp(thread::thread_idx_x() / 32)
@@ -47,21 +49,28 @@ impl<C: Config> Share<C> {
 
     /// That of any of `warps` consecutive warps.
     fn of_warp(warp: u32) -> Self {
-        let row = 16 * (warp % C::TILE.warps);
+        let row = 16 * C::STRIPS * (warp % C::TILE.warps);
+        let dq_row = row / (C::STRIPS / C::DQ_STRIPS);
         Self {
             key_row: row % C::Keys::LEN,
             dk_column: row / C::Keys::LEN * C::DkColumns::LEN,
             dv_column: row / C::Keys::LEN * C::DvColumns::LEN,
-            query_row: row % C::Queries::LEN,
-            dq_column: row / C::Queries::LEN * C::TILE.dq_panels() * Panel::LEN,
+            query_row: dq_row % C::Queries::LEN,
+            dq_column: dq_row / C::Queries::LEN * Self::DQ_PANELS * Panel::LEN,
             config: PhantomData,
         }
+    }
+
+    /// The part of it that starts with its `nth` strip of keys, and of queries.
+    pub fn strip(&self, nth: usize) -> Self {
+        let rows = 16 * nth as u32;
+        Self { key_row: self.key_row + rows, query_row: self.query_row + rows, ..*self }
     }
 
     /// The first column of each panel of dQ that it computes.
     pub fn dq_panels(&self) -> impl Iterator<Item = u32> + use<C> {
         let first = self.dq_column;
-        (0..C::TILE.dq_panels()).map(move |panel| first + panel * Panel::LEN)
+        (0..Self::DQ_PANELS).map(move |panel| first + panel * Panel::LEN)
     }
 
     /// Stores its keys' `dSᵀ` for the queries from `query_row` on, unless another warp with the same
@@ -75,7 +84,7 @@ impl<C: Config> Share<C> {
         query_row: u32,
         ds: &Operand<C::Element, C::Part>,
     ) {
-        if C::TILE.warps_per_key() == 1 || uniform(self.dk_column) == 0 {
+        if C::TILE.warps_per_key(C::STRIPS) == 1 || uniform(self.dk_column) == 0 {
             // SAFETY: the caller vouches for the tile, and these rows are this warp's.
             unsafe { tile.store_rows(self.key_row, query_row, ds) }
         }

@@ -22,7 +22,10 @@ pub use registers::{
     Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose, warp_sum,
 };
 pub use shared::{Arena, Buffer, SharedTile};
-pub use warp_product::{SharedStrip, Strip, TransposedStrip, add_product, add_product_transposed};
+pub use warp_product::{
+    SharedStrip, Strip, TransposedStrip, add_product, add_product_transposed,
+    add_product_transposed_from,
+};
 
 use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::IndexMut;

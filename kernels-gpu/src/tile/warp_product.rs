@@ -19,6 +19,12 @@ impl<E: Half, K: Extent> Strip<E, K> for Operand<E, K> {
     }
 }
 
+impl<E, K, S: Strip<E, K>> Strip<E, K> for &S {
+    fn blocks(&self) -> impl Fn(usize) -> [u32; 4] {
+        S::blocks(self)
+    }
+}
+
 /// 16 rows of a [`SharedTile`].
 #[derive(Clone, Copy)]
 pub struct SharedStrip<E, R, C> {
@@ -63,8 +69,18 @@ pub fn add_product_transposed<E: Half, N: Extent, K: Extent, const M: usize>(
     left: &[impl Strip<E, K>; M],
     right: SharedTile<E, N, K>,
 ) {
+    add_product_transposed_from(sums, left, right, 0);
+}
+
+/// [`add_product_transposed`] for the `N` rows of `right` from `first_row` on, a multiple of 16.
+pub fn add_product_transposed_from<E: Half, N: Extent, R: Extent, K: Extent, const M: usize>(
+    sums: &mut [Accumulator<N>; M],
+    left: &[impl Strip<E, K>; M],
+    right: SharedTile<E, R, K>,
+    first_row: u32,
+) {
     let lane = lane_id();
-    let piece = right.in_each_block(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
+    let piece = right.in_each_block(first_row + lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8);
     // SAFETY: the address is that of a 16-byte piece of the tile.
     accumulate(sums, left, |k, n| unsafe { shared::load_matrices(piece(n, k)) });
 }

@@ -45,9 +45,9 @@ impl BackwardTile {
         self.block_m / self.part_m
     }
 
-    /// How many warps share out the columns of each key's gradients.
-    pub const fn warps_per_key(&self) -> u32 {
-        16 * self.warps / self.block_n
+    /// How many warps share out the columns of each key's gradients, if each has `strips` of 16 keys.
+    pub const fn warps_per_key(&self, strips: u32) -> u32 {
+        16 * strips * self.warps / self.block_n
     }
 
     /// The panels of dQ that each warp computes, for 16 queries.
@@ -67,8 +67,11 @@ impl BackwardTile {
 
     /// The shared memory of one stage of Q, dO and their statistics.
     pub const fn query_part_bytes(&self) -> u32 {
-        let statistics = self.part_m / Strips::ROWS * Strips::STATISTICS_BYTES;
-        (self.part_m * self.row_bytes() + statistics).next_multiple_of(1024)
+        self.unpadded_part_bytes().next_multiple_of(1024)
+    }
+
+    const fn unpadded_part_bytes(&self) -> u32 {
+        self.part_m * self.row_bytes() + self.part_m / Strips::ROWS * Strips::STATISTICS_BYTES
     }
 
     /// The shared memory of one block of dS.
@@ -91,9 +94,25 @@ impl BackwardTile {
         ]
     }
 
-    /// An `ampere` kernel's shared memory for K and V, for all stages of Q and dO, and for dS.
+    /// The strips of 16 keys that each warp of an `ampere` kernel has. Two halve its reads of Q and
+    /// dO, but need the registers, and enough queries to share out.
+    pub const fn ampere_strips(&self) -> u32 {
+        let is_lean = matches!(self.scores, Scores::Plain) && !self.keys_in_registers;
+        if is_lean && self.part_m >= 16 * self.warps_per_key(2) { 2 } else { 1 }
+    }
+
+    /// Whether the warps of an `ampere` kernel that have the same keys each take some of the queries,
+    /// and trade their scores through shared memory.
+    pub const fn ampere_trades_scores(&self) -> bool {
+        self.ampere_strips() == 2 && self.warps_per_key(2) > 1
+    }
+
+    /// An `ampere` kernel's shared memory for K and V, for all stages of Q and dO, and for dS and P.
     pub const fn ampere_tile_bytes(&self) -> [u32; 3] {
-        [self.key_block_bytes(), self.stages * self.query_part_bytes(), self.ds_bytes()]
+        // With the last stage padded, two blocks for dim 128 would just fail to share an SM of sm_80.
+        let queries = (self.stages - 1) * self.query_part_bytes() + self.unpadded_part_bytes();
+        let scores = (1 + self.ampere_trades_scores() as u32) * self.ds_bytes();
+        [self.key_block_bytes(), queries, scores]
     }
 
     /// What a block of an `ampere` kernel needs.

@@ -177,7 +177,7 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
             ["Q", "K", "V", "S", "P", "rows"].into_iter().zip(config.tile_bytes()).collect()
         }
         Family::AmpereBackward(config) => {
-            ["K+V", "Q+dO", "dS"].into_iter().zip(config.ampere_tile_bytes()).collect()
+            ["K+V", "Q+dO", "dS+P"].into_iter().zip(config.ampere_tile_bytes()).collect()
         }
         Family::HopperBackward(config) => {
             ["K+V", "Q+dO", "dS", "dQ"].into_iter().zip(config.hopper_tile_bytes()).collect()

@@ -25,7 +25,8 @@ impl<'a, C: Config> Loader<'a, C> {
 
     pub fn new(params: &'a Backward, arena: &mut Arena) -> Self {
         const { assert!(C::TILE.stages == 1 || Self::IS_DOUBLE) };
-        let stages = arena.reserve(C::TILE.stages * QueryPart::<C>::BYTES, QueryPart::<C>::ALIGN);
+        let [_, bytes, _] = C::TILE.ampere_tile_bytes();
+        let stages = arena.reserve(bytes, QueryPart::<C>::ALIGN);
         Self { params, stages, config: PhantomData }
     }
 
