@@ -171,6 +171,10 @@ impl ScoreBlock {
         if !self.is_dense::<N>(1) {
             return scores.for_each(|at, score| hide_if(self.element::<u8>(at) == 0, score));
         }
+        // Masks for padding or for documents hide nothing in most blocks.
+        if self.is_all_true::<N>() {
+            return;
+        }
         // All lanes of a quad load the same 16 keys, and pick their own bytes.
         let first = Place::first_column();
         scores.for_each(|at, score| {
@@ -179,6 +183,18 @@ impl ScoreBlock {
             let word = if first < 4 { keys[2 * octet] } else { keys[2 * octet + 1] };
             hide_if(word & 0xff << (8 * (first % 4 + at.index % 2)) == 0, score);
         });
+    }
+
+    /// Whether every byte of the warp's [dense](Self::is_dense) block is odd, as `true` is.
+    fn is_all_true<N: Extent>(&self) -> bool {
+        const TRUE: u32 = 0x0101_0101;
+        let mut all = TRUE;
+        for block in 0..N::BLOCKS as u32 {
+            let [upper, lower] =
+                per_row(|row| self.word::<u32>(row, 16 * block + lane_id() % 4 * 4));
+            all &= upper & lower;
+        }
+        !warp_vote_any(all != TRUE)
     }
 
     /// Whether wide loads can read the block, in every lane.

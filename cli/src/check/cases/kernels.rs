@@ -1,6 +1,6 @@
 //! The cases of one kernel, forced by name, with lengths taken from its own tile.
 
-use flashcore_reference::Element;
+use flashcore_reference::{Element, Problem};
 
 use super::faults::late_peaks;
 use super::{Case, FEW_SMS, Tier, case};
@@ -105,10 +105,23 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         cases.extend([
             case("softcap-alibi", shape().softcap(2.0).alibi(Slopes::PerHead).causal()),
             case("mask-bias", shape().heads(4, 2).mask(Extent::Full).bias(Extent::Heads)),
+            case("sparse-mask", dense(1, 64, 1536).heads(2, 2).mask(Extent::Full).splits(1))
+                .edit(hide_one_key_a_row),
             case("f32-bias-split", cache().f32_bias(Extent::Full).splits(2)),
             case("dropout", shape().heads(4, 2).causal().dropout(0.3)),
             case("negative-scale", shape().scale(-0.1).causal()),
         ]);
     }
     cases.into_iter().map(|case| Case { sms: Some(FEW_SMS), ..case }).collect()
+}
+
+/// Among 16 rows, a block of keys then has one hidden score or none, at a place that varies.
+fn hide_one_key_a_row(problem: &mut Problem) {
+    let mask = problem.mask.as_mut().expect("the workload has a mask");
+    for (nth, index) in mask.row_indices().enumerate() {
+        let row = mask.row_mut(index);
+        let span = row.len() / 16;
+        row.fill(1.0);
+        row[nth % 16 * span + nth * 37 % 97 % span] = 0.0;
+    }
 }
