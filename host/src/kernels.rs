@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use flashcore_kernels::variants;
 
 use crate::catalog::{Catalog, CompiledKernel};
-use crate::plan::Machine;
+use crate::plan::{Machine, Recent};
 use crate::tuning::{TuningEntry, TuningTable, family_and_parameters};
 use crate::{Error, Result};
 
@@ -82,6 +82,15 @@ pub(crate) struct Tuned {
 pub(crate) struct Kernels {
     all: Vec<Arc<Kernel>>,
     tuned: Vec<Tuned>,
+    pub recent: Recent,
+}
+
+impl std::ops::Index<usize> for Kernels {
+    type Output = Kernel;
+
+    fn index(&self, position: usize) -> &Kernel {
+        &self.all[position]
+    }
 }
 
 impl Kernels {
@@ -101,7 +110,7 @@ impl Kernels {
             Some(Tuned { entry, machine, named: Vec::new() })
         });
         let tuned = added.chain(self.tuned.iter().cloned()).collect();
-        Self { all: self.all.clone(), tuned }.resolve_tuning()
+        Self { tuned, ..self.clone() }.resolve_tuning()
     }
 
     /// Finds the kernels of each entry now, so that no call has to.
@@ -120,10 +129,11 @@ impl Kernels {
     }
 
     pub fn named_by<'d>(&'d self, tuned: &'d Tuned) -> impl Iterator<Item = &'d Kernel> {
-        tuned.named.iter().map(|&at| &*self.all[at])
+        tuned.named.iter().map(|&at| &self[at])
     }
 
     pub fn insert(&mut self, kernel: Kernel) {
+        self.recent = Recent::default();
         match self.all.iter_mut().find(|known| known.name == kernel.name) {
             Some(known) => *known = Arc::new(kernel),
             None => self.all.push(Arc::new(kernel)),

@@ -4,6 +4,7 @@
 use arrayvec::ArrayVec;
 use flashcore_kernels::variants::{self, ROW_GROUP, Scores};
 
+use super::recent::{self, Question};
 use super::workload::{Workload, queries_per_tile};
 use super::{Machine, ampere, hopper, tiled, tuned};
 use crate::kernels::{Kernel, Kernels};
@@ -78,8 +79,20 @@ pub(super) fn choose<'d>(
         let tile = check_forced(kernel, request, machine)?;
         return Ok(estimate(&load, (kernel, tile), request.splits, machine).choice);
     }
+    let &Request { element, scores, splits, .. } = request;
+    let dims = [request.problem.dim_qk, request.problem.dim_v];
+    let question = Question { machine, element, dims, scores, splits, load };
+    recent::recall_or(kernels, question, || choose_default(request, &load, machine, kernels))
+}
+
+fn choose_default<'d>(
+    request: &Request,
+    load: &Workload,
+    machine: Machine,
+    kernels: &'d Kernels,
+) -> Result<Choice<'d>> {
     let candidates = candidates(request, machine, kernels);
-    let modelled = fastest(&load, candidates.iter().copied(), request.splits, machine);
+    let modelled = fastest(load, candidates.iter().copied(), request.splits, machine);
     let modelled = modelled.ok_or_else(|| Error::Unsupported {
         argument: "device",
         reason: format!("is {}, for which no kernel runs this problem", machine.arch),
@@ -87,9 +100,9 @@ pub(super) fn choose<'d>(
 
     // With fixed splits the load is a ragged stand-in, for which no table speaks.
     let measured = || {
-        let (entry, measured_load) = tuned::nearest(request, &load, machine, kernels)?;
+        let (entry, measured_load) = tuned::nearest(request, load, machine, kernels)?;
         let fitting = |kernel| Some((kernel, fit(kernel, request, machine).ok()?));
-        let here = fastest(&load, kernels.named_by(entry).filter_map(fitting), None, machine)?;
+        let here = fastest(load, kernels.named_by(entry).filter_map(fitting), None, machine)?;
         // The model judges what differs between the shapes, such as tails and waves: the winner
         // stays unless it looks worse here, beside the model's own pick, than where it won.
         let handicap = here.cycles / modelled.cycles;

@@ -6,6 +6,7 @@ mod backward;
 mod combine;
 mod dispatch;
 mod hopper;
+mod recent;
 mod schedule;
 mod step;
 #[cfg(test)]
@@ -21,6 +22,7 @@ use flashcore_kernels::variants::{self, Element};
 pub(crate) use self::backward::{BackwardPlan, tile_of as backward_tile};
 use self::combine::CombinePlan;
 use self::dispatch::Choice;
+pub(crate) use self::recent::Recent;
 pub(crate) use self::step::{Launch, Parameters, Step, TensorMapLayout};
 use self::workload::Workload;
 use crate::kernels::{Kernel, Kernels};

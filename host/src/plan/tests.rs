@@ -321,3 +321,34 @@ fn a_tuning_table_decides_near_its_shapes_and_the_model_elsewhere() {
         assert_eq!(block_m(&tuned, H100, &Attention::new(&q, &k, &k)), queries as u32);
     }
 }
+
+#[test]
+fn a_choice_does_not_depend_on_the_one_before() {
+    let (x, wider, short) =
+        (f16(&[16, 2048, 32, 64]), f16(&[16, 2048, 32, 128]), f16(&[16, 1, 32, 64]));
+    let bf16 = RawTensor::contiguous(ADDRESS, DType::Bf16, x.shape()).unwrap();
+    let call = |x| Attention::new(x, x, x);
+    let choose = |kernels: &Kernels, machine, call: &Attention<RawTensor>| {
+        let plan = ForwardPlan::new(validate::forward(call).unwrap(), machine, kernels, None);
+        let Choice { kernel, heads_per_tile, splits, .. } = *plan.unwrap().choice().unwrap();
+        (kernel.name.clone(), heads_per_tile, splits)
+    };
+    let used = KERNELS.clone();
+    for (machine, other) in [
+        (A100, call(&x)),
+        (H100, call(&bf16)),
+        (H100, call(&wider)),
+        (H100, Attention::new(&x, &x, &wider)),
+        (H100, Attention::new(&short, &x, &x)),
+        (H100, call(&x).softcap(5.0)),
+        (H100, call(&x).splits(3)),
+    ] {
+        let (first, expected) =
+            (choose(&used, H100, &call(&x)), choose(&used.clone(), machine, &other));
+        assert_ne!(first, expected);
+        for _ in 0..2 {
+            assert_eq!(choose(&used, machine, &other), expected);
+        }
+    }
+    assert_ne!(choose(&KERNELS, H100, &call(&x)), choose(&short_tiles(), H100, &call(&x)));
+}

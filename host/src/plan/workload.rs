@@ -6,7 +6,7 @@ use flashcore_kernels::variants::ROW_GROUP;
 use crate::validate::Request;
 
 /// A batch of equal sequences that stands for a problem that is not empty.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Workload {
     pub sequences: u32,
     pub heads: u32,
