@@ -4,6 +4,7 @@
 //! build serves every PyTorch. The module is private to the package, which is trusted to pass a
 //! live stream and outputs that it has just allocated.
 
+mod allocate;
 mod backward;
 mod device;
 mod dlpack;

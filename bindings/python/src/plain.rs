@@ -5,12 +5,11 @@
 
 use flashcore::{Alignment, Attention, RawTensor};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
 use crate::device::Device;
-use crate::forward;
 use crate::options::with_heads_last;
 use crate::tensors::Tensors;
+use crate::{allocate, forward};
 
 /// The arguments, as Python gave them.
 pub struct Call<'a, 'py> {
@@ -28,7 +27,6 @@ pub fn launch<'py>(
     stream: usize,
     call: &Call<'_, 'py>,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
-    static EMPTY_LIKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let [first, ..] = call.inputs;
     let Ok(mut tensors) = Tensors::new(device, "q", first) else { return Ok(None) };
     let (Some([q, k, v]), Ok(scale)) =
@@ -36,7 +34,7 @@ pub fn launch<'py>(
     else {
         return Ok(None);
     };
-    let output = EMPTY_LIKE.import(first.py(), "torch", "empty_like")?.call1((first,))?;
+    let output = allocate::empty_like(first, &call.reordered(q)?, tensors.place())?;
     let Some(out) = call.rows(&output, &mut tensors) else { return Ok(None) };
 
     let alignment = if call.like_pytorch { Alignment::TopLeft } else { Alignment::BottomRight };
@@ -62,7 +60,11 @@ impl Call<'_, '_> {
     }
 
     fn rows(&self, tensor: &Bound<PyAny>, tensors: &mut Tensors) -> Option<RawTensor> {
-        let rows = tensors.read_rows("a tensor", tensor).ok()?;
-        if self.like_pytorch { with_heads_last(rows).ok() } else { Some(rows) }
+        self.reordered(tensors.read_rows("a tensor", tensor).ok()?).ok()
+    }
+
+    /// From the caller's order of axes to the library's, or back.
+    fn reordered(&self, rows: RawTensor) -> PyResult<RawTensor> {
+        if self.like_pytorch { with_heads_last(rows) } else { Ok(rows) }
     }
 }

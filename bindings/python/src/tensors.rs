@@ -44,6 +44,10 @@ impl<'a, 'py> Tensors<'a, 'py> {
         self.first.py()
     }
 
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
     /// The type of the first tensor.
     pub fn element(&self) -> DType {
         self.element

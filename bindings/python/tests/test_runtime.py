@@ -128,3 +128,21 @@ def test_a_subclass_is_read_like_a_plain_tensor():
     q, k, v = (t[1:, 1:] for t in qkv(batch=2, seq_q=6, seq_k=20))
     parameters = (torch.nn.Parameter(t, requires_grad=False) for t in (q, k, v))
     assert torch.equal(flash_attn_func(*parameters), flash_attn_func(q, k, v))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda q: q,
+        lambda q: q.permute(2, 1, 0, 3).contiguous().permute(2, 1, 0, 3),
+        lambda q: q[:, ::2],
+        lambda q: q[:, :, :1].expand_as(q),
+        lambda q: q[:, :0],
+    ],
+)
+def test_the_short_cut_lays_its_output_out_as_empty_like_does(view):
+    q, k, v = qkv(batch=2, seq_q=6, seq_k=20)
+    q = view(q)
+    out = attend_plainly(q, k, v, None, False, False, True)
+    assert out.stride() == torch.empty_like(q).stride()
+    assert torch.equal(out, flash_attn_func(q, k, v, return_attn_probs=True)[0])

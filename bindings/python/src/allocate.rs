@@ -1,0 +1,62 @@
+//! An output from PyTorch's allocator, by the quickest way that there is to it.
+
+use flashcore::RawTensor;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
+
+use crate::view::Place;
+
+/// What `torch.empty_like` gives for `tensor`, which is at `place` and which `raw` describes.
+pub fn empty_like<'py>(
+    tensor: &Bound<'py, PyAny>,
+    raw: &RawTensor,
+    place: Place,
+) -> PyResult<Bound<'py, PyAny>> {
+    static EMPTY_LIKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = tensor.py();
+    match direct_allocator(py, place) {
+        Some(allocate) if is_dense(raw) => allocate.call1((
+            PyTuple::new(py, raw.shape())?,
+            PyTuple::new(py, raw.strides())?,
+            tensor.getattr(intern!(py, "dtype"))?,
+        )),
+        _ => EMPTY_LIKE.import(py, "torch", "empty_like")?.call1((tensor,)),
+    }
+}
+
+/// The function that code from `torch.compile` allocates with, which skips the dispatcher. It is
+/// private, so it may be missing, and it serves only the current GPU.
+fn direct_allocator(py: Python<'_>, place: Place) -> Option<&Bound<'_, PyAny>> {
+    type Private = PyOnceLock<Option<Py<PyAny>>>;
+    static ON_CPU: Private = PyOnceLock::new();
+    static ON_GPU: Private = PyOnceLock::new();
+    static CURRENT_GPU: Private = PyOnceLock::new();
+    let private = |cell: &'static Private, path: &str| {
+        let look_up = || {
+            let root = py.import("torch._C").ok()?.into_any();
+            path.split('.').try_fold(root, |parent, name| parent.getattr(name).ok())
+        };
+        cell.get_or_init(py, || look_up().map(Bound::unbind)).as_ref().map(|found| found.bind(py))
+    };
+    match place {
+        Place::Cpu => private(&ON_CPU, "_dynamo.guards._empty_strided_cpu"),
+        Place::Gpu(index) => {
+            let current = private(&CURRENT_GPU, "_cuda_getDevice")?.call0().ok()?;
+            let allocate = private(&ON_GPU, "_dynamo.guards._empty_strided_cuda");
+            allocate.filter(|_| current.extract::<i32>().is_ok_and(|current| current == index))
+        }
+        Place::Elsewhere => None,
+    }
+}
+
+/// Whether the elements fill their memory, in some order of the axes.
+fn is_dense(raw: &RawTensor) -> bool {
+    let axes = || raw.shape().iter().zip(raw.strides()).filter(|&(&size, _)| size > 1);
+    let mut filled = 1;
+    axes().all(|_| {
+        let next = axes().find(|&(_, &stride)| stride == filled);
+        next.map(|(size, _)| filled *= size).is_some()
+    })
+}
