@@ -128,9 +128,6 @@ fn prebuild(binary: &Path, config: &Path) -> Result<PathBuf> {
 
 fn release_binaries(options: &Options) -> Result<Vec<Item>> {
     let mut arguments = vec!["build", "--release", "--package=flashcore-cli", "--bin=flashcore"];
-    if options.wants(Part::Python) {
-        arguments.extend(["--package=flashcore-python", "--lib"]);
-    }
     if options.wants(Part::Criterion) {
         arguments.extend(["--package=flashcore-benches", "--bench=*"]);
     }
@@ -147,7 +144,15 @@ fn release_binaries(options: &Options) -> Result<Vec<Item>> {
         };
         Some((artifact.filenames.into_iter().next()?, to))
     };
-    Ok(cargo::build(&arguments)?.into_iter().filter_map(place).collect())
+    let mut artifacts = cargo::build(&arguments)?;
+    if options.wants(Part::Python) {
+        artifacts.extend(cargo::build(&[
+            "build",
+            "--profile=python",
+            "--package=flashcore-python",
+        ])?);
+    }
+    Ok(artifacts.into_iter().filter_map(place).collect())
 }
 
 /// The test executables that have ignored tests. They are those that `test` builds.

@@ -5,7 +5,7 @@ PyTorch's dispatcher costs more than a small launch, so it is used only when som
 
 from torch import Tensor, is_grad_enabled, randint
 from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from . import _launch, _operators
 from ._devices import device_and_stream
@@ -65,7 +65,7 @@ def _seeded(options: Options, q: Tensor) -> Options:
 
 def _is_watched(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether a compiler, a tracer, a tensor subclass or autograd needs to see the call."""
-    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing():
         return True
     if not (type(q) is type(k) is type(v) is Tensor):
         return True

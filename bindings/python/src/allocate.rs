@@ -33,6 +33,8 @@ fn direct_allocator(py: Python<'_>, place: Place) -> Option<&Bound<'_, PyAny>> {
     static ON_CPU: Private = PyOnceLock::new();
     static ON_GPU: Private = PyOnceLock::new();
     static CURRENT_GPU: Private = PyOnceLock::new();
+    static GPU_COUNT: Private = PyOnceLock::new();
+    static IS_LONE_GPU: PyOnceLock<bool> = PyOnceLock::new();
     let private = |cell: &'static Private, path: &str| {
         let look_up = || {
             let root = py.import("torch._C").ok()?.into_any();
@@ -43,9 +45,11 @@ fn direct_allocator(py: Python<'_>, place: Place) -> Option<&Bound<'_, PyAny>> {
     match place {
         Place::Cpu => private(&ON_CPU, "_dynamo.guards._empty_strided_cpu"),
         Place::Gpu(index) => {
-            let current = private(&CURRENT_GPU, "_cuda_getDevice")?.call0().ok()?;
-            let allocate = private(&ON_GPU, "_dynamo.guards._empty_strided_cuda");
-            allocate.filter(|_| current.extract::<i32>().is_ok_and(|current| current == index))
+            let ask = |cell, path| private(cell, path)?.call0().ok()?.extract::<i32>().ok();
+            let is_current = *IS_LONE_GPU
+                .get_or_init(py, || ask(&GPU_COUNT, "_cuda_getDeviceCount") == Some(1))
+                || ask(&CURRENT_GPU, "_cuda_getDevice") == Some(index);
+            private(&ON_GPU, "_dynamo.guards._empty_strided_cuda").filter(|_| is_current)
         }
         Place::Elsewhere => None,
     }

@@ -18,7 +18,7 @@ const VECTOR_BYTES: usize = 16;
 /// The tensors of one call, which must all be where the first is.
 pub struct Tensors<'a, 'py> {
     first: &'a Bound<'py, PyAny>,
-    place: Place,
+    first_view: View,
     element: DType,
     mirror: Option<Mirror<'a>>,
     workspace: Option<Bound<'py, PyAny>>,
@@ -33,7 +33,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
         }
         Ok(Self {
             first,
-            place: view.place,
+            first_view: view,
             element: view.dtype_among(name, first, ELEMENTS)?,
             mirror: device.is_simulated.then(|| Mirror::new(&device.inner)),
             workspace: None,
@@ -45,7 +45,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
     }
 
     pub fn place(&self) -> Place {
-        self.place
+        self.first_view.place
     }
 
     /// The type of the first tensor.
@@ -88,9 +88,9 @@ impl<'a, 'py> Tensors<'a, 'py> {
     }
 
     fn describe(&self, name: &str, tensor: &Bound<PyAny>, dtypes: &[DType]) -> PyResult<RawTensor> {
-        let view = View::of(name, tensor)?;
+        let view = if tensor.is(self.first) { self.first_view } else { View::of(name, tensor)? };
         let dtype = view.dtype_among(name, tensor, dtypes)?;
-        if view.place != self.place {
+        if view.place != self.place() {
             let name = public_name(name);
             let (place, wanted) = (tensor.getattr("device")?, self.first.getattr("device")?);
             let message = format!("{name} is on {place}; move it to {wanted}, where the rest are");

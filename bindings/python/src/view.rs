@@ -19,6 +19,7 @@ pub enum Place {
     Elsewhere,
 }
 
+#[derive(Clone, Copy)]
 pub struct View {
     pub place: Place,
     /// `None` for a type that the library lacks.

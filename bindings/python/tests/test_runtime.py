@@ -146,3 +146,14 @@ def test_the_short_cut_lays_its_output_out_as_empty_like_does(view):
     out = attend_plainly(q, k, v, None, False, False, True)
     assert out.stride() == torch.empty_like(q).stride()
     assert torch.equal(out, flash_attn_func(q, k, v, return_attn_probs=True)[0])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_calls_the_operator(strict):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return flash_attn_func(q, k, v, causal=True)
+
+    program = torch.export.export(Model(), tuple(qkv()), strict=strict)
+    others = qkv()
+    assert torch.equal(program.module()(*others), Model()(*others))
