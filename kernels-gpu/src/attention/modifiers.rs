@@ -81,7 +81,11 @@ impl<'a> RowModifiers<'a> {
             }
         }
         if let Some(mask) = self.block_of::<N>(&modifiers.mask, first_column) {
-            mask.hide_zeros(scores);
+            // A padding mask hides nothing in most blocks. Looking first would slow other masks down.
+            let is_padding = !self.is_transposed && modifiers.mask.rows.row_stride == 0;
+            if !(is_padding && mask.is_all_true::<N>()) {
+                mask.hide_zeros(scores);
+            }
         }
     }
 
@@ -171,10 +175,6 @@ impl ScoreBlock {
         if !self.is_dense::<N>(1) {
             return scores.for_each(|at, score| hide_if(self.element::<u8>(at) == 0, score));
         }
-        // Masks for padding or for documents hide nothing in most blocks.
-        if self.is_all_true::<N>() {
-            return;
-        }
         // All lanes of a quad load the same 16 keys, and pick their own bytes.
         let first = Place::first_column();
         scores.for_each(|at, score| {
@@ -185,8 +185,11 @@ impl ScoreBlock {
         });
     }
 
-    /// Whether every byte of the warp's [dense](Self::is_dense) block is odd, as `true` is.
+    /// Whether the warp's block is [dense](Self::is_dense), and every byte odd, as `true` is.
     fn is_all_true<N: Extent>(&self) -> bool {
+        if !self.is_dense::<N>(1) {
+            return false;
+        }
         const TRUE: u32 = 0x0101_0101;
         let mut all = TRUE;
         for block in 0..N::BLOCKS as u32 {

@@ -105,7 +105,7 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         cases.extend([
             case("softcap-alibi", shape().softcap(2.0).alibi(Slopes::PerHead).causal()),
             case("mask-bias", shape().heads(4, 2).mask(Extent::Full).bias(Extent::Heads)),
-            case("sparse-mask", dense(1, 64, 1536).heads(2, 2).mask(Extent::Full).splits(1))
+            case("sparse-mask", dense(32, 3, 192).heads(1, 1).mask(Extent::Keys).splits(1))
                 .edit(hide_one_key_a_row),
             case("f32-bias-split", cache().f32_bias(Extent::Full).splits(2)),
             case("dropout", shape().heads(4, 2).causal().dropout(0.3)),
@@ -115,13 +115,12 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
     cases.into_iter().map(|case| Case { sms: Some(FEW_SMS), ..case }).collect()
 }
 
-/// Among 16 rows, a block of keys then has one hidden score or none, at a place that varies.
+/// A block of keys then has one hidden key or none, at a place that varies with the sequence.
 fn hide_one_key_a_row(problem: &mut Problem) {
     let mask = problem.mask.as_mut().expect("the workload has a mask");
     for (nth, index) in mask.row_indices().enumerate() {
         let row = mask.row_mut(index);
-        let span = row.len() / 16;
         row.fill(1.0);
-        row[nth % 16 * span + nth * 37 % 97 % span] = 0.0;
+        row[nth * 37 % row.len()] = 0.0;
     }
 }
