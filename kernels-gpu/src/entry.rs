@@ -100,6 +100,11 @@ macro_rules! entry {
     (@backward_config $config:expr, $strips:expr) => {
         const TILE: BackwardTile = $config;
         const WARPS_PER_KEY: u32 = TILE.warps_per_key($strips);
+        const _: () = assert!(
+            WARPS_PER_KEY == 1 || (TILE.dim_qk / WARPS_PER_KEY % abi::PANEL_COLUMNS == 0
+                && TILE.dim_v / WARPS_PER_KEY % abi::PANEL_COLUMNS == 0),
+            "warps that share keys need whole panels of their gradients"
+        );
         #[derive(Clone, Copy)]
         struct Compiled;
         impl backward::Config for Compiled {
