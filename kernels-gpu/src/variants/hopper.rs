@@ -35,9 +35,14 @@ impl Hopper {
     /// Shared memory set aside for barriers and the queue of work.
     pub const CONTROL_BYTES: u32 = 1024;
 
+    /// The row groups of a tile.
+    pub const fn row_groups(&self) -> u32 {
+        self.block_m / ROW_GROUP
+    }
+
     /// The warpgroups that compute; one more loads.
     pub const fn consumers(&self) -> u32 {
-        self.block_m / ROW_GROUP * self.key_groups
+        self.row_groups() * self.key_groups
     }
 
     /// Whether a tile's first product can start before the tile before it has ended. General scores
@@ -71,7 +76,7 @@ impl Hopper {
             rows * columns.next_multiple_of(PANEL_COLUMNS) * 2
         }
         [
-            bytes(ROW_GROUP * self.consumers(), self.dim_qk) * q_stages,
+            bytes(self.block_m, self.dim_qk) * q_stages,
             bytes(self.block_n, self.dim_qk) * self.stages,
             bytes(self.block_n, self.dim_v) * self.stages,
             ROW_GROUP * (self.dim_v + 8) * 4 * self.key_groups.saturating_sub(1),

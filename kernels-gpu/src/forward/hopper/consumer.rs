@@ -69,7 +69,7 @@ impl<'a, C: Config> Consumer<'a, C> {
     fn new(params: &'a Forward, mut shared: Shared<C>, warp: u32) -> Self {
         let key_groups = C::TILE.key_groups;
         let (group, key_group) = (warp / 4, warp / 4 % key_groups);
-        shared.q = shared.q.dealt_to(group, C::TILE.consumers());
+        shared.q = shared.q.dealt_to(group / key_groups, C::TILE.row_groups());
         shared.k = shared.k.dealt_to(key_group, key_groups);
         shared.v = shared.v.dealt_to(key_group, key_groups);
         Self { params, shared, warp, turns: Turns::join(group, C::TILE.consumers()) }

@@ -93,7 +93,7 @@ pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
 
 /// The block's shared memory.
 struct Shared<C: Config> {
-    /// The stages go to the consumer warpgroups in turn.
+    /// The stages go to the row groups in turn.
     q: Ring<QTile<C>>,
     k: Ring<KTile<C>>,
     v: Ring<VTile<C>>,
@@ -112,7 +112,7 @@ impl<C: Config> Shared<C> {
         let mut messages = tiles.split_off(Hopper::CONTROL_BYTES);
         let barriers = &mut messages.split_off(Hopper::CONTROL_BYTES / 2);
         Self {
-            q: Ring::new(&mut tiles, barriers, C::TILE.consumers() * C::TILE.q_stages()),
+            q: Ring::new(&mut tiles, barriers, C::TILE.row_groups() * C::TILE.q_stages()),
             k: Ring::new(&mut tiles, barriers, C::TILE.stages),
             v: Ring::new(&mut tiles, barriers, C::TILE.stages),
             result: Ring::new(&mut tiles, barriers, C::TILE.key_groups - 1),
@@ -123,7 +123,7 @@ impl<C: Config> Shared<C> {
 
     fn init(&self) {
         let consumer_warps = 4 * C::TILE.consumers();
-        self.q.init(4);
+        self.q.init(4 * C::TILE.key_groups);
         self.k.init(consumer_warps / C::TILE.key_groups);
         self.v.init(consumer_warps / C::TILE.key_groups);
         self.result.init_for_writers(4, 4);

@@ -86,7 +86,7 @@ fn prefetch_first_blocks<C: Config>(params: &Forward, k_map: Map, v_map: Map) {
     sync_warp();
 }
 
-/// Loads each consumer warpgroup's rows of Q.
+/// Loads each row group of Q.
 pub fn load_queries<C: Config>(
     Forward { schedule, .. }: &Forward,
     mut shared: Shared<C>,
@@ -99,19 +99,17 @@ pub fn load_queries<C: Config>(
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
         let corner = |group: u32, panel: u32| {
-            let query = work.queries.start
-                + work.first_query
-                + group / C::TILE.key_groups * schedule.queries_per_group;
+            let query = work.queries.start + work.first_query + group * schedule.queries_per_group;
             [panel * PANEL_COLUMNS, work.first_head, query, work.queries.entry]
         };
         // A lone buffer comes free just before it is needed again: too late for a trip to memory.
         if C::TILE.q_stages() == 1 && lane_id() == 0 {
-            for group in 0..C::TILE.consumers() {
+            for group in 0..C::TILE.row_groups() {
                 panels.clone().for_each(|panel| map.prefetch_4d(corner(group, panel)));
             }
         }
         sync_warp();
-        for group in 0..C::TILE.consumers() {
+        for group in 0..C::TILE.row_groups() {
             let (tile, done) = shared.q.acquire().expect(panels.end * rows * QTile::<C>::ROW_BYTES);
             thread::wait_for_earlier_kernels();
             if lane_id() == 0 {
