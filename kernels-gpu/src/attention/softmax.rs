@@ -34,6 +34,9 @@ impl OnlineSoftmax {
     /// then fits half precision.
     const GUESS_LIMIT: f32 = (1 << 14) as f32;
 
+    /// How far a natural exponent may pass the reference before a lazy update follows it.
+    const SLACK: f32 = 5.0;
+
     /// Starts with no scores.
     pub fn new(kind: Scores, scale: f32) -> Self {
         // A bias can make a score the lowest float, and a guess then gives it weight 1.
@@ -47,6 +50,17 @@ impl OnlineSoftmax {
     /// Replaces scores by weights. Returns the factor by which each row's earlier weights shrink.
     pub fn absorb<N: Extent>(&mut self, scores: &mut Accumulator<N>) -> Rows<f32> {
         self.absorb_against(scores.row_max(self.reference), scores)
+    }
+
+    /// [`absorb`](Self::absorb), but a reference follows only a much larger score, so that most
+    /// factors are exactly 1. Unlike a guess, this needs no second copy of the scores.
+    pub fn absorb_lazily<N: Extent>(&mut self, scores: &mut Accumulator<N>) -> Rows<f32> {
+        let largest = scores.row_max(self.reference);
+        let reference = per_row(|row| {
+            let is_passed = (largest[row] - self.reference[row]) * self.unit > Self::SLACK;
+            if is_passed { largest[row] } else { self.reference[row] }
+        });
+        self.absorb_against(reference, scores)
     }
 
     /// The weights of `scores` if the reference stays, and this thread's sums of them.

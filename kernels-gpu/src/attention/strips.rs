@@ -6,6 +6,7 @@ use super::{
 };
 use crate::abi::Forward;
 use crate::isa::Half;
+use crate::isa::warp::warp_vote_any;
 use crate::tile::{Accumulator, Extent, Rows, unrolled, unrolled_zip};
 use crate::variants::Scores;
 
@@ -27,12 +28,12 @@ impl<'a, const M: usize> StripAttention<'a, M> {
     }
 
     /// Turns the products of the rows with the keys from `first_key` on into softmax weights.
-    /// Returns the factor by which each row's output so far must shrink.
+    /// Returns the factor by which each row's output so far must shrink, unless it is 1 for all.
     pub fn weigh<E: Half, N: Extent>(
         &mut self,
         products: &mut [Accumulator<N>; M],
         first_key: u32,
-    ) -> [Rows<f32>; M] {
+    ) -> Option<[Rows<f32>; M]> {
         let problem = &self.params.problem;
         if self.scores == Scores::General {
             for strip in 0..M {
@@ -46,14 +47,17 @@ impl<'a, const M: usize> StripAttention<'a, M> {
                     .hide_others(&mut products[strip], first_key);
             }
         }
-        let shrink = unrolled(|strip| self.softmax[strip].absorb(&mut products[strip]));
+        let shrink: [_; M] =
+            unrolled(|strip| self.softmax[strip].absorb_lazily(&mut products[strip]));
         if self.scores == Scores::General {
             for strip in 0..M {
                 RowDropout::new(problem, self.work, self.rows(strip))
                     .apply(&mut products[strip], first_key);
             }
         }
-        shrink
+        let shrinks =
+            shrink.as_flattened().iter().fold(false, |any, &factor| any | (factor != 1.0));
+        warp_vote_any(shrinks).then_some(shrink)
     }
 
     /// Writes the LSE and the output. `out` is the sum of all weights times values.

@@ -79,8 +79,10 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
         }
         let shrink = attention.weigh::<C::Element, _>(&mut scores, first_key);
         let weights = unrolled(|strip| scores[strip].to_operand());
-        for strip in 0..STRIPS {
-            out[strip].scale_rows(shrink[strip]);
+        if let Some(shrink) = shrink {
+            for strip in 0..STRIPS {
+                out[strip].scale_rows(shrink[strip]);
+            }
         }
 
         first_key += C::Keys::LEN;
