@@ -56,9 +56,9 @@ const HOPPER: &[Hopper] = &[
     hopper(128, 128, 128, 32),
     Hopper { dim_v: 128, ..hopper(192, 128, 128, 16) },
     hopper(192, 128, 96, 16),
-    hopper(256, 128, 80, 16),
+    hopper(256, 128, 64, 0),
     // Small problems and decode.
-    Hopper { stages: 8, key_groups: 2, ..hopper(64, 64, 64, 32) },
+    Hopper { stages: 8, key_groups: 2, q_in_registers: true, ..hopper(64, 64, 64, 32) },
     Hopper { stages: 3, ..hopper(128, 64, 128, 32) },
     Hopper { stages: 3, ..hopper(256, 64, 64, 16) },
     // Score modifiers and unusual scales.
@@ -138,7 +138,7 @@ const HOPPER_BACKWARD: &[BackwardTile] = &[
 
 #[rustfmt::skip]
 const AMPERE_BACKWARD: &[BackwardTile] = &[
-    BackwardTile { warps: 4, keys_in_registers: true, ..backward(64, 64, 64) },
+    BackwardTile { warps: 4, part_m: 32, ..backward(64, 64, 128) },
     BackwardTile { warps: 4, stages: 1, ..backward(128, 64, 64) },
     BackwardTile { stages: 1, ..backward(256, 64, 64) },
     // For the 99 KB of sm_86 and sm_89.
