@@ -119,9 +119,10 @@ def attention(
         options = options._replace(causal=True, window_left=band.window_left, mask=None)
         if bias is not None:
             options = options._replace(bias=bias[..., : band.used_keys])
-        # Padding spares the kernel the mask, but a bias would be indexed from its end.
-        if band.left_padding is not None and bias is None:
-            options = options._replace(left_padding=band.left_padding.expand(len(q)))
+        # Padding spares the kernel the mask, but keys then count from its end. That would shift a
+        # bias, and dropout against a checkpoint's second pass, whose mask may have lost its band.
+        if band.left_padding is not None and bias is None and not dropout:
+            options = options._replace(left_padding=band.left_padding.expand(len(q)).contiguous())
         elif not band.is_whole_mask:
             options = options._replace(mask=attention_mask[..., : band.used_keys])
     return attend(q, k, v, options).contiguous(), None

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import flashcore
-from oracle import DEVICE, assert_within_bound, integers
+from flashcore._transformers import attention, make_mask
+from oracle import DEVICE, assert_within_bound, integers, qkv
 
 transformers = pytest.importorskip("transformers")
 
@@ -87,6 +88,23 @@ def test_only_left_padding_spares_the_kernel_the_mask(hidden, reads_the_mask):
         trio[2](**inputs)
     assert any("general" in name for name in kernels) == reads_the_mask
     assert_as_eager(lambda model: model(**inputs).last_hidden_state[kept], *trio)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("mask_batch", [1, 2])
+def test_a_mask_gives_the_same_without_its_band(mask_batch, dropout):
+    kept = batch(padding=4)[1][-mask_batch:]
+    mask = make_mask(
+        batch_size=mask_batch, q_length=11, kv_length=11, attention_mask=kept, device=DEVICE
+    )
+    assert mask.flashcore_band.left_padding is not None
+    inputs = [tensor.transpose(1, 2) for tensor in qkv(batch=2, seq_q=11, seq_k=11)]
+
+    def output(mask):
+        torch.manual_seed(1)
+        return attention(None, *inputs, mask, dropout)[0]
+
+    torch.testing.assert_close(output(mask), output(mask.detach()), atol=2e-3, rtol=2e-3)
 
 
 def test_position_bias_and_cross_attention():
