@@ -65,5 +65,10 @@ pub(super) fn needs_counter(load: &Workload, schedule: &Schedule, sm_count: u32)
     let idle_queries =
         load.queries.next_multiple_of(schedule.queries_per_tile.get()) - load.queries;
     let is_uneven = load.is_uneven() || idle_queries >= schedule.queries_per_group;
-    is_uneven && schedule.items > DEALT_ITEMS_PER_SM.saturating_mul(sm_count)
+    // A fixed order relies on costs that fall steadily, but each section starts with long tiles again.
+    let costs_rise_again = load.is_uneven()
+        && schedule.order.tiles_per_column > 1
+        && schedule.items > schedule.order.section_tiles() * schedule.splits.get();
+    let dealt_items_per_sm = if costs_rise_again { 1 } else { DEALT_ITEMS_PER_SM };
+    is_uneven && schedule.items > dealt_items_per_sm.saturating_mul(sm_count)
 }

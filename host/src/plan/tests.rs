@@ -182,6 +182,19 @@ fn only_uneven_work_gets_sections_and_a_counter() {
 }
 
 #[test]
+fn a_few_waves_of_causal_tiles_are_dealt_out_only_if_they_make_one_section() {
+    for (dim, has_counter) in [(64, false), (128, true), (256, true)] {
+        let x = f16(&[1, 2048, 32, dim]);
+        let call = Attention::new(&x, &x, &x).causal(true);
+        assert!(choice(&call).tile.block_m >= 128, "dim {dim}");
+        assert_eq!(hopper(&call).1.schedule.counter != 0, has_counter, "dim {dim}");
+    }
+    let (q, k, used) = (f16(&[32, 1, 32, 128]), f16(&[32, 8192, 8, 128]), i32(&[32]));
+    let decode = Attention::new(&q, &k, &k).seqused_k(&used).splits(1);
+    assert_eq!(hopper(&decode).1.schedule.counter, 0);
+}
+
+#[test]
 fn a_paged_map_copies_chunks_that_straddle_no_page() {
     let (q, k, table) = (f16(&[2, 1, 4, 64]), f16(&[9, 48, 2, 64]), i32(&[2, 3]));
     let ([_, map, _], forward) = hopper(&Attention::new(&q, &k, &k).block_table(&table));

@@ -32,6 +32,11 @@ impl Order {
         }
     }
 
+    /// The tiles of a full section.
+    pub fn section_tiles(&self) -> u32 {
+        self.section_tiles.get()
+    }
+
     /// The column of the `nth` tile, and the tile's rank in that column.
     pub fn column_and_rank(&self, nth: u32) -> (u32, u32) {
         let (section, nth) = self.section_tiles.div_rem(nth);
