@@ -84,7 +84,7 @@ fn drop_mask(ptx: &str) -> String {
     choice.replace_all(ptx, "mov.b32 $1, $2$3;").into_owned()
 }
 
-/// A power of two that many values are multiplied by is the correction for a new maximum.
+/// A power of two that many values are multiplied by, itself or as a copy, is the correction for a new maximum.
 fn drop_rescale(ptx: &str) -> String {
     let products: Vec<&str> =
         regex(r"mul(\.rn)?\.f32.*").find_iter(ptx).map(|m| m.as_str()).collect();
@@ -93,7 +93,11 @@ fn drop_rescale(ptx: &str) -> String {
             |product: &&&str| product.split([' ', ',', ';']).any(|word| word == register);
         products.iter().filter(mentions).count()
     };
-    let replace = |power: &Captures| match uses(&power[1]) {
+    let copies: Vec<_> = regex(r"mov\.b32\s+(%\w+), (%\w+);").captures_iter(ptx).collect();
+    let uses_of_copies = |register: &str| -> usize {
+        copies.iter().filter(|copy| &copy[2] == register).map(|copy| uses(&copy[1])).sum()
+    };
+    let replace = |power: &Captures| match uses(&power[1]) + uses_of_copies(&power[1]) {
         8.. => format!("mov.b32 {}, 0f3F800000;", &power[1]),
         _ => power[0].to_owned(),
     };
