@@ -10,7 +10,6 @@ mod log;
 mod pytorch;
 mod report;
 mod search;
-mod session;
 mod shape;
 mod space;
 mod store;
@@ -18,6 +17,7 @@ mod supervisor;
 mod survey;
 mod table;
 mod trials;
+mod tuner;
 pub mod worker;
 
 use std::env;
@@ -30,12 +30,12 @@ use serde_json::{Value, json};
 
 use self::config::Config;
 use self::report::Report;
-use self::session::Session;
 use self::space::{Space, with_parameters};
 use self::store::{Builder, Store};
 use self::survey::Survey;
 use self::table::TableFile;
 use self::trials::OWN_DEFAULT;
+use self::tuner::Tuner;
 use crate::files::Destination;
 use crate::{device, output};
 
@@ -128,15 +128,15 @@ fn run_searches(
     mut table: Option<TableFile>,
 ) -> Result<bool> {
     let stores: Vec<_> = configs.iter().map(|c| open_store(options, c)).try_collect()?;
-    let mut session = Session::start(args, options, configs)?;
-    ensure!(table.is_none() || !session.machine.simulated, "--table needs times from a GPU");
+    let mut tuner = Tuner::start(args, options, configs)?;
+    ensure!(table.is_none() || !tuner.machine.simulated, "--table needs times from a GPU");
     let mut succeeded = true;
     for (config, store) in configs.iter().zip(stores) {
-        let report = session.search(config, store)?;
+        let report = tuner.search(config, store)?;
         output::print_report(&report, args.json)?;
         succeeded &= report.succeeded();
         if let (Some(table), Some((winner, time_us))) = (&mut table, winner(config, &report)) {
-            table.insert(&session.machine, config.shape, &winner, time_us);
+            table.insert(&tuner.machine, config.shape, &winner, time_us);
             table.save()?;
         }
     }

@@ -23,14 +23,14 @@ use crate::files::Destination;
 use crate::provenance::Provenance;
 use crate::{device, output, progress};
 
-pub struct Session<'a> {
+pub struct Tuner<'a> {
     args: &'a Args,
     pub machine: Provenance,
     supervisor: Supervisor,
     pytorch: PyTorch,
 }
 
-impl<'a> Session<'a> {
+impl<'a> Tuner<'a> {
     pub fn start(args: &'a Args, options: &device::Options, configs: &[Config]) -> Result<Self> {
         let mut supervisor = Supervisor::new(options)?;
         let machine = supervisor.ask::<Provenance>(&Request::Describe, PATIENCE)?.of_this_command();
