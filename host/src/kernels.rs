@@ -110,7 +110,7 @@ impl Kernels {
             Some(Tuned { entry, machine, named: Vec::new() })
         });
         let tuned = added.chain(self.tuned.iter().cloned()).collect();
-        Self { tuned, ..self.clone() }.resolve_tuning()
+        Self { all: self.all.clone(), tuned, recent: Recent::default() }.resolve_tuning()
     }
 
     /// Finds the kernels of each entry now, so that no call has to.

@@ -1,25 +1,21 @@
 //! An output from PyTorch's allocator, by the quickest way that there is to it.
 
-use flashcore::RawTensor;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use crate::view::Place;
+use crate::view::{Place, View};
 
-/// What `torch.empty_like` gives for `tensor`, which is at `place` and which `raw` describes.
-pub fn empty_like<'py>(
-    tensor: &Bound<'py, PyAny>,
-    raw: &RawTensor,
-    place: Place,
-) -> PyResult<Bound<'py, PyAny>> {
+/// What `torch.empty_like` gives for `tensor`, which `view` describes.
+pub fn empty_like<'py>(tensor: &Bound<'py, PyAny>, view: &View) -> PyResult<Bound<'py, PyAny>> {
     static EMPTY_LIKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = tensor.py();
-    match direct_allocator(py, place) {
-        Some(allocate) if is_dense(raw) => allocate.call1((
-            PyTuple::new(py, raw.shape())?,
-            PyTuple::new(py, raw.strides())?,
+    let (shape, strides) = (&view.shape[..view.rank], &view.strides[..view.rank]);
+    match direct_allocator(py, view.place) {
+        Some(allocate) if is_dense(shape, strides) => allocate.call1((
+            PyTuple::new(py, shape)?,
+            PyTuple::new(py, strides)?,
             tensor.getattr(intern!(py, "dtype"))?,
         )),
         _ => EMPTY_LIKE.import(py, "torch", "empty_like")?.call1((tensor,)),
@@ -56,8 +52,8 @@ fn direct_allocator(py: Python<'_>, place: Place) -> Option<&Bound<'_, PyAny>> {
 }
 
 /// Whether the elements fill their memory, in some order of the axes.
-fn is_dense(raw: &RawTensor) -> bool {
-    let axes = || raw.shape().iter().zip(raw.strides()).filter(|&(&size, _)| size > 1);
+fn is_dense(shape: &[usize], strides: &[usize]) -> bool {
+    let axes = || shape.iter().zip(strides).filter(|&(&size, _)| size > 1);
     let mut filled = 1;
     axes().all(|_| {
         let next = axes().find(|&(_, &stride)| stride == filled);

@@ -34,7 +34,7 @@ pub fn launch<'py>(
     else {
         return Ok(None);
     };
-    let output = allocate::empty_like(first, &call.reordered(q)?, tensors.place())?;
+    let output = allocate::empty_like(first, tensors.first_view())?;
     let Some(out) = call.rows(&output, &mut tensors) else { return Ok(None) };
 
     let alignment = if call.like_pytorch { Alignment::TopLeft } else { Alignment::BottomRight };
@@ -60,11 +60,7 @@ impl Call<'_, '_> {
     }
 
     fn rows(&self, tensor: &Bound<PyAny>, tensors: &mut Tensors) -> Option<RawTensor> {
-        self.reordered(tensors.read_rows("a tensor", tensor).ok()?).ok()
-    }
-
-    /// From the caller's order of axes to the library's, or back.
-    fn reordered(&self, rows: RawTensor) -> PyResult<RawTensor> {
-        if self.like_pytorch { with_heads_last(rows) } else { Ok(rows) }
+        let rows = tensors.read_rows("a tensor", tensor).ok()?;
+        if self.like_pytorch { with_heads_last(rows).ok() } else { Some(rows) }
     }
 }

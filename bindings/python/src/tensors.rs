@@ -44,8 +44,8 @@ impl<'a, 'py> Tensors<'a, 'py> {
         self.first.py()
     }
 
-    pub fn place(&self) -> Place {
-        self.first_view.place
+    pub fn first_view(&self) -> &View {
+        &self.first_view
     }
 
     /// The type of the first tensor.
@@ -90,7 +90,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
     fn describe(&self, name: &str, tensor: &Bound<PyAny>, dtypes: &[DType]) -> PyResult<RawTensor> {
         let view = if tensor.is(self.first) { self.first_view } else { View::of(name, tensor)? };
         let dtype = view.dtype_among(name, tensor, dtypes)?;
-        if view.place != self.place() {
+        if view.place != self.first_view.place {
             let name = public_name(name);
             let (place, wanted) = (tensor.getattr("device")?, self.first.getattr("device")?);
             let message = format!("{name} is on {place}; move it to {wanted}, where the rest are");
