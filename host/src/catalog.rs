@@ -1,19 +1,22 @@
 //! The compiled kernels: those embedded in the library, or those in a folder.
 //!
 //! A folder, as `cargo xtask build-ptx` writes it, has `NAME.ptx` for each kernel, and
-//! `manifest.jsonl`: a line with the format's version, then a line for each kernel.
+//! `manifest.jsonl`: a line with the format's version and the [`LAYOUT`] that the kernels were built
+//! for, then a line for each kernel.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::{fmt, fs};
 
+use flashcore_kernels::LAYOUT;
 use flashcore_kernels::variants::Variant;
 use lzma_rust2::XzReader;
 use serde::Deserialize;
 
 const MANIFEST: &str = "manifest.jsonl";
-const FORMAT: u32 = 1;
+/// Format 1 has no layout. Format 2 adds it, and libraries that would not check it refuse that.
+const FORMAT: u32 = 2;
 
 /// The name and the compressed PTX of each shipped kernel.
 static SHIPPED_PTX: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/shipped_ptx.rs"));
@@ -75,6 +78,15 @@ pub enum CatalogError {
         /// What is wrong with it.
         cause: String,
     },
+    /// The kernels would misread this library's launch parameters or workspace.
+    #[error(
+        "the kernels were built for another version's launch parameters; in a checkout of this \
+         version, run `cargo xtask build-ptx --rebuild {folder:?}`"
+    )]
+    OtherLayout {
+        /// The folder.
+        folder: PathBuf,
+    },
 }
 
 impl Catalog {
@@ -111,12 +123,8 @@ impl Catalog {
     }
 
     fn parse(manifest: &str, path: &Path, source: &Source) -> Result<Self, CatalogError> {
-        let at = |line| move |cause| CatalogError::Manifest { path: path.to_owned(), line, cause };
-        let mut lines = (1..).zip(manifest.lines()).filter(|(_, text)| !text.trim().is_empty());
-        let (line, header) = lines.next().unwrap_or((1, ""));
-        check_format(header).map_err(at(line))?;
-        let kernels =
-            lines.map(|(line, text)| CompiledKernel::parse(text, source).map_err(at(line)));
+        let kernels = records(manifest, path, source)?
+            .map(|(line, text)| CompiledKernel::parse(text, source).map_err(at(path, line)));
         Ok(Self { kernels: kernels.collect::<Result<_, _>>()? })
     }
 }
@@ -135,7 +143,12 @@ impl CompiledKernel {
                 let path = format!("host/ptx/{}.ptx.xz", self.name).into();
                 CatalogError::Unreadable { path, cause }
             }),
-            Source::Folder(folder) => read_text(&folder.join(format!("{}.ptx", self.name))),
+            Source::Folder(folder) => {
+                let ptx = read_text(&folder.join(format!("{}.ptx", self.name)))?;
+                // Another version may have rebuilt the folder since it was opened.
+                let path = folder.join(MANIFEST);
+                records(&read_text(&path)?, &path, &self.source).map(|_| ptx)
+            }
             Source::Text(ptx) => Ok(ptx.to_string()),
         }
     }
@@ -165,18 +178,37 @@ impl fmt::Debug for Source {
     }
 }
 
-fn check_format(header: &str) -> Result<(), String> {
+/// The numbered lines of a manifest's kernels, if its first line says that they suit this library.
+///
+/// The shipped manifest names no layout: `build-ptx --check` holds its PTX itself to the source.
+fn records<'m>(
+    manifest: &'m str,
+    path: &Path,
+    source: &Source,
+) -> Result<impl Iterator<Item = (usize, &'m str)> + use<'m>, CatalogError> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,
+        layout: Option<String>,
     }
-    match serde_json::from_str(header) {
-        Ok(Header { format: FORMAT }) => Ok(()),
-        Ok(Header { format }) => {
-            Err(format!("its format is {format}, and this library reads {FORMAT}"))
+    let mut lines = (1..).zip(manifest.lines()).filter(|(_, text)| !text.trim().is_empty());
+    let (line, header) = lines.next().unwrap_or((1, ""));
+    let Header { format, layout } = serde_json::from_str(header)
+        .map_err(|_| at(path, line)("this is no manifest of kernels".into()))?;
+    if !(1..=FORMAT).contains(&format) {
+        let cause = format!("its format is {format}, and this library reads up to {FORMAT}");
+        return Err(at(path, line)(cause));
+    }
+    match source {
+        Source::Folder(folder) if layout.as_deref() != Some(LAYOUT) => {
+            Err(CatalogError::OtherLayout { folder: folder.to_path_buf() })
         }
-        Err(_) => Err("this is no manifest of kernels".into()),
+        _ => Ok(lines),
     }
+}
+
+fn at(path: &Path, line: usize) -> impl FnOnce(String) -> CatalogError {
+    move |cause| CatalogError::Manifest { path: path.to_owned(), line, cause }
 }
 
 fn decompress_shipped(name: &str) -> io::Result<String> {
@@ -205,6 +237,10 @@ mod tests {
         format!(r#"{{"name":"{name}","variant":{variant},{counts}}}"#)
     }
 
+    fn header(layout: &str) -> String {
+        format!(r#"{{"format":2,"layout":"{layout}"}}"#)
+    }
+
     #[test]
     fn every_shipped_kernel_decompresses_to_its_entry_point() {
         assert_eq!(Catalog::shipped().kernels().len(), SHIPPED_PTX.len());
@@ -226,7 +262,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let variant = flashcore_kernels::variants::shipped().next().unwrap();
         let line = manifest_line(&variant.to_string(), &variant);
-        let manifest = format!("\u{feff}{{\"format\":1}}\r\n{line}\r\n\r\n");
+        let manifest = format!("\u{feff}{}\r\n{line}\r\n\r\n", header(LAYOUT));
         fs::write(folder.path().join(MANIFEST), manifest).unwrap();
         let catalog = Catalog::from_folder(folder.path()).unwrap();
         let kernel = catalog.get(&variant).unwrap();
@@ -237,12 +273,32 @@ mod tests {
     }
 
     #[test]
+    fn a_folder_of_another_layout_is_refused_with_the_command_that_rebuilds_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let variant = flashcore_kernels::variants::shipped().next().unwrap();
+        let line = manifest_line(&variant.to_string(), &variant);
+        let write = |text: String| fs::write(folder.path().join(MANIFEST), text).unwrap();
+        fs::write(folder.path().join(format!("{variant}.ptx")), "ret;").unwrap();
+        write(format!("{}\n{line}", header(LAYOUT)));
+        let opened_before = Catalog::from_folder(folder.path()).unwrap();
+
+        let command = format!("`cargo xtask build-ptx --rebuild {:?}`", folder.path());
+        for other in [r#"{"format":1}"#.into(), r#"{"format":2}"#.into(), header("0123")] {
+            write(format!("{other}\n{line}\n{{\"a record\":\"of that version\"}}"));
+            let opening = Catalog::from_folder(folder.path()).unwrap_err();
+            for error in [opening, opened_before.kernels()[0].ptx().unwrap_err()] {
+                assert!(error.to_string().ends_with(&command), "{error}");
+            }
+        }
+    }
+
+    #[test]
     fn a_bad_manifest_is_refused_with_its_line() {
         let variant = flashcore_kernels::variants::shipped().next().unwrap();
         let renamed = format!("{{\"format\":1}}\n{}", manifest_line("other", &variant));
         for (manifest, cause) in [
             ("", "line 1: this is no manifest"),
-            ("{\"format\":2}", "line 1: its format is 2"),
+            ("{\"format\":3}", "line 1: its format is 3"),
             ("{\"format\":1}\n\n{\"name\":", "line 3: EOF"),
             (&renamed, "line 2: other has the configuration of"),
         ] {

@@ -66,6 +66,9 @@ impl Device {
     /// They replace shipped kernels of the same name. The others run only when asked for by
     /// [name](crate::Attention::kernel), or by a [tuning table](Self::with_tuning).
     ///
+    /// A folder that was built for other launch parameters is refused, with the command that
+    /// rebuilds it.
+    ///
     /// # Safety
     /// The folder's PTX is trusted, as a shared library would be, to be what its manifest says.
     pub unsafe fn with_kernels(&self, folder: impl AsRef<Path>) -> Result<Self> {

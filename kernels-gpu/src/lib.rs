@@ -19,6 +19,11 @@ pub mod abi;
 pub mod occupancy;
 pub mod variants;
 
+/// A hash of the launch parameters, shared memory and workspace conventions. A folder of kernels
+/// records it, and runs only with a library that has the same.
+#[cfg(not(target_arch = "nvptx64"))]
+pub const LAYOUT: &str = env!("FLASHCORE_LAYOUT");
+
 #[cfg(target_arch = "nvptx64")]
 pub mod attention;
 #[cfg(target_arch = "nvptx64")]

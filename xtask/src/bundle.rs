@@ -104,7 +104,7 @@ fn kernel_folders(folders: &[PathBuf], out: &Path) -> Result<Vec<Item>> {
     let mut items = Vec::new();
     let mut names = Vec::new();
     for folder in folders {
-        ptx::read_folder(folder)?;
+        ptx::check_loadable(folder)?;
         let folder = folder.canonicalize()?;
         let is_inside = out.canonicalize().is_ok_and(|out| folder.starts_with(out));
         ensure!(!is_inside, "{} is in the bundle that is to be replaced", folder.display());

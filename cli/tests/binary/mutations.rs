@@ -35,7 +35,8 @@ impl Mutant {
         });
         let folder = tempfile::tempdir().unwrap();
         let write = |name: &str, text: &str| fs::write(folder.path().join(name), text).unwrap();
-        write("manifest.jsonl", &format!("{{\"format\":1}}\n{entry}\n"));
+        let header = serde_json::json!({ "format": 2, "layout": flashcore_kernels::LAYOUT });
+        write("manifest.jsonl", &format!("{header}\n{entry}\n"));
         write(&format!("{}.ptx", kernel.name), &edited);
         Self { name: &kernel.name, folder }
     }

@@ -95,7 +95,7 @@ fn a_cut_log_resumes_and_another_search_moves_it_aside() {
 
 /// Writes a folder of kernels whose PTX starts with, or has replaced, what the edits say.
 fn write_damaged(folder: &Path, edits: &[(&str, &str, &str)]) {
-    let mut manifest = json!({ "format": 1 }).to_string();
+    let mut manifest = json!({ "format": 2, "layout": flashcore_kernels::LAYOUT }).to_string();
     for (tile, old, new) in edits {
         let shipped = Catalog::shipped().find(&kernel(tile)).unwrap();
         let ptx = shipped.ptx().unwrap();

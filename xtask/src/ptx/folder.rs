@@ -5,15 +5,16 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use flashcore_kernels::LAYOUT;
 use flashcore_kernels::variants::Variant;
 use lzma_rust2::{XzOptions, XzReader, XzWriter};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::files;
 
 /// The manifest's file name.
 pub const MANIFEST: &str = "manifest.jsonl";
-const HEADER: &str = r#"{"format":1}"#;
 
 /// A line of the manifest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,8 +37,21 @@ pub struct Kernel {
 /// How a folder keeps its PTX.
 #[derive(Clone, Copy)]
 pub enum Encoding {
+    /// As text, in a folder that a library loads at run time.
     Plain,
+    /// Compressed, in the folder that the library embeds.
     Xz,
+}
+
+impl Encoding {
+    /// The manifest's first line. Embedded kernels need no layout, since they and the library come
+    /// from one commit, which `--check` verifies.
+    fn header(self) -> Value {
+        match self {
+            Self::Plain => json!({ "format": 2, "layout": LAYOUT }),
+            Self::Xz => json!({ "format": 1 }),
+        }
+    }
 }
 
 /// A folder of kernels.
@@ -45,6 +59,7 @@ pub struct Folder {
     path: PathBuf,
     encoding: Encoding,
     entries: BTreeMap<String, Entry>,
+    has_own_layout: bool,
 }
 
 impl Folder {
@@ -57,7 +72,17 @@ impl Folder {
             .filter_map(|line| serde_json::from_str::<Entry>(line).ok())
             .filter(|entry| entry.name == entry.variant.to_string())
             .map(|entry| (entry.name.clone(), entry));
-        Self { path: path.to_owned(), encoding, entries: entries.collect() }
+        let header = serde_json::from_str(manifest.trim_start().lines().next().unwrap_or_default());
+        let has_own_layout = match encoding {
+            Encoding::Plain => header.is_ok_and(|header: Value| header == encoding.header()),
+            Encoding::Xz => true,
+        };
+        Self { path: path.to_owned(), encoding, entries: entries.collect(), has_own_layout }
+    }
+
+    /// Whether its kernels were built for this checkout's launch parameters.
+    pub fn has_own_layout(&self) -> bool {
+        self.has_own_layout
     }
 
     /// The file of the kernel called `name`.
@@ -84,7 +109,8 @@ impl Folder {
             && self.read(name).is_ok_and(|ptx| ptx == kernel.ptx)
     }
 
-    /// Adds or replaces `kernels`, drops those that are not `wanted`, and writes the manifest.
+    /// Adds or replaces `kernels`, drops those that are not `wanted` or are of another layout, and
+    /// writes the manifest.
     pub fn update(&mut self, kernels: &[&Kernel], wanted: &[Variant]) -> Result<()> {
         for kernel in kernels {
             if !self.holds(kernel) {
@@ -92,10 +118,14 @@ impl Folder {
             }
             self.entries.insert(kernel.entry.name.clone(), kernel.entry.clone());
         }
-        let unwanted = self.entries.extract_if(.., |_, entry| !wanted.contains(&entry.variant));
+        let is_fresh = |entry: &Entry| kernels.iter().any(|kernel| kernel.entry == *entry);
+        let unwanted = self.entries.extract_if(.., |_, entry| {
+            !wanted.contains(&entry.variant) || !(self.has_own_layout || is_fresh(entry))
+        });
         for (name, _) in unwanted.collect::<Vec<_>>() {
             files::remove(&self.file(&name))?;
         }
+        self.has_own_layout = true;
         files::write(&self.path.join(MANIFEST), self.manifest()?)
     }
 
@@ -116,7 +146,7 @@ impl Folder {
     }
 
     fn manifest(&self) -> Result<String> {
-        let mut text = format!("{HEADER}\n");
+        let mut text = format!("{}\n", self.encoding.header());
         for entry in self.entries.values() {
             text += &(serde_json::to_string(entry)? + "\n");
         }
@@ -176,6 +206,20 @@ mod tests {
             assert!(open().holds(&kept) && open().holds(&new) && !open().holds(&gone));
             assert!(open().lists_only(&all[..2]) && open().strays(&all[..2]).is_empty());
         }
+    }
+
+    #[test]
+    fn an_update_gives_its_layout_to_no_older_kernel() {
+        let scratch = tempfile::tempdir().unwrap();
+        let open = || Folder::open(scratch.path(), Encoding::Plain);
+        let (old, rebuilt) = (Kernel::example(0, "a"), Kernel::example(1, "b"));
+        let both = [old.entry.variant, rebuilt.entry.variant];
+        open().update(&[&old, &rebuilt], &both).unwrap();
+        let manifest = scratch.path().join(MANIFEST);
+        files::write(&manifest, files::read(&manifest).unwrap().replace(LAYOUT, "0123")).unwrap();
+        assert!(!open().has_own_layout() && open().holds(&old));
+        open().update(&[&rebuilt], &both).unwrap();
+        assert!(open().has_own_layout() && open().holds(&rebuilt) && !open().holds(&old));
     }
 
     #[test]

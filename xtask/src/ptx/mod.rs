@@ -6,12 +6,13 @@ mod folder;
 mod gates;
 mod polish;
 pub mod ptxas;
+mod rebuild;
 mod selection;
 pub mod shipped;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use flashcore_kernels::variants::Variant;
 
 use self::build::Build;
@@ -45,6 +46,9 @@ pub struct Options {
     /// Build the variants in a JSON list, each as in a manifest or as a string for --variant.
     #[arg(long, value_name = "FILE", requires = "out")]
     variants_from: Option<PathBuf>,
+    /// Build the kernels that this folder's manifest lists again, for this version of the library.
+    #[arg(long, value_name = "DIR", exclusive = true)]
+    rebuild: Option<PathBuf>,
 }
 
 impl Options {
@@ -66,6 +70,9 @@ impl Options {
 
 /// Runs `build-ptx`.
 pub fn run(options: &Options) -> Result<()> {
+    if let Some(folder) = &options.rebuild {
+        return rebuild::run(folder);
+    }
     let variants = options.variants()?;
     if options.list {
         variants.iter().for_each(|variant| println!("{variant}"));
@@ -105,6 +112,17 @@ pub fn build_matching(filters: &[String]) -> Result<Vec<Kernel>> {
 pub fn read_folder(path: &Path) -> Result<Vec<Kernel>> {
     files::read(&path.join(folder::MANIFEST))?;
     Folder::open(path, Encoding::Plain).kernels()
+}
+
+/// Refuses a folder that the library would refuse.
+pub fn check_loadable(path: &Path) -> Result<()> {
+    read_folder(path)?;
+    ensure!(
+        Folder::open(path, Encoding::Plain).has_own_layout(),
+        "{} was built for other launch parameters; run `cargo xtask build-ptx --rebuild {path:?}`",
+        path.display()
+    );
+    Ok(())
 }
 
 /// The folder of the table's readable PTX.
