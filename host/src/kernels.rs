@@ -32,8 +32,7 @@ impl Kernel {
 
     /// Whether it computes attention, as opposed to a step before or after.
     pub fn is_forward(&self) -> bool {
-        use variants::Kernel::{Ampere, Hopper, Tiled};
-        matches!(self.variant.kernel, Hopper(_) | Ampere(_) | Tiled(_))
+        crate::plan::family_of(self).is_some()
     }
 
     /// Whether it computes gradients, as opposed to a step before or after.

@@ -2,8 +2,8 @@
 
 use flashcore_kernels::variants::Ampere;
 
-use super::dispatch::Tile;
-use crate::Arch;
+use super::family::{Family, Grid, Tile};
+use super::needs::{Needs, Uses};
 
 /// Multiply-adds that an SM does in a cycle, if each warp has one strip of rows.
 const PRODUCTS_PER_CYCLE: u32 = 620;
@@ -14,21 +14,38 @@ const LONE_BLOCK_PERCENT: u32 = 70;
 /// From a tile's first load to its first product, and from its last product to its last store.
 const LATENCY_CYCLES: u32 = 1500;
 
-pub(super) fn tile(config: &Ampere, registers: u32, arch: Arch) -> Tile {
-    let &Ampere { dim_qk, dim_v, block_m, block_n, scores, .. } = config;
-    let items_per_sm = arch.sm().occupancy(config.resources(), registers).blocks.max(1);
-    let rate = PRODUCTS_PER_CYCLE + PRODUCTS_PER_FURTHER_STRIP * (config.strips() - 1);
-    let rate_of_each =
-        if items_per_sm == 1 { rate * LONE_BLOCK_PERCENT / 100 } else { rate / items_per_sm };
-    Tile {
-        dim_qk,
-        dim_v,
-        scores,
-        block_m,
-        block_n,
-        items_per_sm,
-        sms_per_item: 1,
-        cycles_per_block: block_m * block_n * (dim_qk + dim_v) / rate_of_each,
-        cycles_per_item: LATENCY_CYCLES + block_m * dim_v / 16,
+impl Family for Ampere {
+    fn tile(&self, needs: &Needs, registers: u32) -> Tile {
+        let &Ampere { dim_qk, dim_v, block_m, block_n, scores, .. } = self;
+        let items_per_sm =
+            needs.machine.arch.sm().occupancy(self.resources(), registers).blocks.max(1);
+        let rate = PRODUCTS_PER_CYCLE + PRODUCTS_PER_FURTHER_STRIP * (self.strips() - 1);
+        let rate_of_each =
+            if items_per_sm == 1 { rate * LONE_BLOCK_PERCENT / 100 } else { rate / items_per_sm };
+        Tile {
+            dim_qk,
+            dim_v,
+            scores,
+            block_m,
+            block_n,
+            grid: Grid::OnePerItem,
+            items_per_sm,
+            sms_per_item: 1,
+            cycles_per_block: block_m * block_n * (dim_qk + dim_v) / rate_of_each,
+            cycles_per_item: LATENCY_CYCLES + block_m * dim_v / 16,
+        }
+    }
+
+    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
+        let Uses {
+            softcap: _,
+            alibi_slopes: _,
+            bias: _,
+            mask: _,
+            dropout: _,
+            block_table: _,
+            scale_above_one: _,
+        } = needs.uses;
+        None
     }
 }

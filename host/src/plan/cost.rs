@@ -1,7 +1,7 @@
 //! How long a forward kernel should take, and so how many parts its keys are best split into.
 
 use super::Machine;
-use super::dispatch::Tile;
+use super::family::Tile;
 use super::workload::{Workload, queries_per_tile};
 use crate::validate::MAX_SPLITS;
 

@@ -3,8 +3,9 @@
 use flashcore_kernels::abi::{Backward, Divisor, Forward, PANEL_COLUMNS, Problem, Sequences, View};
 use flashcore_kernels::variants::{BackwardTile, Element, Hopper};
 
-use super::dispatch::Tile;
+use super::family::{Family, Grid, Tile};
 use super::launch::{Axis, Parameters, TensorMapLayout};
+use super::needs::{Needs, Uses};
 
 /// Multiply-adds that an SM's tensor cores do in a cycle.
 const PRODUCTS_PER_CYCLE: u32 = 2048;
@@ -17,29 +18,63 @@ const LATENCY_CYCLES: u32 = 1000;
 /// A cluster's steps take this share of a lone block's time, since they leave power for a higher clock.
 const CLUSTER_STEP_PERCENT: u32 = 97;
 
-/// The constants are fitted to an H100's times on lengths of 1,024 and 4,096.
-pub(super) fn tile(config: &Hopper, problem: &Problem) -> Tile {
-    let &Hopper { dim_qk, dim_v, block_m, block_n, key_groups, cluster_blocks, scores, .. } =
-        config;
-    let products = block_m * block_n * (dim_qk + dim_v) / PRODUCTS_PER_CYCLE;
-    let rest = (STEP_CYCLES + block_n / 2 * CYCLES_PER_TWO_KEYS) / key_groups;
-    let percent = if cluster_blocks == 1 { 100 } else { CLUSTER_STEP_PERCENT };
-    Tile {
-        dim_qk,
-        dim_v,
-        scores,
-        block_m: config.tile_rows(),
-        block_n,
-        items_per_sm: 1,
-        sms_per_item: cluster_blocks,
-        cycles_per_block: ((products + rest) * percent / 100).max(load_cycles(config, problem)),
-        cycles_per_item: LATENCY_CYCLES * key_groups * cluster_blocks + block_m * dim_v / 8,
+impl Family for Hopper {
+    /// The constants are fitted to an H100's times on lengths of 1,024 and 4,096.
+    fn tile(&self, needs: &Needs, _: u32) -> Tile {
+        let &Hopper { dim_qk, dim_v, block_m, block_n, key_groups, cluster_blocks, scores, .. } =
+            self;
+        let products = block_m * block_n * (dim_qk + dim_v) / PRODUCTS_PER_CYCLE;
+        let rest = (STEP_CYCLES + block_n / 2 * CYCLES_PER_TWO_KEYS) / key_groups;
+        let percent = if cluster_blocks == 1 { 100 } else { CLUSTER_STEP_PERCENT };
+        Tile {
+            dim_qk,
+            dim_v,
+            scores,
+            block_m: self.tile_rows(),
+            block_n,
+            grid: Grid::Persistent,
+            items_per_sm: 1,
+            sms_per_item: cluster_blocks,
+            cycles_per_block: ((products + rest) * percent / 100).max(load_cycles(self, needs)),
+            cycles_per_item: LATENCY_CYCLES * key_groups * cluster_blocks + block_m * dim_v / 8,
+        }
+    }
+
+    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
+        let Uses {
+            softcap: _,
+            alibi_slopes: _,
+            bias: _,
+            mask: _,
+            dropout: _,
+            block_table: _,
+            scale_above_one: _,
+        } = needs.uses;
+        None
+    }
+
+    /// Sets the rows of one copy of K or V.
+    fn prepare(&self, Problem { pages, .. }: &mut Problem) {
+        let is_paged = pages.table != 0;
+        let share = self.block_n / self.cluster_blocks;
+        let chunk = if is_paged { gcd(share, pages.rows.get()) } else { share };
+        pages.chunk_rows = Divisor::new(chunk);
+    }
+
+    fn parameters(&self, element: Element, forward: Forward) -> Parameters {
+        let problem = &forward.problem;
+        let maps = [
+            query_map(element, &forward),
+            cache_map(element, problem, &problem.k, problem.dim_qk),
+            cache_map(element, problem, &problem.v, problem.dim_v),
+        ];
+        Parameters::Hopper { maps, forward }
     }
 }
 
 /// The time that a block's K and V take to load, where that can exceed the time of its step. The copy
 /// engine is slow on rows that straddle its 128-byte lines, and slower still off their 32-byte sectors.
-fn load_cycles(config: &Hopper, problem: &Problem) -> u32 {
+fn load_cycles(config: &Hopper, needs: &Needs) -> u32 {
     let cycles_per_row = |dim: u32| {
         let per_panel = match dim {
             _ if dim <= PANEL_COLUMNS || dim.is_multiple_of(PANEL_COLUMNS) => 0,
@@ -49,29 +84,11 @@ fn load_cycles(config: &Hopper, problem: &Problem) -> u32 {
         per_panel * dim.div_ceil(PANEL_COLUMNS)
     };
     let rows = config.block_n / config.cluster_blocks;
-    rows * (cycles_per_row(problem.dim_qk) + cycles_per_row(problem.dim_v))
-}
-
-/// Sets the rows of one copy of K or V.
-pub(super) fn prepare(config: &Hopper, Problem { pages, .. }: &mut Problem) {
-    let is_paged = pages.table != 0;
-    let share = config.block_n / config.cluster_blocks;
-    let chunk = if is_paged { gcd(share, pages.rows.get()) } else { share };
-    pages.chunk_rows = Divisor::new(chunk);
+    rows * (cycles_per_row(needs.dim_qk) + cycles_per_row(needs.dim_v))
 }
 
 fn gcd(a: u32, b: u32) -> u32 {
     if b == 0 { a } else { gcd(b, a % b) }
-}
-
-pub(super) fn parameters(element: Element, forward: Forward) -> Parameters {
-    let problem = &forward.problem;
-    let maps = [
-        query_map(element, &forward),
-        cache_map(element, problem, &problem.k, problem.dim_qk),
-        cache_map(element, problem, &problem.v, problem.dim_v),
-    ];
-    Parameters::Hopper { maps, forward }
 }
 
 pub(super) fn backward_parameters(

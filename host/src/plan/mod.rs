@@ -6,8 +6,10 @@ mod backward;
 mod combine;
 mod cost;
 mod dispatch;
+mod family;
 mod hopper;
 mod launch;
+mod needs;
 mod recent;
 mod schedule;
 #[cfg(test)]
@@ -23,7 +25,10 @@ use flashcore_kernels::variants::{self, CLEAR, Element};
 pub(crate) use self::backward::{BackwardPlan, tile_of as backward_tile};
 use self::combine::CombinePlan;
 use self::dispatch::Choice;
+use self::family::Grid;
+pub(crate) use self::family::family_of;
 pub(crate) use self::launch::{Launch, Parameters, TensorMapLayout};
+use self::needs::Needs;
 pub(crate) use self::recent::Recent;
 use self::workload::Workload;
 use crate::kernels::{Kernel, Kernels};
@@ -90,7 +95,8 @@ impl<'d> ForwardPlan<'d> {
             has_new_rows.then(|| machine.find(kernels, variants::Kernel::Append, request.element));
         let problem = &request.problem;
         let attend = if [problem.batch, problem.heads, problem.queries.rows].contains(&0) {
-            forced.map(|kernel| dispatch::check_forced(kernel, &request, machine)).transpose()?;
+            let needs = Needs::of(&request, machine);
+            forced.map(|kernel| dispatch::check_forced(kernel, &needs)).transpose()?;
             None
         } else {
             let choice = dispatch::choose(&request, machine, kernels, forced)?;
@@ -148,15 +154,14 @@ impl<'d> Attend<'d> {
         request.scores = choice.tile.scores;
         let load = Workload::of(request);
         let schedule = schedule::number_items(request, &load, &choice)?;
-        let (blocks, has_counter) = match &choice.kernel.variant.kernel {
-            variants::Kernel::Hopper(config) => {
-                hopper::prepare(config, &mut request.problem);
+        choice.family().prepare(&mut request.problem);
+        let (blocks, has_counter) = match choice.tile.grid {
+            Grid::Persistent => {
                 let clusters = choice.tile.slots(machine);
                 let has_counter = schedule::needs_counter(&load, &schedule, clusters);
-                (schedule.items.min(clusters) * config.cluster_blocks, has_counter)
+                (schedule.items.min(clusters) * choice.tile.sms_per_item, has_counter)
             }
-            // With a block for each item, the card itself hands them out as SMs become free.
-            _ => (schedule.items, false),
+            Grid::OnePerItem | Grid::OnePerWholeTile => (schedule.items, false),
         };
         let clear = has_counter.then(|| machine.find(kernels, CLEAR.kernel, CLEAR.element));
         let combine = (choice.splits > 1).then(|| {
@@ -177,10 +182,7 @@ impl<'d> Attend<'d> {
 
     fn launch(&self, forward: Forward) -> Launch<'d> {
         let kernel = self.choice.kernel;
-        let parameters = match kernel.variant.kernel {
-            variants::Kernel::Hopper(_) => hopper::parameters(kernel.variant.element, forward),
-            _ => Parameters::Forward(forward),
-        };
+        let parameters = self.choice.family().parameters(kernel.variant.element, forward);
         Launch { kernel, blocks: self.blocks, parameters }
     }
 }

@@ -3,24 +3,14 @@
 
 use std::sync::Mutex;
 
-use flashcore_kernels::variants::{Element, Scores};
-
-use super::Machine;
-use super::dispatch::{Choice, Tile};
+use super::dispatch::Choice;
+use super::family::Tile;
+use super::needs::Needs;
 use super::workload::Workload;
 use crate::Result;
 use crate::kernels::Kernels;
 
-/// All that the choice among one set of default kernels depends on.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Question {
-    pub machine: Machine,
-    pub element: Element,
-    pub dims: [u32; 2],
-    pub scores: Scores,
-    pub splits: Option<u32>,
-    pub load: Workload,
-}
+type Question = (Needs, Workload);
 
 /// A [`Choice`] that borrows nothing.
 #[derive(Clone, Copy)]
@@ -42,20 +32,20 @@ impl Clone for Recent {
     }
 }
 
-/// The last choice if `question` is the last one, or else what `choose` says. No thread waits for
-/// another.
+/// The last choice if `question` is the last one, or else what `choose` says. Being no closure,
+/// that can depend on nothing else. No thread waits for another.
 pub(super) fn recall_or<'d>(
     kernels: &'d Kernels,
     question: Question,
-    choose: impl FnOnce() -> Result<Choice<'d>>,
+    choose: fn(&'d Kernels, &Question) -> Result<Choice<'d>>,
 ) -> Result<Choice<'d>> {
-    let Ok(mut last) = kernels.recent.0.try_lock() else { return choose() };
+    let Ok(mut last) = kernels.recent.0.try_lock() else { return choose(kernels, &question) };
     if let Some((asked, Answer { kernel, tile, heads_per_tile, splits })) = *last
         && asked == question
     {
         return Ok(Choice { kernel: &kernels[kernel], tile, heads_per_tile, splits });
     }
-    let choice @ Choice { kernel, tile, heads_per_tile, splits } = choose()?;
+    let choice @ Choice { kernel, tile, heads_per_tile, splits } = choose(kernels, &question)?;
     let position = kernels.iter().position(|known| std::ptr::eq(known, kernel));
     *last = position.map(|kernel| (question, Answer { kernel, tile, heads_per_tile, splits }));
     Ok(choice)

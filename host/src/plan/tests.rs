@@ -366,6 +366,20 @@ fn a_tuning_table_decides_near_its_shapes_and_the_model_elsewhere() {
 }
 
 #[test]
+fn a_remembered_kernel_is_not_given_an_option_that_it_lacks() {
+    let (x, table) = (f16(&[16, 2048, 32, 64]), i32(&[16, 1]));
+    let mut entry = short_tiles().tuned().next().unwrap().entry.clone();
+    entry.family = "tiled".into();
+    let kernels = KERNELS.with_tuning(TuningTable { entries: vec![entry] });
+    let name = |call: Attention<RawTensor>| {
+        let plan = ForwardPlan::new(validate::forward(&call).unwrap(), H100, &kernels, None);
+        plan.unwrap().choice().unwrap().kernel.name.clone()
+    };
+    assert!(name(Attention::new(&x, &x, &x)).starts_with("tiled"));
+    assert!(name(Attention::new(&x, &x, &x).block_table(&table)).starts_with("hopper"));
+}
+
+#[test]
 fn a_choice_does_not_depend_on_the_one_before() {
     let (x, wider, short) =
         (f16(&[16, 2048, 32, 64]), f16(&[16, 2048, 32, 128]), f16(&[16, 1, 32, 64]));

@@ -2,36 +2,39 @@
 
 use flashcore_kernels::variants::{Scores, Tiled};
 
-use super::dispatch::Tile;
-use crate::validate::Request;
+use super::family::{Family, Grid, Tile};
+use super::needs::{Needs, Uses};
 
-/// It never competes with another kernel, so its speed needs no model.
-pub(super) fn tile(&Tiled { dim, block_m, block_n, .. }: &Tiled) -> Tile {
-    Tile {
-        dim_qk: dim,
-        dim_v: dim,
-        scores: Scores::General,
-        block_m,
-        block_n,
-        items_per_sm: 1,
-        sms_per_item: 1,
-        cycles_per_block: 0,
-        cycles_per_item: 0,
+impl Family for Tiled {
+    /// It never competes with another kernel, so its speed needs no model.
+    fn tile(&self, _: &Needs, _: u32) -> Tile {
+        Tile {
+            dim_qk: self.dim,
+            dim_v: self.dim,
+            scores: Scores::General,
+            block_m: self.block_m,
+            block_n: self.block_n,
+            grid: Grid::OnePerWholeTile,
+            items_per_sm: 1,
+            sms_per_item: 1,
+            cycles_per_block: 0,
+            cycles_per_item: 0,
+        }
     }
-}
 
-/// Names the option of a request that the kernel lacks.
-pub(super) fn check_options(config: &Tiled, request: &Request) -> Result<(), &'static str> {
-    let (problem, modifiers) = (&request.problem, &request.problem.modifiers);
-    let options = [
-        (modifiers.softcap != 0.0, "it takes no `softcap`"),
-        (modifiers.slopes.address != 0, "it takes no `alibi_slopes`"),
-        (modifiers.bias.rows.address != 0, "it takes no `bias`"),
-        (modifiers.mask.rows.address != 0, "it takes no `mask`"),
-        (modifiers.dropout.threshold != 0, "it takes no `dropout`"),
-        (problem.pages.table != 0, "it takes no `block_table`"),
-        (request.splits > Some(1), "it takes no `splits` above 1"),
-        (config.half_scores && problem.scale.abs() > 1.0, "its f16 scores take no `scale` above 1"),
-    ];
-    options.into_iter().find(|&(is_given, _)| is_given).map_or(Ok(()), |(_, reason)| Err(reason))
+    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
+        let Uses { softcap, alibi_slopes, bias, mask, dropout, block_table, scale_above_one } =
+            needs.uses;
+        let options = [
+            (softcap, "it takes no `softcap`"),
+            (alibi_slopes, "it takes no `alibi_slopes`"),
+            (bias, "it takes no `bias`"),
+            (mask, "it takes no `mask`"),
+            (dropout, "it takes no `dropout`"),
+            (block_table, "it takes no `block_table`"),
+            (needs.splits > Some(1), "it takes no `splits` above 1"),
+            (self.half_scores && scale_above_one, "its f16 scores take no `scale` above 1"),
+        ];
+        options.into_iter().find_map(|(is_given, reason)| is_given.then_some(reason))
+    }
 }

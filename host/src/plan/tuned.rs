@@ -3,31 +3,29 @@
 use flashcore_kernels::abi::Window;
 use flashcore_kernels::variants::Scores;
 
-use super::Machine;
+use super::needs::Needs;
 use super::workload::Workload;
 use crate::kernels::{Kernels, Tuned};
 use crate::tuning::TunedShape;
-use crate::validate::Request;
 
 /// An entry reaches to shapes whose heads, queries and keys are each within this factor of its own.
 const REACH: f32 = 2.0;
 
 /// The nearest entry for this kind of card, these dims and this mask, and what it was measured on.
 pub(super) fn nearest<'d>(
-    request: &Request,
+    needs: &Needs,
     load: &Workload,
-    machine: Machine,
     kernels: &'d Kernels,
 ) -> Option<(&'d Tuned, Workload)> {
     let Window { left, right, .. } = load.window;
     let has_window = left < Window::UNBOUNDED || (1..Window::UNBOUNDED).contains(&right);
-    if load.is_ragged || has_window || request.scores != Scores::Plain {
+    if load.is_ragged || has_window || needs.scores != Scores::Plain {
         return None;
     }
-    let dims = (request.problem.dim_qk, request.problem.dim_v);
+    let dims = (needs.dim_qk, needs.dim_v);
     let within_reach = |tuned: &'d Tuned| {
         let shape = &tuned.entry.shape;
-        if (shape.dim, shape.dim_v) != dims || tuned.machine != machine {
+        if (shape.dim, shape.dim_v) != dims || tuned.machine != needs.machine {
             return None;
         }
         let measured = workload(shape);

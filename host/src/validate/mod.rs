@@ -14,7 +14,7 @@ use flashcore_kernels::variants::{Element, Scores};
 pub(crate) use self::argument::{ALIGNMENT, Argument, Rows};
 pub(crate) use self::backward::{BackwardRequest, backward};
 pub(crate) use self::results::{Results, not_in_place};
-use crate::attention::Settings;
+use crate::attention::{Optional, Settings};
 use crate::error::require;
 use crate::{Alignment, Attention, DType, Error, RawTensor, Result, Workspace};
 
@@ -39,7 +39,47 @@ pub(crate) struct Request {
 }
 
 pub(crate) fn forward(call: &Call) -> Result<Request> {
-    let (optional, settings) = (&call.optional, &call.settings);
+    // Every option is named, so that a new one does not compile until it has been given a place.
+    let Optional {
+        sinks,
+        // For `sequences`.
+        cu_seqlens_q: _,
+        cu_seqlens_k: _,
+        seqused_k: _,
+        block_table: _,
+        cache_batch_idx: _,
+        left_padding: _,
+        // For `modifiers`.
+        alibi_slopes: _,
+        mask: _,
+        bias: _,
+        dropout_state: _,
+        // For `append`.
+        k_new: _,
+        v_new: _,
+        rotary_cos: _,
+        rotary_sin: _,
+    } = call.optional;
+    let Settings {
+        scale,
+        causal,
+        alignment,
+        window_left,
+        window_right,
+        max_seqlen_q,
+        max_seqlen_k,
+        splits,
+        // For `modifiers`.
+        softcap: _,
+        dropout: _,
+        // For `append`.
+        rotary_layout: _,
+        // For `Attention::plan`.
+        kernel: _,
+        // For the backward pass.
+        backward_kernel: _,
+        deterministic: _,
+    } = call.settings;
     let element = Argument::new("q", call.q).element()?;
     let [q, k, v] = inputs(call)?;
     let layout = sequences::layout(call, &q, &k)?;
@@ -50,13 +90,13 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         queries: layout.queries,
         keys: layout.keys,
         pages: layout.pages,
-        window: window(settings),
+        window: window(window_left, if causal { Some(0) } else { window_right }, alignment),
         head_ratio: Divisor::new((q.heads / k.heads.max(1)).max(1)),
         batch: layout.batch,
         heads: q.heads,
         dim_qk: q.dim,
         dim_v: v.dim,
-        scale: settings.scale.unwrap_or((q.dim as f64).sqrt().recip() as f32),
+        scale: scale.unwrap_or((q.dim as f64).sqrt().recip() as f32),
         ..Problem::default()
     };
     require!(problem.scale.is_finite(), "scale", "is {}; it must be finite", problem.scale);
@@ -65,7 +105,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         problem.k = View { address: q.view.address, ..View::default() };
         problem.v = problem.k;
     }
-    problem.sinks = Argument::vector("sinks", optional.sinks, DType::F32, "[heads]", q.heads)?;
+    problem.sinks = Argument::vector("sinks", sinks, DType::F32, "[heads]", q.heads)?;
     modifiers::apply(call, &mut problem)?;
     let is_plain =
         problem.modifiers == Default::default() && Scores::PLAIN_SCALES.contains(&problem.scale);
@@ -74,9 +114,9 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         element,
         scores: if is_plain { Scores::Plain } else { Scores::General },
         results: Results::new(call.q, v.dim),
-        max_queries: hinted(settings.max_seqlen_q, problem.queries.longest) as u32,
-        max_keys: hinted(settings.max_seqlen_k, problem.keys.longest) as u32,
-        splits: settings.splits.map(splits).transpose()?,
+        max_queries: hinted(max_seqlen_q, problem.queries.longest) as u32,
+        max_keys: hinted(max_seqlen_k, problem.keys.longest) as u32,
+        splits: splits.map(split_count).transpose()?,
         append: append::check(call, &mut problem, &k)?,
         problem,
     })
@@ -108,16 +148,16 @@ fn inputs(call: &Call) -> Result<[Rows; 3]> {
     Ok([q, k, v])
 }
 
-fn window(settings: &Settings) -> Window {
+fn window(left: Option<usize>, right: Option<usize>, alignment: Alignment) -> Window {
     let reach = |side: Option<usize>| side.unwrap_or(usize::MAX).min(Window::UNBOUNDED as usize);
     Window {
-        left: reach(settings.window_left) as u32,
-        right: if settings.causal { 0 } else { reach(settings.window_right) as u32 },
-        bottom_right: (settings.alignment == Alignment::BottomRight).into(),
+        left: reach(left) as u32,
+        right: reach(right) as u32,
+        bottom_right: (alignment == Alignment::BottomRight).into(),
     }
 }
 
-fn splits(count: usize) -> Result<u32> {
+fn split_count(count: usize) -> Result<u32> {
     require!(
         (1..=MAX_SPLITS as usize).contains(&count),
         "splits",

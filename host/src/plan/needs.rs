@@ -1,0 +1,99 @@
+//! All that decides whether a kernel can run a call.
+//!
+//! Dispatch sees this and the [`Workload`](super::workload::Workload), and never the request. The
+//! two are thus a complete key for its [memo](super::recent).
+
+use flashcore_kernels::abi::{Modifiers, Problem};
+use flashcore_kernels::variants::{Element, Scores};
+
+use super::Machine;
+use crate::kernels::Kernel;
+use crate::validate::Request;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Needs {
+    pub machine: Machine,
+    pub element: Element,
+    pub dim_qk: u32,
+    pub dim_v: u32,
+    pub scores: Scores,
+    pub splits: Option<u32>,
+    pub uses: Uses,
+}
+
+/// Which of the options that some family lacks the call uses.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Uses {
+    pub softcap: bool,
+    pub alibi_slopes: bool,
+    pub bias: bool,
+    pub mask: bool,
+    pub dropout: bool,
+    pub block_table: bool,
+    pub scale_above_one: bool,
+}
+
+impl Needs {
+    /// The patterns name every field, so that a new one must be sorted: `_` is for what every
+    /// family gets from the shared layers, or from another kernel.
+    pub fn of(request: &Request, machine: Machine) -> Self {
+        let Request {
+            ref problem,
+            element,
+            scores,
+            splits,
+            results: _,
+            max_queries: _,
+            max_keys: _,
+            append: _,
+        } = *request;
+        let Problem {
+            pages,
+            modifiers: Modifiers { softcap, bias_type: _, slopes, bias, mask, dropout },
+            dim_qk,
+            dim_v,
+            scale,
+            q: _,
+            k: _,
+            v: _,
+            queries: _,
+            keys: _,
+            sinks: _,
+            window: _,
+            head_ratio: _,
+            batch: _,
+            heads: _,
+            unused: _,
+        } = *problem;
+        let uses = Uses {
+            softcap: softcap != 0.0,
+            alibi_slopes: slopes.address != 0,
+            bias: bias.rows.address != 0,
+            mask: mask.rows.address != 0,
+            dropout: dropout.threshold != 0,
+            block_table: pages.table != 0,
+            scale_above_one: scale.abs() > 1.0,
+        };
+        Self { machine, element, dim_qk, dim_v, scores, splits, uses }
+    }
+
+    /// Says why not, unless a kernel with these head dims and scores can run the call.
+    pub fn admit(
+        &self,
+        kernel: &Kernel,
+        [dim_qk, dim_v]: [u32; 2],
+        scores: Scores,
+    ) -> Result<(), &'static str> {
+        if kernel.variant.element != self.element {
+            Err("it is for the other element type")
+        } else if dim_qk < self.dim_qk || dim_v < self.dim_v {
+            Err("its head dim is too small")
+        } else if (scores, self.scores) == (Scores::Plain, Scores::General) {
+            Err("it applies no score modifiers, and only ordinary positive scales")
+        } else if !self.machine.arch.runs(&kernel.variant) {
+            Err("it is for another architecture")
+        } else {
+            Ok(())
+        }
+    }
+}
