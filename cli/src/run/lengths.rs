@@ -2,6 +2,9 @@
 //!
 //! The library cannot see these values, and its kernels clamp bad ones. Here they are at hand, so
 //! a mistake is reported.
+//!
+//! A list of one length stands for a whole batch of such sequences. Empty tensors can claim any
+//! batch size, so nothing here may grow with that.
 
 use anyhow::{Result, bail, ensure};
 
@@ -24,15 +27,19 @@ pub fn used(used: &[i32], room: &[usize]) -> Result<Vec<usize>> {
         Ok(used) if used <= room => Ok(used),
         _ => bail!("`seqused_k[{sequence}]` is {used}; it must be from 0 to {room}"),
     };
-    used.iter().zip(room).enumerate().map(check).collect()
+    used.iter().zip(room.iter().cycle()).enumerate().map(check).collect()
 }
 
 /// Checks the pages that hold each sequence's keys. The table's other entries may be anything.
-pub fn pages(table: &[i32], lengths: &[usize], [count, page_size]: [usize; 2]) -> Result<()> {
-    let width = table.len() / lengths.len().max(1);
-    for (sequence, length) in lengths.iter().enumerate() {
-        for column in 0..length.div_ceil(page_size.max(1)).min(width) {
-            let page = table[sequence * width + column];
+pub fn pages(
+    table: &[i32],
+    width: usize,
+    lengths: &[usize],
+    [count, page_size]: [usize; 2],
+) -> Result<()> {
+    let sequences = table.chunks(width.max(1)).zip(lengths.iter().cycle());
+    for (sequence, (pages, length)) in sequences.enumerate() {
+        for (column, &page) in pages.iter().take(length.div_ceil(page_size.max(1))).enumerate() {
             ensure!(
                 usize::try_from(page).is_ok_and(|page| page < count),
                 "`block_table[{sequence}, {column}]` is {page}, but `k` has {count} pages"

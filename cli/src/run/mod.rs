@@ -6,7 +6,7 @@ mod tensors;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use flashcore::{Alignment, Attention, DType, Error, Gradients, Output, Tensor, unstable};
 use itertools::Itertools;
 use safetensors::tensor::TensorView;
@@ -145,5 +145,9 @@ fn serialize(results: &[(&str, Tensor)]) -> Result<Vec<u8>> {
             TensorView::new(file_dtype(tensor.dtype()), tensor.shape().to_vec(), bytes)?,
         ));
     }
+    // The file is one more copy of the results, and `serialize` aborts if there is no room for it.
+    Vec::<u8>::new()
+        .try_reserve_exact(bytes.iter().map(Vec::len).sum())
+        .context("out of memory for the output file")?;
     Ok(safetensors::serialize(views, None)?)
 }

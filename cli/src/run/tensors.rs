@@ -81,18 +81,18 @@ impl Tensors {
         let (q, k) = (self.q.shape(), self.k.shape());
         let queries = match values("cu_seqlens_q")? {
             Some(starts) => lengths::packed("cu_seqlens_q", &starts, q[0])?,
-            None => vec![q[1]; q[0]],
+            None => vec![q[1]; q[0].min(1)],
         };
         let pages_per_sequence = self.optional("block_table").map_or(1, |table| table.shape()[1]);
         let mut keys = match values("cu_seqlens_k")? {
             Some(starts) => lengths::packed("cu_seqlens_k", &starts, k[0])?,
-            None => vec![pages_per_sequence * k[1]; queries.len()],
+            None => vec![pages_per_sequence * k[1]; queries.len().min(1)],
         };
         if let Some(used) = values("seqused_k")? {
             keys = lengths::used(&used, &keys)?;
         }
         if let Some(table) = values("block_table")? {
-            lengths::pages(&table, &keys, [k[0], k[1]])?;
+            lengths::pages(&table, pages_per_sequence, &keys, [k[0], k[1]])?;
         }
         Ok([queries, keys].map(|lengths| lengths.into_iter().max().unwrap_or(0)))
     }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::process::Command;
 
 use flashcore_reference::{Actual, Bound, Element, Problem, Tensor};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
-use crate::{Finished, flashcore_in};
+use crate::{Finished, command, finish, flashcore_in};
 
 /// The tensors of an input file.
 #[derive(Clone, Default)]
@@ -74,6 +75,15 @@ impl Folder {
 
     pub fn run(&self, flags: &str) -> Finished {
         flashcore_in(self.0.path(), &format!("run in -o out {flags}"))
+    }
+
+    /// Runs in the simulator, under a limit in the words of the shell's `ulimit`.
+    pub fn run_with_limit(&self, limit: &str) -> Finished {
+        let script =
+            format!("ulimit -c 0 && ulimit {limit} && exec \"$0\" run in -o out --device sim");
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &script]).arg(command("").get_program()).current_dir(self.0.path());
+        finish(&mut shell)
     }
 
     pub fn read(&self, name: &str) -> Vec<u8> {

@@ -111,6 +111,30 @@ fn empty_problems_succeed() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn empty_tensors_cost_nothing_whatever_their_batch() {
+    const BATCH: usize = 1 << 28;
+    let of = |q: &[usize], k: &[usize]| {
+        Input::default().zeros("q", Dtype::F16, q).zeros("k", Dtype::F16, k).zeros(
+            "v",
+            Dtype::F16,
+            k,
+        )
+    };
+    let (no_rows, no_heads) = ([BATCH, 0, 2, 64], [BATCH, 1, 0, 64]);
+    for (input, shape) in [
+        (of(&no_rows, &no_rows), no_rows),
+        (of(&no_rows, &no_rows).zeros("dout", Dtype::F16, &no_rows), no_rows),
+        (of(&no_rows, &[1, 16, 2, 64]).zeros("block_table", Dtype::I32, &[BATCH, 0]), no_rows),
+        (of(&no_heads, &no_heads), no_heads),
+    ] {
+        let folder = Folder::new(&input.bytes());
+        folder.run_with_limit("-v 2000000").exits_with(0);
+        assert_eq!(folder.result("out"), (shape.into(), vec![]));
+    }
+}
+
 #[test]
 fn the_simulator_and_unused_tensors_are_mentioned() {
     let folder = Folder::new(&Input::of(&grouped()).zeros("seqused", Dtype::I64, &[2]).bytes());
