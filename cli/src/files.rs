@@ -1,11 +1,11 @@
 //! Writing files so that they appear whole, or not at all.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use tempfile::NamedTempFile;
+use atomic_write_file::AtomicWriteFile;
 
 /// A place for the result, known to be writable before any work is done.
 pub struct Destination {
@@ -22,7 +22,8 @@ impl Destination {
         ensure!(!path.is_dir(), "{shown} is a folder; give the name of a file");
         let destination = Self { is_stream: path.exists() && !path.is_file(), path };
         if !destination.is_stream {
-            destination.draft().with_context(|| format!("cannot write {shown}"))?;
+            AtomicWriteFile::open(&destination.path)
+                .with_context(|| format!("cannot write {shown}"))?;
         }
         Ok(destination)
     }
@@ -33,19 +34,11 @@ impl Destination {
             if self.is_stream {
                 return fs::write(&self.path, bytes);
             }
-            let mut draft = self.draft()?;
-            draft.as_file_mut().write_all(bytes)?;
-            draft.as_file().sync_all()?;
-            draft.persist(&self.path).map(drop).map_err(|error| error.error)
+            // The draft has no name until it is whole, so a process that is killed leaves nothing.
+            let mut draft = AtomicWriteFile::open(&self.path)?;
+            draft.write_all(bytes)?;
+            draft.commit()
         };
         write().with_context(|| format!("cannot write {}", self.path.display()))
-    }
-
-    /// A file beside the destination, with the usual permissions, that vanishes when dropped.
-    fn draft(&self) -> std::io::Result<NamedTempFile> {
-        let folder = self.path.parent().unwrap_or(Path::new("."));
-        tempfile::Builder::new()
-            .prefix(".flashcore-")
-            .make_in(folder, |path| File::create_new(path))
     }
 }

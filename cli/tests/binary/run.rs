@@ -146,6 +146,16 @@ fn the_simulator_and_unused_tensors_are_mentioned() {
     assert_eq!(folder.file_count(), 2);
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_run_that_is_killed_while_it_writes_leaves_nothing_behind() {
+    let folder = Folder::new(&Input::of(&grouped()).bytes());
+    std::fs::write(folder.0.path().join("out"), "earlier").unwrap();
+    // Passing this size raises a signal, which ends the process as Ctrl-C does.
+    assert_eq!(folder.run_with_limit("-f 1").code, None);
+    assert_eq!((folder.read("out"), folder.file_count()), (b"earlier".into(), 2));
+}
+
 #[cfg(unix)]
 #[test]
 fn output_goes_through_a_symbolic_link() {
