@@ -49,10 +49,22 @@ impl Problem {
         rows: &[Row],
         key_step: usize,
     ) -> ExpectedGradients {
+        self.expect_gradients_with_dlse(dout, &Tensor::filled([1; 4], 0.0), rows, key_step)
+    }
+
+    /// As [`expect_gradients`](Self::expect_gradients), for a loss that depends on the LSE too.
+    /// `dlse` is indexed as `dout` is, with rows of one value, and is 0 outside of `rows` too.
+    pub fn expect_gradients_with_dlse(
+        &self,
+        dout: &Tensor,
+        dlse: &Tensor,
+        rows: &[Row],
+        key_step: usize,
+    ) -> ExpectedGradients {
         let group = |row: &Row| (row.sequence, self.kv_head(*row));
         let mut rows = rows.to_vec();
         rows.sort_by_key(group);
-        let of_group = |rows| self.group_gradients(dout, rows, key_step);
+        let of_group = |rows| self.group_gradients([dout, dlse], rows, key_step);
         let groups: Vec<_> = rows.par_chunk_by(|a, b| group(a) == group(b)).map(of_group).collect();
 
         let mut all = ExpectedGradients::default();
@@ -77,7 +89,7 @@ impl Problem {
     /// The gradients from rows that read the same keys, and each row's head and share of `dsinks`.
     fn group_gradients(
         &self,
-        dout: &Tensor,
+        [dout, dlse]: [&Tensor; 2],
         rows: &[Row],
         key_step: usize,
     ) -> (ExpectedGradients, Vec<(usize, [f64; 2])>) {
@@ -94,8 +106,10 @@ impl Problem {
             let index = self.query_index(row);
             let (query, dout, keys) = (self.q.row(index), dout.row(index), self.visible_keys(row));
             let dweights: Vec<f64> = keys.iter().map(|key| dot(dout, key.value)).collect();
-            let exact = self.shares(row, &keys, &dweights, |exact| exact);
-            let unfused = self.shares(row, &keys, &dweights, |exact| self.element.round(exact));
+            let dlse = f64::from(dlse.row(index)[0]);
+            let exact = self.shares(row, &keys, &dweights, dlse, |exact| exact);
+            let unfused =
+                self.shares(row, &keys, &dweights, dlse, |exact| self.element.round(exact));
 
             let mut dq = GradientRow::zeros(index, query.len());
             for (i, key) in keys.iter().enumerate() {
@@ -119,6 +133,7 @@ impl Problem {
         row: Row,
         keys: &[Visible],
         dweights: &[f64],
+        dlse: f64,
         round: impl Fn(f64) -> f64,
     ) -> Shares {
         let (weights, _) = self.weights(row, keys, &round);
@@ -127,6 +142,8 @@ impl Problem {
         };
         let dweights = after_dropout(dweights);
         let mean: f64 = weights.iter().zip(&dweights).map(|(weight, d)| weight * d).sum();
+        // The LSE's derivative by a logit is that logit's weight.
+        let mean = mean - dlse;
         let scale = self.scale();
         let dproduct = |i: usize| {
             let mut dscore = round(weights[i] * (dweights[i] - mean));

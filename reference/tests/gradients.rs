@@ -1,6 +1,8 @@
 //! The reference's gradients against finite differences of its output, and its dropout mask.
 
-use flashcore_reference::{Accuracy, Dropout, Element, Problem, Row, Tensor};
+use flashcore_reference::{
+    Accuracy, Dropout, Element, Expected, ExpectedGradients, Problem, Row, Tensor,
+};
 
 fn normal(shape: [usize; 4], seed: u64) -> Tensor {
     Tensor::normal(shape, Element::F16, seed)
@@ -22,20 +24,41 @@ fn with_every_option() -> (Problem, Tensor) {
     (problem, normal([2, 5, 4, 2], 6))
 }
 
-fn loss(problem: &Problem, dout: &Tensor) -> f64 {
+fn loss(problem: &Problem, dout: &Tensor, dlse: &Tensor) -> f64 {
     let of_row = |row| -> f64 {
-        let pairs = problem.expect(row).out.into_iter().zip(dout.row(problem.query_index(row)));
-        pairs.map(|(out, &dout)| out * f64::from(dout)).sum()
+        let (Expected { out, lse, .. }, index) = (problem.expect(row), problem.query_index(row));
+        let results = out.into_iter().chain(lse.is_finite().then_some(lse));
+        let gradients = dout.row(index).iter().chain(dlse.row(index));
+        results.zip(gradients).map(|(result, &gradient)| result * f64::from(gradient)).sum()
     };
     problem.rows().map(of_row).sum()
 }
 
 #[test]
 fn gradients_equal_finite_differences() {
-    const STEP: f32 = 1.0 / 1024.0;
     let (problem, dout) = with_every_option();
     let gradients = problem.expect_gradients(&dout, &problem.rows().collect::<Vec<_>>(), 1);
     assert_eq!(gradients.named().map(|(_, rows)| rows.len()), [40, 24, 24, 1]);
+    assert_slopes(&problem, &gradients, |moved| loss(moved, &dout, &Tensor::filled([1; 4], 0.0)));
+}
+
+#[test]
+fn the_lse_has_a_gradient_with_sinks_empty_rows_and_packed_sequences() {
+    let (dense, dout) = with_every_option();
+    // The first two queries of sequence 0 see no key, nor does any of sequence 1.
+    let mut packed = Problem { window_right: Some(0), mask: None, ..dense.clone() };
+    (packed.queries.starts, packed.keys.starts) = (Some(vec![0, 4, 5]), Some(vec![0, 2, 2]));
+    let dlse = normal([2, 5, 4, 1], 8);
+    for problem in [dense, Problem { sinks: None, ..packed.clone() }, packed] {
+        let rows: Vec<_> = problem.rows().collect();
+        let gradients = problem.expect_gradients_with_dlse(&dout, &dlse, &rows, 1);
+        assert_slopes(&problem, &gradients, |moved| loss(moved, &dout, &dlse));
+    }
+}
+
+#[track_caller]
+fn assert_slopes(problem: &Problem, gradients: &ExpectedGradients, loss: impl Fn(&Problem) -> f64) {
+    const STEP: f32 = 1.0 / 1024.0;
     for (name, rows) in gradients.named() {
         for (row, column) in rows.iter().flat_map(|row| (0..row.exact.len()).map(move |c| (row, c)))
         {
@@ -48,7 +71,7 @@ fn gradients_equal_finite_differences() {
                     _ => moved.sinks.as_mut().unwrap(),
                 };
                 values[column] += step;
-                loss(&moved, &dout)
+                loss(&moved)
             };
             let slope = (moved_by(STEP) - moved_by(-STEP)) / f64::from(2.0 * STEP);
             assert!((slope - row.exact[column]).abs() < 1e-5, "{name}: {slope} in {row:?}");
