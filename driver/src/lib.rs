@@ -52,6 +52,7 @@ macro_rules! forward {
 forward! {
     cuInit(flags: u32);
     cuDriverGetVersion(version: Pointer);
+    cuGetProcAddress(symbol: Pointer, address: Pointer, version: i32, flags: u64);
     cuGetErrorString(status: Status, text: Pointer);
 
     cuDeviceGetCount(count: Pointer);
@@ -62,6 +63,7 @@ forward! {
     cuDevicePrimaryCtxRelease_v2(device: i32);
 
     cuCtxGetCurrent(context: Pointer);
+    cuCtxGetDevice(device: Pointer);
     cuCtxPushCurrent_v2(context: Pointer);
     cuCtxPopCurrent_v2(context: Pointer);
 

@@ -1,12 +1,14 @@
 //! Where tensors live and kernels run.
 
+use std::borrow::Cow;
+use std::ffi::c_void;
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::catalog::Catalog;
 use crate::error::require;
-use crate::executor::{Buffer, DEFAULT_STREAM, Executor};
+use crate::executor::{Buffer, Executor};
 use crate::kernels::{Kernel, Kernels};
 use crate::plan::Machine;
 use crate::tuning::TuningTable;
@@ -16,7 +18,8 @@ use crate::{Arch, Error, Result, Workspace};
 ///
 /// Clones are cheap, and share memory and loaded kernels. Keep one for as long as you need the
 /// GPU: each kernel is compiled on first use, and unloaded with the last clone. Work on
-/// [`Tensor`](crate::Tensor)s is queued in order on CUDA's default stream.
+/// [`Tensor`](crate::Tensor)s is queued in order on the default stream of the GPU's primary context,
+/// whichever context is current.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) executor: Arc<dyn Executor>,
@@ -89,6 +92,24 @@ impl Device {
         Ok(Self { kernels: Arc::new(self.kernels.with_tuning(table)), ..self.clone() })
     }
 
+    /// The device to [plan](crate::Attention::plan) with, for a launch on `stream`.
+    ///
+    /// That is this one, unless the stream belongs to a green context: then it has only that
+    /// context's SMs. A plan for the whole GPU is right there too, but its persistent grid and its
+    /// splits are sized for SMs that it does not get.
+    ///
+    /// # Safety
+    /// `stream` is as for [`Plan::launch`](crate::Plan::launch).
+    pub unsafe fn for_stream(&self, stream: *mut c_void) -> Result<Cow<'_, Self>> {
+        // SAFETY: passed on from the caller.
+        Ok(match unsafe { self.executor.sm_limit(stream) }? {
+            Some(sm_count) if sm_count < self.machine.sm_count => {
+                Cow::Owned(Self { machine: Machine { sm_count, ..self.machine }, ..self.clone() })
+            }
+            _ => Cow::Borrowed(self),
+        })
+    }
+
     /// The name of the GPU, or `"simulator"`.
     pub fn name(&self) -> &str {
         &self.executor.description().name
@@ -134,12 +155,13 @@ impl Device {
     pub(crate) fn lend_workspace(
         &self,
         bytes: usize,
-        enqueue: impl FnOnce(Workspace, *mut std::ffi::c_void) -> Result<()>,
+        enqueue: impl FnOnce(Workspace, *mut c_void) -> Result<()>,
     ) -> Result<()> {
         let mut kept = self.workspace.lock().unwrap_or_else(PoisonError::into_inner);
         let large_enough = kept.take().filter(|buffer| buffer.bytes() >= bytes);
         let buffer = large_enough.map_or_else(|| Buffer::new(&self.executor, bytes), Ok)?;
-        enqueue(Workspace::new(kept.insert(buffer).address(), bytes), DEFAULT_STREAM)
+        let workspace = Workspace::new(kept.insert(buffer).address(), bytes);
+        self.executor.on_default_stream(Box::new(|stream| enqueue(workspace, stream)))
     }
 
     /// Refuses a tensor whose address means nothing here.

@@ -95,7 +95,8 @@ impl<'d> Plan<'d> {
         self.forward.choice().map_or(1, |choice| choice.splits as usize)
     }
 
-    /// Queues the call on `stream`, a `CUstream` or `cudaStream_t`; null is the default stream.
+    /// Queues the call on `stream`, a `CUstream` or `cudaStream_t`; null is the default stream,
+    /// which is a green context's if one is current. See [`Device::for_stream`].
     ///
     /// This neither allocates device memory nor synchronises, so a CUDA graph can capture it. The
     /// thread's current context is left as it was. The simulator ignores the stream, and has
@@ -107,7 +108,7 @@ impl<'d> Plan<'d> {
     ///   graph that captured the work.
     /// - Until then nothing else writes that memory, or reads the outputs and the workspace, which
     ///   overlap neither each other nor an input.
-    /// - `stream` is null, or a live stream of the device's primary context.
+    /// - `stream` is null, or a live stream of the device's primary context or of a green context.
     pub unsafe fn launch(
         &self,
         out: &RawTensor,

@@ -51,10 +51,11 @@ impl Merge<'_, Tensor> {
         let inputs = self.parts.iter().flat_map(|&(out, lse)| [("parts", out), ("parts", lse)]);
         let mut tensors = inputs.chain([("out", out)]).chain(lse.map(|lse| ("lse", lse)));
         tensors.try_for_each(|(name, tensor)| device.check_holds(name, tensor))?;
-        let stream = crate::executor::DEFAULT_STREAM;
-        // SAFETY: every tensor lies within an allocation of this device, and an allocation is freed
-        // only after the work on this stream has finished.
-        unsafe { self.run_raw(device, out.as_raw(), lse.map(Tensor::as_raw), stream) }
+        device.executor.on_default_stream(Box::new(|stream| {
+            // SAFETY: every tensor lies within an allocation of this device, and an allocation is
+            // freed only after the work on this stream has finished.
+            unsafe { self.run_raw(device, out.as_raw(), lse.map(Tensor::as_raw), stream) }
+        }))
     }
 }
 

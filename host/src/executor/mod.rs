@@ -12,7 +12,8 @@ use std::sync::Arc;
 use crate::Result;
 use crate::plan::{Launch, Machine};
 
-pub(crate) const DEFAULT_STREAM: *mut c_void = std::ptr::null_mut();
+/// Queues work on the stream that it is given.
+pub(crate) type Enqueue<'a> = Box<dyn FnOnce(*mut c_void) -> Result<()> + 'a>;
 
 /// What never changes about a device.
 pub(crate) struct Description {
@@ -22,8 +23,9 @@ pub(crate) struct Description {
     pub driver_version: Option<(u32, u32)>,
 }
 
-/// A device's memory and its means of running kernels. All but [`run`](Self::run) are ordered on
-/// the default stream, and take only ranges within what [`allocate`](Self::allocate) gave.
+/// A device's memory and its means of running kernels. Methods that take no stream are ordered on
+/// the primary context's default stream, and take only ranges within what
+/// [`allocate`](Self::allocate) gave.
 pub(crate) trait Executor: Any + Send + Sync {
     fn description(&self) -> &Description;
 
@@ -43,6 +45,19 @@ pub(crate) trait Executor: Any + Send + Sync {
     fn zero(&self, address: u64, bytes: usize) -> Result<()>;
 
     fn synchronize(&self) -> Result<()>;
+
+    /// Gives `enqueue` the stream that the methods above are ordered on, whatever context is current.
+    fn on_default_stream(&self, enqueue: Enqueue) -> Result<()> {
+        enqueue(std::ptr::null_mut())
+    }
+
+    /// The SMs that work on `stream` can use, if the stream is confined to some.
+    ///
+    /// # Safety
+    /// `stream` is as for [`Plan::launch`](crate::Plan::launch).
+    unsafe fn sm_limit(&self, _stream: *mut c_void) -> Result<Option<u32>> {
+        Ok(None)
+    }
 
     /// Queues the launches in order.
     ///

@@ -3,9 +3,14 @@
 #![allow(non_snake_case)]
 
 use std::cell::RefCell;
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
 const PRIMARY: usize = 0xc0;
+/// A green context of 16 SMs, and a stream of it.
+const GREEN: usize = 0xc1;
+const GREEN_STREAM: usize = 0x51;
+/// A green context of another GPU.
+const FOREIGN: usize = 0xc2;
 
 thread_local!(static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
 
@@ -23,6 +28,19 @@ fn current() -> usize {
 
 fn in_context(status: u32) -> u32 {
     if current() == PRIMARY { status } else { 201 }
+}
+
+/// Green contexts can launch what the primary context has loaded.
+fn in_primary_or_green(status: u32) -> u32 {
+    if current() == GREEN { status } else { in_context(status) }
+}
+
+fn context_of(stream: usize) -> usize {
+    match stream {
+        0..=2 => current(),
+        GREEN_STREAM => GREEN,
+        _ => PRIMARY,
+    }
 }
 
 fn set<T>(to: &mut T, value: T) -> u32 {
@@ -48,7 +66,25 @@ macro_rules! export {
 
 export! {
     cuInit() { fails("no_card", 100) + fails("mismatch", 803) }
-    cuDriverGetVersion(version: &mut i32) { set(version, if has("old_driver") { 11_080 } else { 12_040 }) }
+    cuDriverGetVersion(version: &mut i32) {
+        set(version, if has("old_driver") { 11_080 } else if has("no_green") { 12_030 } else { 12_040 })
+    }
+    cuGetProcAddress(name: *const c_char, address: &mut *const ()) {
+        match unsafe { CStr::from_ptr(name) }.to_bytes() {
+            _ if has("no_green") => 500,
+            b"cuStreamGetGreenCtx" => set(address, cuStreamGetGreenCtx as _),
+            b"cuGreenCtxGetDevResource" => set(address, cuGreenCtxGetDevResource as _),
+            _ => 500,
+        }
+    }
+    cuStreamGetGreenCtx(stream: usize, green: &mut usize) {
+        match context_of(stream) {
+            0 => 201,
+            context @ (GREEN | FOREIGN) => set(green, context),
+            _ => set(green, 0),
+        }
+    }
+    cuGreenCtxGetDevResource(_: usize, resource: &mut [u32; 36]) { set(&mut resource[24], 16) }
     cuGetErrorString(_: u32, text: &mut *const c_char) { set(text, c"mocked".as_ptr()) }
     cuDeviceGetCount(count: &mut i32) { set(count, 1) }
     cuDeviceGet(device: &mut i32) { set(device, 0) }
@@ -67,6 +103,7 @@ export! {
         0
     }
     cuCtxGetCurrent(context: &mut usize) { set(context, current()) }
+    cuCtxGetDevice(device: &mut i32) { if current() == 0 { 201 } else { set(device, (current() == FOREIGN).into()) } }
     cuCtxPushCurrent_v2(context: usize) { CONTEXTS.with_borrow_mut(|stack| stack.push(context)); 0 }
     cuCtxPopCurrent_v2() { CONTEXTS.with_borrow_mut(Vec::pop).map_or(201, |_| 0) }
     cuMemAlloc_v2(address: &mut u64) {
@@ -88,10 +125,11 @@ export! {
     cuModuleUnload() { in_context(0) }
     cuModuleGetFunction() { in_context(0) }
     cuFuncSetAttribute() { in_context(0) }
-    cuTensorMapEncodeTiled(map: usize) { in_context(u32::from(!map.is_multiple_of(64))) }
+    cuTensorMapEncodeTiled(map: usize) { in_primary_or_green(u32::from(!map.is_multiple_of(64))) }
     cuLaunchKernelEx(config: &LaunchConfig) {
-        let LaunchConfig { grid_and_block, attribute: [id, _, value], attributes, .. } = config;
-        println!("launched {grid_and_block:?} with {attributes} attribute {id}={value}");
-        in_context(0)
+        let LaunchConfig { grid_and_block, attribute: [id, _, value], attributes, stream, .. } = config;
+        let context = context_of(*stream);
+        println!("launched {grid_and_block:?} in {context:x} with {attributes} attribute {id}={value}");
+        in_primary_or_green(0)
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod context;
 pub(crate) mod driver;
 mod function;
+mod green;
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -15,7 +16,7 @@ use flashcore_kernels::variants::Target;
 use self::context::Context;
 use self::driver::{call, check, code};
 use self::function::Function;
-use super::{Description, Executor};
+use super::{Description, Enqueue, Executor};
 use crate::kernels::Kernel;
 use crate::plan::{Launch, Machine};
 use crate::unstable::Usage;
@@ -38,25 +39,25 @@ impl Gpu {
         }
         let device = Device::get_device(ordinal).map_err(failure_of("cuDeviceGet"))?;
         let description = describe(device, driver_version)?;
-        Ok(Self { description, context: Arc::new(Context::retain(device)?) })
+        Ok(Self { description, context: Arc::new(Context::retain(device, driver_version)?) })
     }
 
     /// Compiles a kernel now, unless that has been done.
     pub fn load(&self, kernel: &Kernel) -> Result<()> {
-        self.context.with(|| self.function(kernel).map(drop))
+        self.function(kernel).map(drop)
     }
 
     pub fn usage(&self, kernel: &Kernel) -> Result<Usage> {
         self.context.with(|| self.function(kernel)?.usage())
     }
 
-    /// Needs the context to be current.
+    /// Loads it into the primary context, which green contexts share and which outlives them.
     fn function<'k>(&self, kernel: &'k Kernel) -> Result<&'k Function> {
-        kernel.loaded(|ptx| Function::load(&self.context, kernel, ptx))
+        kernel.loaded(|ptx| self.context.with(|| Function::load(&self.context, kernel, ptx)))
     }
 
     /// # Safety
-    /// As for [`Executor::run`], and the context is current.
+    /// As for [`Executor::run`], within [`Context::with_stream`].
     unsafe fn launch(&self, launch: &Launch, stream: *mut c_void) -> Result<()> {
         let kernel = launch.kernel;
         let function = self.function(kernel)?;
@@ -165,9 +166,18 @@ impl Executor for Gpu {
         self.context.with(|| unsafe { call!(cuStreamSynchronize(null_mut())) })
     }
 
+    fn on_default_stream(&self, enqueue: Enqueue) -> Result<()> {
+        self.context.with(|| enqueue(null_mut()))
+    }
+
+    unsafe fn sm_limit(&self, stream: *mut c_void) -> Result<Option<u32>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.context.green_sm_count(stream) }
+    }
+
     unsafe fn run(&self, launches: &[Launch], stream: *mut c_void) -> Result<()> {
         // SAFETY: the caller vouches for the memory and the stream, and the context is current.
         let queue = |launch| unsafe { self.launch(launch, stream) };
-        self.context.with(|| launches.iter().try_for_each(queue))
+        self.context.with_stream(stream, || launches.iter().try_for_each(queue))
     }
 }
