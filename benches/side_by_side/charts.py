@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from .report import RATES, UNITS, Record, failures, figures, short
-from .suites import OURS
+from .cells import OURS
+from .report import BEST_PEER, RATES, UNITS, Record, failures, figures, refusal, short
 
 # FlashCore is warm, and the peers are cool.
 STYLES = {
@@ -17,11 +17,17 @@ STYLES = {
     "bf16": ("FlashCore, bf16", "#ffa94d"),
     "paged": ("FlashCore, pages of 16", "#ffa94d"),
     "sdpa": ("FlashCore, by PyTorch's signature", "#ffa94d"),
+    "attention": ("flashcore.attention", "#ffd8a8"),
+    "pages-of-1": ("FlashCore, pages of 1", "#ffa94d"),
+    "any-order": ("FlashCore, not deterministic", "#ffa94d"),
+    "other-build": ("FlashCore, the other build", "#ffd8a8"),
     "dense": ("FlashCore, dense 8×4096", "#ffa94d"),
     "no-window": ("FlashCore, no window", "#ffd8a8"),
     "sm_80": ("FlashCore, Ampere kernels", "#ffd8a8"),
     "cudnn": ("cuDNN", "#34506b"),
     "pytorch": ("PyTorch's default", "#34506b"),
+    "fa3": ("FlashAttention-3", "#1c7ed6"),
+    "fa4": ("FlashAttention-4", "#15aabf"),
     "flash": ("FlashAttention-2", "#7f9bb5"),
     "efficient": ("memory-efficient", "#c5d2de"),
 }
@@ -66,10 +72,12 @@ def _tallest(report: Record, metric: str) -> float:
 def _subtitle(report: Record, styles: Styles) -> str:
     machine = report["machine"]
     setting = f"{machine['card']}, PyTorch {machine['pytorch']}"
+    names = {BEST_PEER: "the best peer"} | {name: label for name, (label, _) in styles.items()}
     ours = [row for row in report["summary"] if row["contender"] == OURS]
+    ours = [row for row in ours if row["against"] == BEST_PEER] or ours
     if len(ours) != 1:
         return setting
-    mean, against = ours[0]["geometric_mean"], styles[ours[0]["against"]][0]
+    mean, against = ours[0]["geometric_mean"], names[ours[0]["against"]]
     return f"{mean:.2f}× as fast as {against} (geometric mean); {setting}"
 
 
@@ -96,9 +104,12 @@ def _draw_panel(axes: Axes, cells: list[Record], styles: Styles, tallest: float)
 
 def _annotate(axes: Axes, position: int, cell: Record, tallest: float) -> None:
     """Writes FlashCore's speed-up above a cell's bars, and says if something failed."""
-    speedup = cell["results"].get(OURS, {}).get("speedup")
+    ours = cell["results"].get(OURS, {})
+    speedup = ours["speedups"][BEST_PEER] if "best_peer" in cell else ours.get("speedup")
     notes = [f"{speedup:.2f}×"] if speedup else []
     if failures(cell):
         notes.append("(a failure)")
+    if refusal(cell):
+        notes.append("(refused)")
     height = max(figures(cell).values(), default=0) + 0.09 * tallest
     axes.text(position, height, " ".join(notes), ha="center", weight="bold", color=STYLES[OURS][1])

@@ -3,7 +3,6 @@
 import math
 import random
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise, product
 
 import torch
 
@@ -16,11 +15,12 @@ SAMPLED_ROWS = 32
 
 @dataclass(frozen=True)
 class _Sample:
-    """Some queries of one head of one sequence, whose keys are `keys` of batch entry `entry`."""
+    """Some queries of one head of one sequence, which lies in batch entry `entry`."""
 
     entry: int
     head: int
     rows: torch.Tensor
+    queries: slice
     keys: slice
 
 
@@ -44,10 +44,14 @@ class Reference:
 
 
 class GradientReference:
-    """The exact gradients of a dense problem for its first and last KV head, in all their rows."""
+    """The exact gradients, in all their rows, for a few KV heads of a few sequences."""
 
     def __init__(self, problem: Problem, inputs: Inputs) -> None:
         self._problem = problem
+        spans, lengths = [queries for queries, _ in problem.spans], problem.lengths_k
+        self._parts = [(0, spans[0], 0), (problem.batch - 1, spans[-1], problem.kv_heads - 1)]
+        if problem.packed_lengths:
+            self._parts += [(0, spans[lengths.index(end(lengths))], 0) for end in (min, max)]
         self._exact, rounded = (self._gradients(inputs, t) for t in (torch.float64, inputs.q.dtype))
         pairs = zip(self._exact, rounded, strict=True)
         self._bounds = [_bound(*pair, times=3, floor=2e-4) for pair in pairs]
@@ -55,24 +59,35 @@ class GradientReference:
     def judge(self, *results: torch.Tensor) -> tuple[float, float]:
         """The error and the bound of the gradient that comes nearest to its bound."""
         pairs = zip(results, self._exact, strict=True)
-        errors = [_error(whole, self._sample(whole), exact) for whole, exact in pairs]
+        errors = [
+            _error(whole, torch.cat(self._parts_of(whole), 1), exact) for whole, exact in pairs
+        ]
         return max(zip(errors, self._bounds, strict=True), key=lambda pair: pair[0] / pair[1])
 
-    def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
-        heads = tensor.shape[2] // self._problem.kv_heads
-        return torch.stack([tensor[0, :, :heads], tensor[-1, :, -heads:]])
+    def _parts_of(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """Each part as a batch of one sequence, with the heads that belong to one KV head."""
+        groups = tensor.unflatten(2, (self._problem.kv_heads, -1))
+        return [groups[entry, rows, kv_head][None] for entry, rows, kv_head in self._parts]
 
     def _gradients(self, inputs: Inputs, dtype: torch.dtype) -> list[torch.Tensor]:
         assert inputs.dout is not None
-        q, k, v, dout = (
-            self._sample(t).to(dtype) for t in (inputs.q, inputs.k, inputs.v, inputs.dout)
-        )
+        tensors = (inputs.q, inputs.k, inputs.v, inputs.dout)
+        gradients = [
+            self._differentiate(*(tensor.to(dtype) for tensor in part))
+            for part in zip(*map(self._parts_of, tensors), strict=True)
+        ]
+        return [torch.cat(parts, 1) for parts in zip(*gradients, strict=True)]
+
+    def _differentiate(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dout: torch.Tensor
+    ) -> list[torch.Tensor]:
         leaves = Inputs(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
-        part = replace(self._problem, batch=2, heads=q.shape[2], kv_heads=1)
-        rows = torch.arange(part.seq, device=q.device)
-        for entry, head in product(range(part.batch), range(part.heads)):
-            out = _unfused(part, leaves, _Sample(entry, head, rows, slice(0, part.seq)), dtype)
-            out.backward(dout[entry, :, head])
+        _, length, heads, _ = q.shape
+        part = replace(self._problem, heads=heads, kv_heads=1)
+        rows, whole = torch.arange(length, device=q.device), slice(0, length)
+        for head in range(heads):
+            out = _unfused(part, leaves, _Sample(0, head, rows, whole, whole), q.dtype)
+            out.backward(dout[0, :, head])
         return [leaf.grad for leaf in (q, k, v) if leaf.grad is not None]
 
 
@@ -87,21 +102,22 @@ def _error(whole: torch.Tensor, sampled: torch.Tensor, exact: torch.Tensor) -> f
 
 
 def _choose_samples(problem: Problem, device: torch.device) -> list[_Sample]:
-    """The first and the last of everything, and random draws between them."""
+    """The first and the last of everything, random draws between them, and the longest."""
     draw = random.Random(0)
 
     def spread(choices: range, count: int) -> list[int]:
         return [choices[0], choices[-1], *draw.choices(choices, k=count - 2)]
 
-    spans = list(pairwise([0, *accumulate(problem.packed_lengths or [problem.seq])]))
+    spans = problem.spans
     entries, heads, sequences = (
         spread(range(count), SAMPLED_HEADS) for count in (problem.batch, problem.heads, len(spans))
     )
+    sequences[-2:] = (each.index(max(each)) for each in (problem.lengths_q, problem.lengths_k))
     samples = []
     for entry, head, sequence in zip(entries, heads, sequences, strict=True):
-        rows = [0] if problem.decode else spread(range(*spans[sequence]), SAMPLED_ROWS)
-        keys = slice(*spans[sequence])
-        samples.append(_Sample(entry, head, torch.tensor(rows, device=device), keys))
+        queries, keys = spans[sequence]
+        rows = sorted(set(spread(range(queries.start, queries.stop), SAMPLED_ROWS)))
+        samples.append(_Sample(entry, head, torch.tensor(rows, device=device), queries, keys))
     return samples
 
 
@@ -111,7 +127,8 @@ def _unfused(problem: Problem, inputs: Inputs, sample: _Sample, dtype: torch.dty
     k, v = (cache[sample.entry, sample.keys, kv_head].to(dtype) for cache in (inputs.k, inputs.v))
     scores: torch.Tensor = q @ k.T * problem.dim**-0.5
 
-    age = sample.rows[:, None] - torch.arange(sample.keys.start, sample.keys.stop, device=q.device)
+    positions = sample.rows + (sample.keys.stop - sample.queries.stop)
+    age = positions[:, None] - torch.arange(sample.keys.start, sample.keys.stop, device=q.device)
     if problem.causal:
         scores.masked_fill_(age < 0, -math.inf)
     if problem.window:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from itertools import accumulate
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,9 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import flashcore
 from flashcore import _hooks
 
-from .inputs import Inputs, in_pages
+from . import arguments, peers
+from .arguments import Forward
+from .cells import OURS, Contender
+from .inputs import Inputs
 from .problem import Problem
-from .suites import OURS, Contender
 
 Results = tuple[torch.Tensor, ...]
 """The output or, in training, the gradients of Q, K and V."""
@@ -43,59 +45,67 @@ def make_call(contender: Contender, inputs: Inputs) -> Call:
     forward = _forward_call(contender, inputs)
     if inputs.dout is None:
         return lambda: (forward(),)
-    dout = in_layout_of_q(contender, inputs.dout)  # A transposition is its own inverse.
+    dout = inputs.dout.transpose(1, 2) if _has_heads_first(contender) else inputs.dout
+    if contender.problem.packed_lengths:
+        dout = dout[0]
+    tensors, others = forward.args[:3], forward.args[3:]
 
-    def both_passes() -> Results:
+    def recorded() -> tuple[torch.Tensor, list[torch.Tensor]]:
         # Fresh leaves, since autograd ties a leaf to the stream on which it was first used.
-        leaves = [tensor.detach().requires_grad_() for tensor in forward.args[:3]]
-        return torch.autograd.grad(forward.func(*leaves, **forward.keywords), leaves, dout)
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        return forward.func(*leaves, *others, **forward.keywords), leaves
 
-    return both_passes
-
-
-def _forward_call(contender: Contender, inputs: Inputs) -> partial[torch.Tensor]:
-    problem = contender.problem
-    if _uses_flash_attn_interface(contender):
-        return _flash_attn_call(problem, inputs)
-    library = flashcore if is_ours(contender) else torch.nn.functional
-    return partial(
-        library.scaled_dot_product_attention,
-        *(tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v)),
-        attn_mask=inputs.attn_mask,
-        is_causal=problem.causal,
-        enable_gqa=problem.heads != problem.kv_heads,
-    )
+    if contender.problem.backward_only:
+        recorded_once = cache(recorded)
+        return lambda: torch.autograd.grad(*recorded_once(), dout, retain_graph=True)
+    return lambda: torch.autograd.grad(*recorded(), dout)
 
 
 def in_layout_of_q(contender: Contender, out: torch.Tensor) -> torch.Tensor:
     """What a call returned, as (batch, seq, heads, dim)."""
-    if not _uses_flash_attn_interface(contender):
+    if _has_heads_first(contender):
         return out.transpose(1, 2)
-    return out[None] if contender.problem.packed_lengths else out
+    return out.reshape(contender.problem.batch, -1, *out.shape[-2:])
 
 
-def is_ours(contender: Contender) -> bool:
-    return contender.backend in (OURS, "sdpa")
+def _has_heads_first(contender: Contender) -> bool:
+    """Whether the call has PyTorch's signature."""
+    if contender.backend == OURS:
+        return contender.problem.modifier is not None
+    return (
+        contender.backend in ("sdpa", "pytorch", *BACKENDS) and not contender.problem.packed_lengths
+    )
 
 
-def _uses_flash_attn_interface(contender: Contender) -> bool:
-    return contender.backend == OURS and contender.problem.modifier is None
+def _forward_call(contender: Contender, inputs: Inputs) -> Forward:
+    problem = contender.problem
+    if contender.is_peer:
+        return peers.forward_call(contender.backend, problem, inputs)
+    if _has_heads_first(contender):
+        return arguments.sdpa_call(flashcore.scaled_dot_product_attention, problem, inputs)
+    if problem.reads_cache:
+        return _call_on_cache(problem, inputs)
+    options = arguments.flash_attn_options(problem)
+    if problem.packed_lengths:
+        varlen = flashcore.flash_attn_varlen_func
+        return partial(varlen, *arguments.packed(problem, inputs), **options)
+    return partial(flashcore.flash_attn_func, inputs.q, inputs.k, inputs.v, **options)
 
 
-def _flash_attn_call(problem: Problem, inputs: Inputs) -> partial[torch.Tensor]:
-    q, k, v = inputs.q, inputs.k, inputs.v
-    integers = partial(torch.tensor, dtype=torch.int32, device=q.device)
-    if problem.decode:
-        table = None
-        if problem.page_rows:
-            k, v, table = in_pages(inputs, problem.page_rows)
-        used = integers([problem.seq] * problem.batch)
-        return partial(
-            flashcore.flash_attn_with_kvcache, q, k, v, cache_seqlens=used, block_table=table
-        )
-    if lengths := problem.packed_lengths:
-        starts, longest = integers([0, *accumulate(lengths)]), max(lengths)
-        arguments = (q[0], k[0], v[0], starts, starts, longest, longest)
-        return partial(flashcore.flash_attn_varlen_func, *arguments, causal=problem.causal)
-    window = (problem.window - 1, 0) if problem.window else (-1, -1)
-    return partial(flashcore.flash_attn_func, q, k, v, causal=problem.causal, window_size=window)
+def _call_on_cache(problem: Problem, inputs: Inputs) -> Forward:
+    k, v, table = arguments.cache(inputs)
+    options: dict[str, Any] = {"block_table": table, "causal": problem.causal}
+    if (q := arguments.as_batch(problem, inputs.q)) is not None:
+        used = arguments.used_keys(problem, inputs)
+        return partial(flashcore.flash_attn_with_kvcache, q, k, v, cache_seqlens=used, **options)
+    return partial(
+        flashcore.flash_attn_varlen_func,
+        inputs.q[0],
+        k,
+        v,
+        cu_seqlens_q=arguments.starts(problem.lengths_q, inputs),
+        cu_seqlens_k=arguments.starts(problem.lengths_k, inputs),
+        max_seqlen_q=max(problem.lengths_q),
+        max_seqlen_k=max(problem.lengths_k),
+        **options,
+    )

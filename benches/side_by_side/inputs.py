@@ -15,6 +15,15 @@ MOST_CACHES = 64
 
 
 @dataclass(frozen=True)
+class Pages:
+    """The keys and the values in shuffled pages, and the table that puts the pages in order."""
+
+    k: torch.Tensor
+    v: torch.Tensor
+    table: torch.Tensor
+
+
+@dataclass(frozen=True)
 class Inputs:
     """The arguments of one call. `attn_mask` broadcasts to (batch, heads, seq_q, seq_k)."""
 
@@ -23,11 +32,12 @@ class Inputs:
     v: torch.Tensor
     attn_mask: torch.Tensor | None = None
     dout: torch.Tensor | None = None
+    pages: Pages | None = None
 
 
 def make_inputs(problem: Problem, device: torch.device, l2_bytes: int) -> list[Inputs]:
     """The inputs that successive calls go round: several caches when decoding, or else one set."""
-    caches = math.ceil(L2_MULTIPLE * l2_bytes / problem.cache_bytes) if problem.decode else 1
+    caches = math.ceil(L2_MULTIPLE * l2_bytes / problem.cache_bytes) if problem.reads_cache else 1
     generator = torch.Generator(device).manual_seed(0)
     return [_draw(problem, generator) for _ in range(min(caches, MOST_CACHES))]
 
@@ -42,7 +52,7 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
         return torch.rand(shape, generator=generator, device=device)
 
     q = normal(batch, problem.seq_q, problem.heads, problem.dim) * (problem.spread or 1)
-    k, v = (normal(batch, seq, problem.kv_heads, problem.dim) for _ in "kv")
+    k, v = (normal(batch, seq, problem.kv_heads, dim) for dim in (problem.dim, problem.value_dim))
     attn_mask = None
     match problem.modifier:
         case "bias":
@@ -51,13 +61,24 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
             attn_mask = uniform(batch, 1, problem.seq_q, seq) < 0.9
         case "padding":
             attn_mask = torch.arange(seq, device=device) < seq * (1 + uniform(batch, 1, 1, 1)) / 2
-    return Inputs(q, k, v, attn_mask, normal(*q.shape) if problem.training else None)
+    dout = normal(*q.shape[:3], problem.value_dim) if problem.training else None
+    pages = _in_pages(problem, k, v, problem.page_rows) if problem.page_rows else None
+    return Inputs(q, k, v, attn_mask, dout, pages)
 
 
-def in_pages(inputs: Inputs, page_rows: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The keys and the values in shuffled pages, and the table that puts the pages in order."""
-    k, v = (cache.view(-1, page_rows, *cache.shape[2:]) for cache in (inputs.k, inputs.v))
-    order = torch.randperm(len(k), generator=torch.Generator().manual_seed(0))
-    table = order.argsort().view(len(inputs.k), -1).to(k.device, torch.int32)
-    order = order.to(k.device)
-    return k[order], v[order], table
+def _in_pages(problem: Problem, k: torch.Tensor, v: torch.Tensor, page_rows: int) -> Pages:
+    lengths = torch.tensor(problem.lengths_k * problem.batch, device=k.device)[:, None]
+    rows = torch.arange(math.ceil(max(problem.lengths_k) / page_rows) * page_rows, device=k.device)
+    is_key = rows < lengths
+    is_page = is_key[:, ::page_rows]
+    count = int(is_page.sum())
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    table = torch.zeros_like(is_page, dtype=torch.long).masked_scatter(is_page, order.to(k.device))
+    slots = (table[:, rows // page_rows] * page_rows + rows % page_rows)[is_key]
+
+    def scattered(cache: torch.Tensor) -> torch.Tensor:
+        pages = cache.new_zeros(count, page_rows, *cache.shape[2:])
+        pages.flatten(0, 1)[slots] = cache.flatten(0, 1)
+        return pages
+
+    return Pages(scattered(k), scattered(v), table.int().contiguous())

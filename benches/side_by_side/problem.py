@@ -1,9 +1,12 @@
 """One attention problem as plain data, and the work that it stands for."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Literal
 
 ELEMENT_BYTES = 2
+
+Dtype = Literal["fp16", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Problem:
     kv_heads: int
     dim: int
     causal: bool = False
-    dtype: Literal["fp16", "bf16"] = "fp16"
+    dtype: Dtype = "fp16"
     decode: bool = False
     """One query against a cache of `seq` keys."""
     page_rows: int | None = None
@@ -31,25 +34,61 @@ class Problem:
     """Q is multiplied by this, which is then the standard deviation of the scores."""
     training: bool = False
     """The backward pass follows the forward one, with five products to its two."""
+    backward_only: bool = False
+    """In training, the forward pass is run beforehand, and is not measured."""
+    deterministic: bool = False
+    dim_v: int | None = None
+    """The head dim of V, if it is not `dim`."""
+    query_lengths: tuple[int, ...] | None = None
+    """A serving step: only this many of each packed sequence's last tokens are queries."""
 
     @property
     def seq_q(self) -> int:
-        return 1 if self.decode else self.seq
+        return 1 if self.decode else sum(self.query_lengths or [self.seq])
+
+    @property
+    def value_dim(self) -> int:
+        return self.dim_v or self.dim
+
+    @property
+    def reads_cache(self) -> bool:
+        return self.decode or self.query_lengths is not None
+
+    @property
+    def lengths_k(self) -> tuple[int, ...]:
+        """The keys of each sequence in a batch entry."""
+        return self.packed_lengths or (self.seq,)
+
+    @property
+    def lengths_q(self) -> tuple[int, ...]:
+        return (1,) if self.decode else self.query_lengths or self.lengths_k
+
+    @property
+    def spans(self) -> list[tuple[slice, slice]]:
+        """Where each sequence's queries and keys lie in a batch entry."""
+        return list(zip(_spans(self.lengths_q), _spans(self.lengths_k), strict=True))
 
     @property
     def flops(self) -> float:
-        products = 7 if self.training else 2
-        return 2 * products * self.batch * self.heads * self.dim * self._scores_per_head()
+        forward = 0 if self.backward_only else self.dim + self.value_dim
+        backward = 3 * self.dim + 2 * self.value_dim if self.training else 0
+        return 2 * (forward + backward) * self.batch * self.heads * self._scores_per_head()
 
     @property
     def cache_bytes(self) -> int:
-        return 2 * self.batch * self.seq * self.kv_heads * self.dim * ELEMENT_BYTES
+        return self.batch * self.seq * self.kv_heads * (self.dim + self.value_dim) * ELEMENT_BYTES
+
+    @property
+    def input_bytes(self) -> int:
+        return self.batch * self.seq_q * self.heads * self.dim * ELEMENT_BYTES + self.cache_bytes
 
     def _scores_per_head(self) -> float:
-        if self.decode:
-            return self.seq
         if self.window is not None:
             window = min(self.window, self.seq)
             return window * (self.seq - window / 2)
-        squares = sum(length**2 for length in self.packed_lengths or [self.seq])
-        return squares / 2 if self.causal else squares
+        lengths = zip(self.lengths_q, self.lengths_k, strict=True)
+        return sum(q * (k - q / 2 if self.causal else k) for q, k in lengths)
+
+
+def _spans(lengths: tuple[int, ...]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise([0, *accumulate(lengths)])]

@@ -3,14 +3,16 @@
 import datetime
 import json
 import statistics
-from dataclasses import asdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from .suites import SUITES, Cell
+from .cells import OURS, Cell, Suite
 
 FORMAT = "flashcore-side-by-side"
 VERSION = 1
+BEST_PEER = "best peer"
+MOST_STORED_LENGTHS = 256
 
 UNITS = {"tflops": "TFLOP/s", "terabytes_per_s": "TB/s", "us": "µs", "extra_mib": "MiB"}
 RATES = ("tflops", "terabytes_per_s")
@@ -18,13 +20,13 @@ RATES = ("tflops", "terabytes_per_s")
 Record = dict[str, Any]
 
 
-def new_report(suite: str, machine: Record, rounds: int) -> Record:
+def new_report(name: str, suite: Suite, machine: Record, rounds: int) -> Record:
     return {
         "format": FORMAT,
         "version": VERSION,
-        "suite": suite,
-        "title": SUITES[suite].title,
-        "method": SUITES[suite].method,
+        "suite": name,
+        "title": suite.title,
+        "method": suite.method,
         "rounds": rounds,
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "machine": machine,
@@ -36,7 +38,9 @@ def new_report(suite: str, machine: Record, rounds: int) -> Record:
 def add_cell(report: Record, cell: Cell, outcome: Record | Exception) -> None:
     """Adds a cell's results, or the failure that prevented them, and updates the summary."""
     stored: Record = {"panel": cell.panel, "label": cell.label, "metric": cell.metric}
-    stored["problem"] = {key: value for key, value in asdict(cell.problem).items() if value}
+    stored["problem"] = {key: _brief(value) for key, value in vars(cell.problem).items() if value}
+    if cell.shows_memory:
+        stored["shows_memory"] = True
     if isinstance(outcome, Exception):
         stored |= {"results": {}, "failed": str(outcome)}
     else:
@@ -44,6 +48,12 @@ def add_cell(report: Record, cell: Cell, outcome: Record | Exception) -> None:
         _add_speedups(stored)
     report["cells"].append(stored)
     report["summary"] = _summarise(report["cells"])
+
+
+def _brief(value: object) -> object:
+    if isinstance(value, tuple) and len(value) > MOST_STORED_LENGTHS:
+        return {"count": len(value), "least": min(value), "most": max(value)}
+    return value
 
 
 def save(report: Record, path: Path) -> None:
@@ -75,23 +85,36 @@ def failures(cell: Record) -> list[str]:
     return own + [f"{name}: {r['failed']}" for name, r in cell["results"].items() if "failed" in r]
 
 
+def refusal(cell: Record) -> str | None:
+    """Why FlashCore refused the cell's problem, if it did."""
+    reason: str | None = cell["results"].get(OURS, {}).get("refused")
+    return reason
+
+
 def _add_speedups(cell: Record) -> None:
+    """Everyone's ratio to its `against`, and FlashCore's to each peer and to the best of them."""
     if cell["metric"] == "extra_mib":
         return
-    measured = figures(cell)
-    for name, figure in measured.items():
-        against = cell["results"][name]["against"]
-        if against in measured and against != name:
-            ratio = figure / measured[against]
-            cell["results"][name]["speedup"] = ratio if cell["metric"] in RATES else 1 / ratio
+    results, is_rate = cell["results"], cell["metric"] in RATES
+    speeds = {name: figure if is_rate else 1 / figure for name, figure in figures(cell).items()}
+    for name, speed in speeds.items():
+        against = results[name]["against"]
+        if against in speeds and against != name:
+            results[name]["speedup"] = speed / speeds[against]
+    peers = [name for name in results if results[name].get("peer")]
+    ratios = {name: speeds[OURS] / speeds[name] for name in peers if {OURS, name} <= speeds.keys()}
+    if ratios and len(peers) > 1:
+        cell["best_peer"] = min(ratios, key=ratios.__getitem__)
+        results[OURS]["speedups"] = {BEST_PEER: ratios[cell["best_peer"]], **ratios}
 
 
 def _summarise(cells: list[Record]) -> list[Record]:
     speedups: dict[tuple[str, str], dict[str, float]] = {}
     for cell in cells:
         for name, result in cell["results"].items():
-            if "speedup" in result:
-                speedups.setdefault((name, result["against"]), {})[_name(cell)] = result["speedup"]
+            own = {result["against"]: result["speedup"]} if "speedup" in result else {}
+            for against, speedup in (result.get("speedups", {}) | own).items():
+                speedups.setdefault((name, against), {})[_name(cell)] = speedup
     return [
         {
             "contender": name,
@@ -115,7 +138,9 @@ def short(figure: float) -> str:
 
 
 def heading(report: Record) -> str:
-    return f"\n{report['suite']}: {report['title']}; {report['machine']['card']}"
+    machine = report["machine"]
+    absent = "".join(f"; no {peer} ({why})" for peer, why in machine.get("absent", {}).items())
+    return f"\n{report['suite']}: {report['title']}; {machine['card']}{absent}"
 
 
 def cell_lines(cell: Record, name_width: int) -> list[str]:
@@ -123,28 +148,43 @@ def cell_lines(cell: Record, name_width: int) -> list[str]:
     measured, results = figures(cell), cell["results"]
 
     def column(name: str) -> str:
+        result = results[name]
         figure = short(measured[name]) if name in measured else "-"
-        speedup = f" {results[name]['speedup']:.2f}×" if "speedup" in results[name] else ""
-        return f"{name} {figure:>4}{speedup}"
+        speedup = f" {result['speedup']:.2f}×" if "speedup" in result else ""
+        shows_memory = cell.get("shows_memory") and name in measured
+        memory = f" (+{result['extra_over_inputs']:.1f} QKV)" if shows_memory else ""
+        return f"{name} {figure:>4}{speedup}{memory}"
 
     forced = [name for name in results if results[name].get("forced")]
     row = "  ".join(column(name) for name in results if name not in forced)
+    if "best_peer" in cell:
+        row += f"  | {results[OURS]['speedups'][BEST_PEER]:.2f}× {cell['best_peer']}"
     ranked = sorted(
         measured.keys() & forced, key=measured.__getitem__, reverse=cell["metric"] in RATES
     )
     return [
         f"{_name(cell):<{name_width}} {UNITS[cell['metric']]:>7}  {row}",
         *(f"    {column(name)}" for name in ranked),
+        *([f"    REFUSED {refusal(cell)}"] if refusal(cell) else []),
         *(f"    FAILED {failure.splitlines()[0]}" for failure in failures(cell)),
     ]
 
 
 def summary_lines(report: Record) -> list[str]:
-    return [
+    lines = [
         f"{row['contender']} against {row['against']}: {row['geometric_mean']:.3f}× as a geometric "
         f"mean of {row['cells']}; worst {row['worst']:.3f}× ({row['worst_cell']})"
         for row in report["summary"]
     ]
+    if refused := sum(refusal(cell) is not None for cell in report["cells"]):
+        lines.append(f"{OURS} refused {refused} of {len(report['cells'])} cells")
+    spent = Counter[str]()
+    for cell in report["cells"]:
+        for result in cell["results"].values():
+            spent.update(result.get("seconds", {}))
+    if spent:
+        lines.append(", ".join(f"{seconds:.1f} s {phase}" for phase, seconds in spent.items()))
+    return lines
 
 
 def as_text(report: Record) -> str:

@@ -1,56 +1,12 @@
-"""What is measured: suites of cells, each a problem on which contenders race."""
+"""What is measured: the suites, by name."""
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
+from . import serving_cells, training_cells
+from .cells import OURS, Cell, Contender, Suite
 from .problem import Problem
-
-OURS = "flashcore"
-PEERS = ("cudnn", "flash", "efficient")
-ROUNDS = 9
-
-Metric = Literal["tflops", "terabytes_per_s", "us", "extra_mib"]
-
-
-@dataclass(frozen=True)
-class Contender:
-    """One way to compute a problem, and the contender that its ratio is taken against."""
-
-    name: str
-    problem: Problem
-    backend: str = OURS
-    against: str | None = None
-    kernel: str | None = None
-    kernels: str | None = None
-    arch: str | None = None
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One race. FlashCore runs `problem`; so do the peers, unless the cell has a `baseline`."""
-
-    panel: str
-    label: str
-    problem: Problem
-    metric: Metric = "tflops"
-    baseline: Contender | None = None
-    beside: tuple[Contender, ...] = ()
-    peer: str | None = None
-    """The peer that ratios are taken against, if it races; otherwise that is the first."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.panel}, {self.label}"
-
-
-@dataclass(frozen=True)
-class Suite:
-    title: str
-    cells: tuple[Cell, ...]
-    method: Literal["graph", "eager", "memory"] = "graph"
-
 
 SMALL = Problem(batch=1, seq=512, heads=8, kv_heads=8, dim=64)
 
@@ -78,8 +34,7 @@ def _grid() -> Iterator[Cell]:
 
 def _training() -> Iterator[Cell]:
     for cell in _grid():
-        problem = replace(cell.problem, training=True)
-        yield Cell(cell.panel, cell.label, problem, peer="flash" if problem.dim == 256 else None)
+        yield Cell(cell.panel, cell.label, replace(cell.problem, training=True))
 
 
 def _small() -> Iterator[Cell]:
@@ -185,15 +140,16 @@ def _modified() -> Iterator[Cell]:
 
 
 def _eager() -> Iterator[Cell]:
-    problems = {
-        "1×512, full": SMALL,
-        "1×512, causal": replace(SMALL, causal=True),
-        "decode, 1024 keys": _decoding(1, 1024),
+    masked = {f"1×512, {_masking(c)}": replace(SMALL, causal=c) for c in (False, True)}
+    panels = {
+        "eager call": masked | {"decode, 1024 keys": _decoding(1, 1024)},
+        "both passes": {label: replace(each, training=True) for label, each in masked.items()},
     }
-    for label, problem in problems.items():
-        baseline = Contender("pytorch", problem, "pytorch")
-        sdpa = Contender("sdpa", problem, "sdpa", against=baseline.name)
-        yield Cell("eager call", label, problem, "us", baseline, beside=(sdpa,))
+    for panel, problems in panels.items():
+        for label, problem in problems.items():
+            baseline = Contender("pytorch", problem, "pytorch")
+            beside = (Contender(api, problem, api, baseline.name) for api in ("sdpa",))
+            yield Cell(panel, label, problem, "us", baseline, (*beside,))
 
 
 def _memory() -> Iterator[Cell]:
@@ -207,18 +163,19 @@ def _memory() -> Iterator[Cell]:
 
 
 SUITES = {
-    "grid": Suite("Forward pass, fp16, 16,384 tokens, hidden size 2,048", (*_grid(),)),
-    "training": Suite(
-        "Forward and backward pass, fp16, 16,384 tokens, hidden size 2,048", (*_training(),)
-    ),
-    "small": Suite("A small problem, fp16", (*_small(),)),
-    "off-grid": Suite("Irregular shapes, bf16", (*_off_grid(),)),
-    "odd-dims": Suite("Head dims that are no multiple of 16, bf16", (*_odd_dims(),)),
+    "grid": Suite("Forward pass, 16,384 tokens, hidden size 2,048", (*_grid(),)),
+    "training": Suite("16,384 tokens, hidden size 2,048", (*_training(),)),
+    "real-shapes": Suite("Real models' shapes, causal", (*training_cells.real_shapes(),)),
+    "deterministic": Suite("Reproducible gradients, causal", (*training_cells.deterministic(),)),
+    "short": Suite("Many short sequences", (*training_cells.short(),)),
+    "small": Suite("A small problem", (*_small(),)),
+    "off-grid": Suite("Irregular shapes", (*_off_grid(),)),
+    "odd-dims": Suite("Head dims that are no multiple of 16", (*_odd_dims(),)),
     "peaked": Suite("Scores with a wide range", (*_peaked(),)),
-    "decode": Suite("Decoding one token, fp16", (*_decode(),)),
-    "serving": Suite(
-        "Packed batches, windows and masks, fp16", (*_packed(), *_windowed(), *_modified())
-    ),
-    "eager": Suite("Wall-clock time of an eager call, fp16", (*_eager(),), "eager"),
-    "memory": Suite("Device memory beyond inputs and results, fp16", (*_memory(),), "memory"),
+    "decode": Suite("Decoding one token", (*_decode(),)),
+    "steps": Suite("Steps of a serving engine, on shuffled pages", (*serving_cells.steps(),)),
+    "decode-batches": Suite("Batches of decodes, on shuffled pages", (*serving_cells.decodes(),)),
+    "serving": Suite("Packed batches, windows and masks", (*_packed(), *_windowed(), *_modified())),
+    "eager": Suite("Wall-clock time of an eager call", (*_eager(),), "eager"),
+    "memory": Suite("Device memory beyond inputs and results", (*_memory(),), "memory"),
 }

@@ -49,7 +49,8 @@ def supervise(
 def _worker(work: Work, jobs: list[Any]) -> Iterator[Connection]:
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(work, jobs, sender), daemon=True)
+    # No daemon, since those may not start processes.
+    process = context.Process(target=_serve, args=(work, jobs, sender))
     process.start()
     sender.close()
     try:

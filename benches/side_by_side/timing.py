@@ -4,6 +4,7 @@ A card lowers its clock under load, so a contender inherits the heat of the one 
 Contenders therefore take turns in shuffled order, and each timed run follows an untimed one.
 """
 
+import functools
 import math
 import random
 import statistics
@@ -34,6 +35,12 @@ class Meter(Sampler, Protocol):
     out: Results
 
 
+@functools.cache
+def capture_stream() -> torch.cuda.Stream:
+    """A backward pass runs on its forward pass's stream, so both must be on this one."""
+    return torch.cuda.Stream()
+
+
 class GraphMeter:
     """Device time for each call, from replays of about `REPLAY_US`."""
 
@@ -45,7 +52,7 @@ class GraphMeter:
             fitting = max(2, min(MOST_CALLS_IN_GRAPH, int(REPLAY_US / _device_us(calls[0]))))
             captured = calls * math.ceil(fitting / len(calls))
             self._graph, self._calls = torch.cuda.CUDAGraph(), len(captured)
-            with torch.cuda.graph(self._graph):
+            with torch.cuda.graph(self._graph, stream=capture_stream()):
                 for call in captured[:-1]:
                     call()
                 self.out = captured[-1]()
@@ -84,12 +91,17 @@ class MemoryMeter:
 
     def __init__(self, calls: list[Call], selecting: Selecting) -> None:
         with selecting():
-            torch.cuda.reset_peak_memory_stats()
-            self.out = calls[-1]()
-        self._extra_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            self.out, self._extra_bytes = with_extra_bytes(calls[-1])
 
     def sample(self) -> float:
         return self._extra_bytes / 2**20
+
+
+def with_extra_bytes(call: Call) -> tuple[Results, int]:
+    """What a call returns, and the most that it held from PyTorch's allocator beyond that."""
+    torch.cuda.reset_peak_memory_stats()
+    out = call()
+    return out, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
 METERS: dict[str, Callable[[list[Call], Selecting], Meter]] = {

@@ -1,11 +1,9 @@
-"""The script's logic, on tiny problems. Without a GPU, stand-ins take the place of CUDA graphs."""
+"""The calls and their checks, on tiny problems."""
 
-import contextlib
-import json
 import math
 import operator
+import sys
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,89 +11,117 @@ import torch
 
 import flashcore
 from flashcore import _hooks
-from side_by_side import __main__ as command
-from side_by_side import contenders, report, timing, worker
+from side_by_side import contenders, peers, timing
+from side_by_side.cells import Contender
 from side_by_side.checking import GradientReference, Reference
 from side_by_side.inputs import make_inputs
-from side_by_side.lineup import Lineup
 from side_by_side.problem import Problem
-from side_by_side.suites import SUITES, Cell, Contender
-from side_by_side.supervisor import WorkerError
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TINY = Problem(batch=2, seq=32, heads=2, kv_heads=1, dim=64)
+PACKED = replace(TINY, batch=1, causal=True, packed_lengths=(3, 20, 9))
 PROBLEMS = {
     "full": TINY,
     "causal": replace(TINY, causal=True, dtype="bf16"),
     "window": replace(TINY, causal=True, window=5),
     "peaked": replace(TINY, spread=4),
-    "packed": replace(TINY, batch=1, causal=True, packed_lengths=(3, 20, 9)),
+    "packed": PACKED,
     "training": replace(TINY, causal=True, training=True),
+    "backward": replace(TINY, training=True, backward_only=True, deterministic=True, dim_v=32),
+    "packed training": replace(PACKED, training=True),
+    "step": replace(PACKED, query_lengths=(3, 7, 1), page_rows=16),
+    "even step": replace(PACKED, query_lengths=(2, 2, 2), page_rows=16),
     "decode": replace(TINY, decode=True),
     "paged": replace(TINY, decode=True, page_rows=16),
     **{modifier: replace(TINY, modifier=modifier) for modifier in ("bias", "mask", "padding")},
 }
-MACHINE = {"card": "a card", "pytorch": "2.11"}
-
-
-class RecordedGraph:
-    """Keeps the last output of a capture, and restores it on a replay."""
-
-    def replay(self):
-        for tensor, values in zip(self.out, self.values, strict=True):
-            tensor.copy_(values)
-
-
-@pytest.fixture
-def device(monkeypatch):
-    monkeypatch.setattr(timing, "MOST_CALLS_IN_GRAPH", 2)
-    monkeypatch.setattr(timing, "EAGER_CALLS", 1)
-    if DEVICE.type == "cuda":
-        yield DEVICE
-        return
-    outputs, make_call = [], contenders.make_call
-
-    def remembering(call):
-        outputs.append(call())
-        return outputs[-1]
-
-    @contextlib.contextmanager
-    def capture(graph):
-        yield
-        graph.out, graph.values = outputs[-1], [tensor.clone() for tensor in outputs[-1]]
-
-    monkeypatch.setattr(
-        contenders, "make_call", lambda *given: partial(remembering, make_call(*given))
-    )
-    monkeypatch.setattr(timing, "_device_us", lambda run: (run(), 10.0)[1])
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
-    monkeypatch.setattr(torch.cuda, "graph", capture)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    with _hooks.simulating():
-        yield DEVICE
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_every_kind_of_problem_is_measured_and_checked(device, name):
+def test_every_kind_of_problem_is_measured_and_checked(measure, name):
     problem = PROBLEMS[name]
-    result = worker.measure([Contender("ours", problem)], "graph", device, l2_bytes=8192)["ours"]
-    assert "failed" not in result
+    result = measure(Contender("ours", problem), l2_bytes=8192)["ours"]
+    assert not {"failed", "refused"} & result.keys()
     assert 0 < result["error"] <= result["error_bound"] < 0.1
     assert result["tflops"] == pytest.approx(problem.flops / result["us"] / 1e6)
+    assert result["extra_over_inputs"] == result["extra_bytes"] / problem.input_bytes
     assert len(result["kernels"]) == 1 + problem.training
 
 
 @pytest.mark.parametrize("method", ["graph", "eager"])
-def test_a_refusal_or_a_failure_spares_the_other_contenders(device, method):
-    racing = [
-        Contender("too wide", replace(TINY, dim=512)),
+def test_a_refusal_or_a_failure_spares_the_other_contenders(measure, method):
+    results = measure(
+        Contender("too wide", replace(TINY, dim=4096)),
+        Contender("misshapen", replace(TINY, heads=3, kv_heads=2)),
         Contender("unsuitable", TINY, kernel=next(n for n in _hooks.kernel_names() if "bf16" in n)),
+        Contender("no pages", PROBLEMS["step"], "pytorch"),
         Contender("peer", PROBLEMS["causal"], "pytorch"),
-    ]
-    results = worker.measure(racing, method, device, l2_bytes=0)
-    assert "256" in results["too wide"]["failed"]
+        method=method,
+    )
+    assert "4096" in results["too wide"]["refused"]
+    assert "heads" in results["misshapen"]["failed"]
     assert "cannot run" in results["unsuitable"]["refused"]
+    assert "pages" in results["no pages"]["refused"]
+    assert "timing" not in results["no pages"]["seconds"]
     assert results["peer"]["error"] <= results["peer"]["error_bound"]
+
+
+def on_cache(q, k, v, *, used, page_table, causal, cu_seqlens_q=None, max_seqlen_q=None):
+    common = {"block_table": page_table, "causal": causal}
+    if cu_seqlens_q is None:
+        return flashcore.flash_attn_with_kvcache(q, k, v, cache_seqlens=used, **common)
+    ends = torch.nn.functional.pad(used.cumsum(0), (1, 0)).int()
+    return flashcore.flash_attn_varlen_func(q, k, v, cu_seqlens_q, ends, max_seqlen_q, 32, **common)
+
+
+def fa4_varlen(*tensors, seqused_k=None, num_splits=1, deterministic=False, **named):
+    if seqused_k is None:
+        return flashcore.flash_attn_varlen_func(*tensors, **named), None
+    return on_cache(*tensors, used=seqused_k, **named), None
+
+
+STAND_INS = {
+    "fa3": SimpleNamespace(
+        flash_attn_func=flashcore.flash_attn_func,
+        flash_attn_varlen_func=flashcore.flash_attn_varlen_func,
+        flash_attn_with_kvcache=lambda *qkv, cache_seqlens, **named: on_cache(
+            *qkv, used=cache_seqlens, **named
+        ),
+    ),
+    "fa4": SimpleNamespace(
+        flash_attn_func=lambda *qkv, **named: (flashcore.flash_attn_func(*qkv, **named), None),
+        flash_attn_varlen_func=fa4_varlen,
+    ),
+}
+
+
+@pytest.mark.parametrize("peer", STAND_INS)
+@pytest.mark.parametrize("name", ["window", "packed", "step", "even step"])
+def test_a_stand_in_gets_the_right_arguments_but_never_races(
+    measure, device, monkeypatch, peer, name
+):
+    monkeypatch.setitem(sys.modules, peers.MODULES[peer], STAND_INS[peer])
+    contender = Contender(peer, PROBLEMS[name], peer)
+    (inputs,) = make_inputs(contender.problem, device, l2_bytes=1)
+    (out,) = contenders.make_call(contender, inputs)()
+    reference = Reference(contender.problem, inputs)
+    assert operator.le(*reference.judge(contenders.in_layout_of_q(contender, out)))
+    result = measure(contender)[peer]
+    assert "stand-in" in result["refused"]
+    assert "us" not in result
+
+
+def test_a_peer_that_cannot_be_imported_is_absent(monkeypatch):
+    monkeypatch.setitem(sys.modules, peers.MODULES["fa3"], None)
+    monkeypatch.setitem(sys.modules, peers.MODULES["fa4"], STAND_INS["fa4"])
+    assert list(peers.absent(["cudnn", "fa3", "fa4"])) == ["fa3"]
+
+
+def test_pages_of_one_hold_every_key_in_the_order_of_their_table():
+    (inputs,) = make_inputs(replace(PROBLEMS["step"], page_rows=1), DEVICE, l2_bytes=1)
+    pages = torch.cat([row[:n] for row, n in zip(inputs.pages.table, (3, 20, 9), strict=True)])
+    assert torch.equal(inputs.pages.v[pages, 0], inputs.v[0])
+    assert not torch.equal(pages, pages.sort().values)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("causal", Reference), ("training", GradientReference)])
@@ -130,54 +156,6 @@ def test_a_spread_is_the_deviation_of_the_scores():
 def test_a_race_takes_the_median_of_its_rounds():
     meters = {name: SimpleNamespace(sample=iter([5, 1, 2, 0]).__next__) for name in "ab"}
     assert timing.race(meters, rounds=3) == {"a": 2, "b": 2}
-
-
-def test_the_grid_and_its_flops():
-    problems = [cell.problem for cell in SUITES["grid"].cells]
-    assert len(set(problems)) == 18
-    assert {(p.batch * p.seq, p.heads * p.dim) for p in problems} == {(16384, 2048)}
-    assert problems[0].flops == 4 * 16 * 32 * 1024 * 1024 * 64 == 2 * problems[9].flops
-
-
-def test_the_lineup():
-    lineup = Lineup(peers=["flash"], skipped=["bf16"], archs=["sm_80"], kernel_patterns=["*_b"])
-    racing = lineup.contenders(SUITES["grid"].cells[0], lineup.matching(["k_a", "k_b"]))
-    assert [c.name for c in racing] == ["flashcore", "flash", "sm_80", "k_b"]
-    assert {c.against for c in racing} == {"flash"}
-    with pytest.raises(ValueError, match="no kernel matches"):
-        lineup.matching(["k_a"])
-
-
-def test_the_summary_leaves_out_wrong_results():
-    stored = report.new_report("small", MACHINE, rounds=9)
-    for label, ours in {"a": {"us": 5}, "b": {"us": 20}, "c": {"us": 1, "failed": "wrong"}}.items():
-        results = {
-            "flashcore": ours | {"against": "cudnn"},
-            "cudnn": {"us": 10, "against": "cudnn"},
-        }
-        report.add_cell(stored, Cell("panel", label, TINY, "us"), results)
-    (row,) = stored["summary"]
-    assert (row["cells"], row["worst"], row["worst_cell"]) == (2, 0.5, "panel, b")
-    assert row["geometric_mean"] == pytest.approx(1)
-    assert "FAILED flashcore: wrong" in report.as_text(stored)
-
-
-def test_the_command_saves_every_cell_and_redraws(monkeypatch, tmp_path, capsys):
-    def outcomes(work, jobs, *limits):
-        yield MACHINE, WorkerError("a fault")
-        for _ in jobs[1:]:
-            figures = {"us": 4.0, "terabytes_per_s": 2.0, "against": "cudnn"}
-            yield MACHINE, {"flashcore": dict(figures), "cudnn": dict(figures)}
-
-    monkeypatch.setattr(command, "supervise", outcomes)
-    assert command.main(["small", "decode", "--out", str(tmp_path)]) == 1
-    cells = json.loads((tmp_path / "small.json").read_text())["cells"]
-    assert [cell.get("failed") for cell in cells] == ["a fault", None]
-    (tmp_path / "decode.png").unlink()
-    assert command.main(["--redraw", str(tmp_path / "decode.json")]) == 0
-    assert (tmp_path / "decode.png").read_bytes().startswith(b"\x89PNG")
-    assert command.main(["--redraw", str(tmp_path / "decode.png")]) == 2
-    assert "decode.png is not JSON" in capsys.readouterr().err
 
 
 def test_models_are_compared_and_timed(device, monkeypatch):
