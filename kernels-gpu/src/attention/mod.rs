@@ -97,15 +97,18 @@ impl<'a> Attention<'a> {
         guess: Guess<N>,
         out: &mut Accumulator<D>,
     ) -> Operand<E, N> {
-        let Guess { mut scores, mut weights, sums, first_key } = guess;
+        let Guess { mut scores, mut weights, mut sums, first_key } = guess;
         self.drop_out(&mut weights, first_key);
         let mut weights = weights.to_operand();
         // Rounded only after the branch, the weights would need twice the registers until then.
         weights.pin();
-        if !self.softmax.accept::<E>(sums) {
-            out.scale_rows(self.softmax.correct::<E, N>(sums, &mut scores));
-            self.drop_out(&mut scores, first_key);
-            weights = scores.to_operand();
+        if !self.softmax.accept(sums) {
+            if !self.softmax.accept_dominant::<E>(sums) {
+                out.scale_rows(self.softmax.correct::<E, N>(&mut sums, &mut scores));
+                self.drop_out(&mut scores, first_key);
+                weights = scores.to_operand();
+            }
+            self.softmax.follow_rounding(sums, &weights);
         }
         weights
     }
@@ -125,10 +128,7 @@ impl<'a> Attention<'a> {
         let (own, others) = self.softmax.merge(notes);
         other.scale_rows(others);
         move |mut out| {
-            out.for_each(|at, value| {
-                let other = other.pair(at.row, at.index as usize / 2)[at.index as usize % 2];
-                *value = fma(*value, own[at.row], other);
-            });
+            out.for_each(|at, value| *value = fma(*value, own[at.row], other.get(at)));
             out
         }
     }

@@ -4,6 +4,9 @@
 //! But any score of the row will do while no weight overflows, since the reference cancels when the
 //! weights are normalised. [`OnlineSoftmax::guess`] therefore keeps the old one and skips the
 //! search for a maximum, a quarter of the work; the weights' sum then shows if that was too bold.
+//!
+//! It also shows a key that dominates its row. Such a key's weight is no longer exactly 1, so it is
+//! rounded before it multiplies V, and the row's sum must [follow](OnlineSoftmax::follow_rounding).
 
 use core::f32::consts::{LN_2, LOG2_E};
 
@@ -11,7 +14,7 @@ use crate::isa::Half;
 use crate::isa::math::{exp2, fma, log2, max, neg, recip};
 use crate::isa::warp::warp_vote_any;
 use crate::isa::wgmma::pin;
-use crate::tile::{Accumulator, Extent, Rows, per_row, quad_reduce};
+use crate::tile::{Accumulator, Extent, Operand, Rows, per_row, quad_reduce};
 use crate::variants::{Element, Scores};
 
 /// The running state of a thread's two rows. The whole warp must call each function together.
@@ -28,6 +31,8 @@ pub struct OnlineSoftmax {
     offset: Rows<f32>,
     /// The sum of this thread's weights; its quad has the rest.
     sum: Rows<f32>,
+    /// The most that this thread's guessed weights in one block may add up to unexamined.
+    limit: Rows<f32>,
 }
 
 impl OnlineSoftmax {
@@ -35,6 +40,8 @@ impl OnlineSoftmax {
     const COARSE: f32 = (1 << 26) as f32;
     /// How far a natural exponent may pass the reference before a lazy update follows it.
     const SLACK: f32 = 5.0;
+    /// How many times the row's sum a weight must be to dominate it.
+    const DOMINANT: f32 = 64.0;
 
     /// Starts with no scores.
     pub fn new(kind: Scores, scale: f32) -> Self {
@@ -43,13 +50,13 @@ impl OnlineSoftmax {
             Scores::Plain => (scale, f32::NEG_INFINITY),
             Scores::General => (1.0, f32::MIN),
         };
-        let reference = [lowest; 2];
-        Self { kind, unit, reference, rate: [1.0; 2], offset: [f32::MIN; 2], sum: [0.0; 2] }
+        let (reference, offset, limit) = ([lowest; 2], [f32::MIN; 2], [Self::DOMINANT; 2]);
+        Self { kind, unit, reference, rate: [1.0; 2], offset, sum: [0.0; 2], limit }
     }
 
     /// Replaces scores by weights. Returns the factor by which each row's earlier weights shrink.
     pub fn absorb<N: Extent>(&mut self, scores: &mut Accumulator<N>) -> Rows<f32> {
-        self.absorb_against(scores.row_max(self.reference), scores)
+        self.absorb_against(scores.row_max(self.reference), scores).0
     }
 
     /// [`absorb`](Self::absorb), but a reference follows only a much larger score, so that most
@@ -60,7 +67,7 @@ impl OnlineSoftmax {
             let is_passed = (largest[row] - self.reference[row]) * self.unit > Self::SLACK;
             if is_passed { largest[row] } else { self.reference[row] }
         });
-        self.absorb_against(reference, scores)
+        self.absorb_against(reference, scores).0
     }
 
     /// The weights of `scores` if the reference stays, and this thread's sums of them.
@@ -70,28 +77,56 @@ impl OnlineSoftmax {
         (weights, sums)
     }
 
-    /// Counts the guessed weights with these `sums` in, unless some in the warp are too large.
-    pub fn accept<E: Half>(&mut self, sums: Rows<f32>) -> bool {
-        let holds = !warp_vote_any(max(sums[0], sums[1]) > guess_limit::<E>());
-        if holds {
-            self.sum = per_row(|row| self.sum[row] + sums[row]);
-        }
-        holds
+    /// Counts the guessed weights with these `sums` in, unless one in the warp dominates its row.
+    pub fn accept(&mut self, sums: Rows<f32>) -> bool {
+        self.accept_up_to(self.limit, sums)
     }
 
-    /// [`absorb`](Self::absorb), after a guess with these `sums` was not accepted. A row that was
-    /// not to blame keeps its reference, so that no result depends on its neighbours in the tile.
+    /// Counts them in all the same, unless one in the warp is too large.
+    pub fn accept_dominant<E: Half>(&mut self, sums: Rows<f32>) -> bool {
+        self.kind == Scores::Plain && self.accept_up_to([self.ceiling::<E>(); 2], sums)
+    }
+
+    /// [`absorb`](Self::absorb), after a guess whose `sums` were too large; they become those of
+    /// the new weights. A row that was not to blame keeps its reference, so that no result depends
+    /// on its neighbours in the tile.
     pub fn correct<E: Half, N: Extent>(
         &mut self,
-        sums: Rows<f32>,
+        sums: &mut Rows<f32>,
         scores: &mut Accumulator<N>,
     ) -> Rows<f32> {
         let largest = scores.row_max(self.reference);
-        let reference = per_row(|row| {
-            let overflowed = quad_reduce(sums[row], max) > guess_limit::<E>();
-            if overflowed { largest[row] } else { self.reference[row] }
-        });
-        self.absorb_against(reference, scores)
+        let overflowed = per_row(|row| quad_reduce(sums[row], max) > self.ceiling::<E>());
+        let reference =
+            per_row(|row| if overflowed[row] { largest[row] } else { self.reference[row] });
+        self.limit = per_row(|row| if overflowed[row] { Self::DOMINANT } else { self.limit[row] });
+        let shrink;
+        (shrink, *sums) = self.absorb_against(reference, scores);
+        shrink
+    }
+
+    /// Makes the sum of a row that these `weights` dominate the sum of their rounded values, so
+    /// that a lone key gives exactly its value row. The reference moves by as much, which leaves
+    /// the LSE as it was. `sums` are those of the weights before rounding.
+    pub fn follow_rounding<E: Half, N: Extent>(
+        &mut self,
+        sums: Rows<f32>,
+        weights: &Operand<E, N>,
+    ) {
+        if self.kind == Scores::General {
+            return;
+        }
+        let (rounded, mut reference) = (weights.own_sums(), self.reference);
+        for row in 0..2 {
+            let error = quad_reduce(rounded[row] - sums[row], |a, b| a + b);
+            let total = quad_reduce(self.sum[row], |a, b| a + b);
+            if quad_reduce(sums[row], max) > self.limit[row] {
+                reference[row] -= error * recip(total) * recip(self.unit);
+                self.limit[row] = (Self::DOMINANT * total).min(self.ceiling::<E>());
+            }
+        }
+        let growth = self.refer_to(reference);
+        self.sum = per_row(|row| self.sum[row] * growth[row]);
     }
 
     /// The state, for [`merge`](Self::merge) in another thread.
@@ -110,6 +145,26 @@ impl OnlineSoftmax {
         (own, others)
     }
 
+    fn accept_up_to(&mut self, limit: Rows<f32>, sums: Rows<f32>) -> bool {
+        let holds = !warp_vote_any((sums[0] > limit[0]) | (sums[1] > limit[1]));
+        if holds {
+            self.sum = per_row(|row| self.sum[row] + sums[row]);
+        }
+        holds
+    }
+
+    /// The most that a thread's guessed weights in one row of a block may ever add up to.
+    fn ceiling<E: Half>(&self) -> f32 {
+        match (self.kind, E::ELEMENT) {
+            // Dropout hides how weights were rounded, so a dominant key becomes the reference.
+            (Scores::General, _) => Self::DOMINANT,
+            // Each weight must fit the type.
+            (Scores::Plain, Element::F16) => (1u64 << 14) as f32,
+            // Any weight does, but its products with the values must add up within `f32`.
+            (Scores::Plain, Element::Bf16) => (1u64 << 40) as f32,
+        }
+    }
+
     /// Changes the reference. Returns the factor by which that shrinks each row's weights.
     fn refer_to(&mut self, reference: Rows<f32>) -> Rows<f32> {
         let earlier = self.offset;
@@ -125,17 +180,18 @@ impl OnlineSoftmax {
         })
     }
 
+    /// Returns the factors by which earlier weights shrink, and this thread's sums of the new ones.
     fn absorb_against<N: Extent>(
         &mut self,
         reference: Rows<f32>,
         scores: &mut Accumulator<N>,
-    ) -> Rows<f32> {
+    ) -> (Rows<f32>, Rows<f32>) {
         let shrink = self.refer_to(reference);
         let sums = self.exponentiate(scores);
         self.sum = per_row(|row| fma(self.sum[row], shrink[row], sums[row]));
         // Left free, the compiler puts the additions off, and keeps all the weights in registers.
         self.sum.iter_mut().for_each(pin);
-        shrink
+        (shrink, sums)
     }
 
     /// Replaces scores by weights, and returns this thread's sums of them.
@@ -183,7 +239,7 @@ impl OnlineSoftmax {
 /// precision however large the scores are.
 #[derive(Clone, Copy)]
 pub struct RowTotal {
-    /// One of the largest scores; no larger than any float if the row sees no key.
+    /// About one of the largest scores; no larger than any float if the row sees no key.
     pub reference: f32,
     /// The sum of `exp((score - reference) * unit)`; 0 if the row sees no key.
     pub sum: f32,
@@ -203,16 +259,6 @@ impl RowTotal {
             }
             _ => (1.0, lse),
         }
-    }
-}
-
-/// The most that a thread's guessed weights in one row of a block may add up to.
-fn guess_limit<E: Half>() -> f32 {
-    match E::ELEMENT {
-        // Each weight must fit the type.
-        Element::F16 => (1u64 << 14) as f32,
-        // Any weight does, but its products with the values must add up within `f32`.
-        Element::Bf16 => (1u64 << 40) as f32,
     }
 }
 
