@@ -26,6 +26,15 @@ impl Sequences {
         read_clamped(self.used, sequence, self.rows)
     }
 
+    /// The batch entry, or the row of the page table, that `sequence` may write to, and its first
+    /// free row. Reads are clamped, but a write that was would land in another sequence.
+    pub fn free_place(&self, sequence: u32) -> Option<(u32, u32)> {
+        let entry =
+            if self.entry_of == 0 { sequence } else { read(self.entry_of, sequence) as u32 };
+        let row = read(self.used, sequence) as u32;
+        (entry < self.entries && row < self.rows).then_some((entry, row))
+    }
+
     /// The sequence that owns a `tile` of batch entry `entry`, and the tile's index in that sequence;
     /// [`tiles_per_entry`](Self::tiles_per_entry) defines the numbering. The index may be past the
     /// sequence's end.
@@ -74,6 +83,12 @@ impl Pages {
         self.locate_in(self.look_up(keys, key), keys, key)
     }
 
+    /// [`locate`](Self::locate) for a write: nowhere, if the table names no page.
+    pub fn locate_strictly(&self, keys: Span, key: u32) -> Option<(u32, u32)> {
+        let page = self.look_up(keys, key);
+        (self.table == 0 || (page as u32) < self.count).then(|| self.locate_in(page, keys, key))
+    }
+
     /// The table's entry for `key`, or for the last key if that comes first. It is unchecked, so
     /// that nothing has to wait for it yet.
     pub fn look_up(&self, keys: Span, key: u32) -> i32 {
@@ -104,9 +119,13 @@ fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
     low
 }
 
-fn read_clamped(array: u64, index: u32, most: u32) -> u32 {
+fn read(array: u64, index: u32) -> i32 {
     // SAFETY: the host checked that each array has an element for every index used here.
-    clamp(unsafe { i32::load(array + 4 * index as u64) }, most)
+    unsafe { i32::load(array + 4 * index as u64) }
+}
+
+fn read_clamped(array: u64, index: u32, most: u32) -> u32 {
+    clamp(read(array, index), most)
 }
 
 fn clamp(value: i32, most: u32) -> u32 {

@@ -25,11 +25,10 @@ pub unsafe fn run<E: Half>(params: &Append) {
     if key < keys.count {
         let place @ [sequence, new_row, ..] = keys.locate(key);
         let row = problem.keys.used_before_append(sequence) + new_row;
-        store_in_cache(problem, &problem.k, place, row, rotary.rotated::<E>(k_new, place, row));
+        store_in_cache(problem, &problem.k, place, rotary.rotated::<E>(k_new, place, row));
     } else if value < values.count {
-        let place @ [sequence, new_row, ..] = values.locate(value);
-        let row = problem.keys.used_before_append(sequence) + new_row;
-        store_in_cache(problem, &problem.v, place, row, load(v_new, place));
+        let place = values.locate(value);
+        store_in_cache(problem, &problem.v, place, load(v_new, place));
     } else if query < queries.count {
         let place @ [sequence, row, ..] = queries.locate(query);
         let position = problem.keys.used_before_append(sequence) + row * rotary.query_step;
@@ -44,14 +43,15 @@ fn load(view: &View, place: [u32; 4]) -> Vector {
     unsafe { Vector::load(view.vector_at::<Vector>(place)) }
 }
 
-/// Writes to a `row` of the sequence's cache, left padding included, unless there is no such row.
-fn store_in_cache(problem: &Problem, cache: &View, place: [u32; 4], row: u32, elements: Vector) {
-    let [sequence, _, head, vector] = place;
-    if row < problem.keys.rows {
-        let whole =
-            Span { entry: problem.keys.span(sequence).entry, start: 0, len: problem.keys.rows };
-        let (entry, row) = problem.pages.locate(whole, row);
-        // SAFETY: the entry or page is clamped, and the row is within it.
+/// Writes a vector of a new row to the cache, unless its sequence has no valid place for it.
+fn store_in_cache(problem: &Problem, cache: &View, place: [u32; 4], elements: Vector) {
+    let [sequence, new_row, head, vector] = place;
+    let Some((entry, first_free)) = problem.keys.free_place(sequence) else { return };
+    let (whole, row) = (Span { entry, start: 0, len: problem.keys.rows }, first_free + new_row);
+    if row < whole.len
+        && let Some((entry, row)) = problem.pages.locate_strictly(whole, row)
+    {
+        // SAFETY: the entry or page exists, and the row is within it.
         unsafe { elements.store(cache.vector_at::<Vector>([entry, row, head, vector])) }
     }
 }
