@@ -74,7 +74,7 @@ macro_rules! optional_tensors {
 
 optional_tensors! {
     alibi_slopes, sinks, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
-    cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin, dropout_state
+    cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin, dropout_state, dlse
 }
 
 /// One attention call: `softmax(scale * Q Kᵀ) V`, and the options that alter it.
@@ -191,6 +191,10 @@ impl<'a, T> Attention<'a, T> {
         /// Is added to the seed and the offset of [`dropout`](Self::dropout) when the kernel runs,
         /// so that each replay of a CUDA graph can drop other weights: `i64`, `[2]`.
         optional.dropout_state: &'a T;
+        /// The gradient of the loss with respect to the LSE, for a [backward](Self::backward) pass
+        /// whose loss depends on that too: `f32`, shaped as the LSE is, with any strides. It has
+        /// no effect where the LSE is -∞.
+        optional.dlse: &'a T;
     }
 
     /// Sets each softmax weight to 0 with a `probability` below 1, and divides the others by
@@ -210,7 +214,8 @@ impl<'a, T> Attention<'a, T> {
     /// First **writes** new keys and values, `[batch, seq_new, kv_heads, dim]`, into `k` and `v`
     /// from row [`seqused_k`](Self::seqused_k) on, and then attends to them too.
     ///
-    /// Rows that do not fit the cache are dropped. `seqused_k` itself is left as it was.
+    /// A row is dropped if it does not fit the cache, or if its sequence's length, cache index or
+    /// page is out of range. `seqused_k` itself is left as it was.
     pub fn append(mut self, k_new: &'a T, v_new: &'a T) -> Self {
         (self.optional.k_new, self.optional.v_new) = (Some(k_new), Some(v_new));
         self

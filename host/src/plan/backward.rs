@@ -59,6 +59,7 @@ impl<'d> BackwardPlan<'d> {
             problem,
             out: request.out,
             lse: request.lse,
+            dlse: request.dlse.unwrap_or_default(),
             dout: request.dout.rows,
             strips: strips(&problem, &tile)?,
             schedule,

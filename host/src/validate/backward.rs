@@ -12,6 +12,7 @@ pub(crate) struct BackwardRequest {
     pub forward: Request,
     pub out: View,
     pub lse: View,
+    pub dlse: Option<View>,
     pub dout: LooseView,
     /// Whether `dout` is aligned as Q is. If not, it is copied first.
     pub dout_is_aligned: bool,
@@ -39,6 +40,7 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
     Ok(BackwardRequest {
         out: results.out_view(Argument::new("out", out))?,
         lse: results.lse_view(Argument::new("lse", lse))?,
+        dlse: given.dlse.map(|dlse| results.lse_view(Argument::new("dlse", dlse))).transpose()?,
         dout: LooseView { rows, element_stride },
         dout_is_aligned: dout.with_aligned_rows().is_ok(),
         kv_heads: call.k.shape()[call.k.shape().len() - 2] as u32,

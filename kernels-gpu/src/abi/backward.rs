@@ -13,6 +13,8 @@ pub struct Backward {
     pub out: View,
     /// One `f32` for each row of the output.
     pub lse: View,
+    /// The gradient of the LSE, or address 0 for none.
+    pub dlse: View,
     /// The gradient of the output, aligned as Q is.
     pub dout: View,
     /// What the first kernel copies to `dout`, where the caller's is not aligned so.

@@ -1,7 +1,8 @@
 //! The gradient of each score, by recomputing its weight from the LSE.
 //!
 //! With weights `P`, the gradient of a score is `dS = P (dP - Δ)`, where `dP = dO Vᵀ`, and a
-//! query's `Δ = dO · O` is the mean of its `dP` under its weights.
+//! query's `Δ = dO · O` is the mean of its `dP` under its weights. The LSE's derivative by a
+//! score is `P` too, so a gradient of the LSE is simply taken off `Δ`.
 //!
 //! Tiles here are transposed: rows are keys, and columns are queries. `Pᵀ` and `dSᵀ` can then go
 //! from registers straight into the products `dV = Pᵀ dO` and `dK = dSᵀ Q`.

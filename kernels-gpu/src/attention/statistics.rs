@@ -21,7 +21,7 @@ const DELTAS: u32 = Strips::STATISTICS_BYTES / 2;
 pub struct QueryStatistics {
     /// Its LSE; -∞ if it sees nothing, or does not exist.
     pub lse: f32,
-    /// Its output times that output's gradient.
+    /// Its output times that output's gradient, less the gradient of its LSE.
     pub delta: f32,
 }
 

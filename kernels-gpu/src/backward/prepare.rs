@@ -69,7 +69,14 @@ fn write_statistics<E: Half>(params: &Backward, strip: &Strip) {
         if strip.is_live[row] { unsafe { f32::load(address) } } else { f32::NEG_INFINITY }
     });
     let deltas = deltas::<E>(params, strip);
-    let queries = per_row(|row| QueryStatistics { lse: lses[row], delta: deltas[row] });
+    let queries = per_row(|row| {
+        let address = params.dlse.at(strip.entry, strip.rows[row], strip.head);
+        // What arrives for an LSE of -∞ is often NaN, which weights of 0 would not hide.
+        let counts = params.dlse.address != 0 && lses[row] != f32::NEG_INFINITY;
+        // SAFETY: a row with an LSE is live, and so has its gradient.
+        let dlse = if counts { unsafe { f32::load(address) } } else { 0.0 };
+        QueryStatistics { lse: lses[row], delta: deltas[row] - dlse }
+    });
 
     let is_first_of_quad = Place::first_column() == 0;
     let scores = if schedule.is_general != 0 { Scores::General } else { Scores::Plain };
