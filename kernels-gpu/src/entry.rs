@@ -28,8 +28,10 @@ macro_rules! entry {
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::HopperForward) {
             let maps = $crate::parameter_address!($name);
+            const REGISTERS: [u32; 2] = <Compiled as forward::hopper::Config>::TILE.registers();
+            let run = forward::hopper::run::<Compiled, { REGISTERS[0] }, { REGISTERS[1] }>;
             // SAFETY: the host launches this with the parameters and resources that it planned.
-            unsafe { forward::hopper::run::<Compiled>(&params.forward, maps) }
+            unsafe { run(&params.forward, maps) }
         }
     };
 

@@ -8,8 +8,8 @@
 use super::{QueryRow, Step, Work};
 use crate::abi::{Dropout, Problem};
 use crate::isa::global::Word;
+use crate::isa::loops::opaque;
 use crate::isa::warp::{lane_id, warp_shuffle_idx};
-use crate::isa::wgmma::pin;
 use crate::tile::{Accumulator, Extent, Place, Rows};
 use crate::variants::Scores;
 
@@ -130,13 +130,6 @@ impl<N: Extent> Kept<N> {
             *value = if stays { *value * scale } else { 0.0 };
         });
     }
-}
-
-/// `value`, of which the compiler then knows nothing.
-fn opaque(value: u32) -> u32 {
-    let mut bits = f32::from_bits(value);
-    pin(&mut bits);
-    bits.to_bits()
 }
 
 /// The union of `bits(0)` to `bits(COUNT - 1)`.

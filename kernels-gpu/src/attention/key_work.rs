@@ -57,7 +57,8 @@ impl KeyWork {
     /// The next work that no block has taken, until there is none. The whole warp must call it.
     pub fn draw(params: &Backward, tile: &BackwardTile) -> Option<Self> {
         loop {
-            let item = draw(params.schedule.counter);
+            // SAFETY: the host set the counter aside for this.
+            let item = unsafe { draw(params.schedule.counter) };
             if item >= params.schedule.items {
                 return None;
             }

@@ -176,7 +176,8 @@ impl Iterator for Items<'_> {
         let own = thread::block_idx_x() / self.cluster.blocks;
         let clusters = thread::grid_dim_x() / self.cluster.blocks;
         let item = if self.next_is_on_device() {
-            clusters + self.announcer.announce(|| draw(self.schedule.counter))
+            // SAFETY: the host set the counter aside for this.
+            clusters + self.announcer.announce(|| unsafe { draw(self.schedule.counter) })
         } else {
             // Dealing to and fro evens out items whose cost falls steadily.
             self.drawn * clusters
@@ -187,10 +188,12 @@ impl Iterator for Items<'_> {
     }
 }
 
-/// Takes the next number from the `u32` at `counter`, which the host set aside for this. The whole
-/// warp must call it.
-pub fn draw(counter: u64) -> u32 {
-    // SAFETY: the counter is only accessed atomically while the kernel runs.
+/// Takes the next number from a counter. The whole warp must call it.
+///
+/// # Safety
+/// `counter` must be the address of a `u32` that is only accessed atomically while the kernel runs.
+pub unsafe fn draw(counter: u64) -> u32 {
+    // SAFETY: the caller vouches for the counter.
     uniform(if warp::lane_id() == 0 { unsafe { global::fetch_add(counter, 1) } } else { 0 })
 }
 

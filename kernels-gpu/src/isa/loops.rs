@@ -1,7 +1,5 @@
 //! Control over unrolling, which LLVM and ptxas otherwise each do as they see fit.
 
-use super::pure;
-
 /// Keeps ptxas from unrolling any loop of the PTX module.
 #[macro_export]
 macro_rules! keep_loops_rolled {
@@ -10,7 +8,10 @@ macro_rules! keep_loops_rolled {
     };
 }
 
-pure! {
-    /// `count`, hidden from LLVM, which thus cannot unroll a loop that runs this often.
-    pub fn opaque(count: u32) -> u32 = "mov.u32 {}, {};";
+/// `value`, of which LLVM then knows nothing. It cannot unroll a loop that runs this often, nor
+/// compute what follows from the value any earlier.
+pub fn opaque(value: u32) -> u32 {
+    let mut bits = f32::from_bits(value);
+    super::wgmma::pin(&mut bits);
+    bits.to_bits()
 }

@@ -16,6 +16,8 @@ pure! {
     pub fn fma(a: f32, b: f32, c: f32) -> f32 = "fma.rn.f32 {}, {}, {}, {};";
     /// `-x`, which ptxas folds into what uses it. Rust's own `-` costs an instruction before [`fma`].
     pub fn neg(x: f32) -> f32 = "neg.f32 {}, {};";
+    /// The size of `x`, which ptxas folds likewise, and of which LLVM knows nothing.
+    pub fn abs(x: f32) -> f32 = "abs.f32 {}, {};";
     /// The larger of the two; a NaN counts as missing.
     pub fn max(a: f32, b: f32) -> f32 = "max.f32 {}, {}, {};";
 

@@ -56,6 +56,10 @@ impl Copier {
         }
     }
 
+    /// Starts this thread's pieces of its row in one `pass` over the tile.
+    ///
+    /// # Safety
+    /// As for [`start_gathered`](Self::start_gathered), for that row.
     unsafe fn start_row<E: Half, R: Extent, C: Extent>(
         self,
         tile: SharedTile<E, R, C>,

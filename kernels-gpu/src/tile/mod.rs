@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows of attention. A tile's shape is part of its type, in blocks of 16.
 
+mod barriers;
 mod cluster;
 mod copy;
 mod dump;
@@ -14,13 +15,14 @@ mod shared;
 mod turns;
 mod warp_product;
 
+pub use barriers::Barrier;
 pub use cluster::{Announcer, Cluster};
 pub use copy::Copier;
 pub use dump::{DUMP_COLUMN_BYTES, Outbox, flush_outboxes};
 pub use handover::Handover;
 pub use mailbox::{Mailbox, WorkItem};
 pub use pipeline::{Empty, Full, Patch, Ring, RowBuffer};
-pub use product::{InFlight, Lease, LeftOperand, RowGroup};
+pub use product::{InFlight, InOrder, Lease, LeftOperand, RowGroup};
 pub use registers::{
     Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose, warp_sum,
 };

@@ -138,12 +138,15 @@ impl<B> Empty<B> {
 
     /// Hands the readers what this warp has stored to the stage. The whole warp must call it.
     pub fn publish(self) {
-        self.publish_once();
+        // SAFETY: this gives the stage up.
+        unsafe { self.publish_once() }
     }
 
-    /// [`publish`](Self::publish), for a loop that cannot give the stage up: it must be called
-    /// exactly once, after which the stage must not be written.
-    pub fn publish_once(&self) {
+    /// [`publish`](Self::publish), for a loop that cannot give the stage up.
+    ///
+    /// # Safety
+    /// After this the stage must be neither written nor published.
+    pub unsafe fn publish_once(&self) {
         warp::sync_warp();
         self.filled.arrive_if(warp::lane_id() == 0);
     }
@@ -227,12 +230,15 @@ impl<B> Full<B> {
     /// Tells the filler that this warp has finished reading. The whole warp must call it, and if
     /// its lanes read by ordinary loads, must have synchronised since.
     pub fn release(self) {
-        self.release_if(true);
+        // SAFETY: this gives the stage up.
+        unsafe { self.release_if(true) }
     }
 
-    /// [`release`](Self::release), for a loop that cannot give the stage up: `last` must hold in
-    /// exactly one call, after which the stage must not be read.
-    pub fn release_if(&self, last: bool) {
+    /// [`release`](Self::release) if `last` holds, for a loop that cannot give the stage up.
+    ///
+    /// # Safety
+    /// Once it has held, the stage must be neither read nor released.
+    pub unsafe fn release_if(&self, last: bool) {
         let lane = warp::lane_id();
         match self.cluster.blocks {
             1 => self.freed.arrive_if(last & (lane == 0)),

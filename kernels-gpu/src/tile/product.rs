@@ -1,10 +1,11 @@
 //! Asynchronous products of 64-row tiles. A whole warpgroup must call each function together.
 
+use core::marker::PhantomData;
 use core::ops::Deref;
 
 use super::{Accumulator, Blocks, Extent, Full, Operand, SharedTile};
-use crate::isa::Half;
 use crate::isa::wgmma::{self, Left};
+use crate::isa::{Half, loops, math};
 
 /// 64 rows by `K` columns of `E`, in the registers of four warps or in shared memory.
 pub trait LeftOperand<E, K> {
@@ -59,16 +60,18 @@ impl<B> Lease for &B {
 }
 
 /// A product that the tensor cores are working on. It owns its accumulator, so nothing can read
-/// that early, and the lease `R` of its right operand, so nothing can overwrite that early.
+/// that early. It borrows its left operand and owns the lease `R` of its right one, so nothing can
+/// overwrite those early.
 #[must_use]
-pub struct InFlight<N: Extent, R> {
+pub struct InFlight<'left, N: Extent, R> {
     result: Accumulator<N>,
+    left: PhantomData<&'left ()>,
     right: R,
 }
 
-impl<E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, N, K>>> InFlight<N, R> {
+impl<'l, E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, N, K>>> InFlight<'l, N, R> {
     /// Starts `left * rightᵀ`.
-    pub fn product_transposed(left: &impl LeftOperand<E, K>, right: R) -> Self {
+    pub fn product_transposed(left: &'l impl LeftOperand<E, K>, right: R) -> Self {
         let mut result = Accumulator::<N>::zero();
         let (a, b) = (left.blocks(), right.descriptors(0));
         wgmma::fence();
@@ -77,13 +80,13 @@ impl<E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, N, K>>> InFl
             unsafe { N::wgmma::<E, 0, 0>(&mut result.0, a(k), b(0, k), k > 0) }
         }
         wgmma::commit();
-        Self { result, right }
+        Self { result, left: PhantomData, right }
     }
 }
 
-impl<E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, K, N>>> InFlight<N, R> {
-    /// Starts `leftᵀ * right`. `left` must stay as it is until the product has finished.
-    pub fn transposed_product(left: &SharedTile<E, K, Blocks<4>>, right: R) -> Self {
+impl<'l, E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, K, N>>> InFlight<'l, N, R> {
+    /// Starts `leftᵀ * right`.
+    pub fn transposed_product(left: &'l SharedTile<E, K, Blocks<4>>, right: R) -> Self {
         let mut result = Accumulator::<N>::zero();
         let (a, b) = (left.descriptors(0), right.descriptors(0));
         wgmma::fence();
@@ -92,11 +95,15 @@ impl<E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, K, N>>> InFl
             unsafe { N::wgmma::<E, 1, 1>(&mut result.0, Left::Shared(a(k, 0)), b(k, 0), k > 0) }
         }
         wgmma::commit();
-        Self { result, right }
+        Self { result, left: PhantomData, right }
     }
 
     /// Starts `sum + left * right`.
-    pub fn add_product(mut sum: Accumulator<N>, left: &impl LeftOperand<E, K>, right: R) -> Self {
+    pub fn add_product(
+        mut sum: Accumulator<N>,
+        left: &'l impl LeftOperand<E, K>,
+        right: R,
+    ) -> Self {
         sum.pin();
         let (a, b) = (left.blocks(), right.descriptors(0));
         wgmma::fence();
@@ -105,29 +112,51 @@ impl<E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, K, N>>> InFl
             unsafe { N::wgmma::<E, 0, 1>(&mut sum.0, a(k), b(k, 0), true) }
         }
         wgmma::commit();
-        Self { result: sum, right }
+        Self { result: sum, left: PhantomData, right }
     }
 }
 
-impl<N: Extent, B> InFlight<N, Full<B>> {
-    /// [`finish`](Self::finish) for the latest product, but no sooner than `progress`, which must
-    /// not be negative, has been computed. Left alone, ptxas waits as early as it can, and the
-    /// work that could have run meanwhile does not.
+impl<N: Extent, B> InFlight<'_, N, Full<B>> {
+    /// [`finish`](Self::finish), but no sooner than `progress` has been computed. Left alone, ptxas
+    /// waits as early as it can, and the work that could have run meanwhile does not.
     pub fn finish_after(self, progress: f32) -> Accumulator<N> {
-        // This never arrives, but ptxas cannot know that, and keeps the wait behind it.
-        self.right.release_if(progress == -1.0);
-        self.finish::<0>()
+        // SAFETY: this never holds. ptxas does not see that, and keeps the wait behind it.
+        unsafe { self.right.release_if(math::abs(progress) == -1.0) };
+        self.finish()
     }
 }
 
-impl<N: Extent, R: Lease> InFlight<N, R> {
-    /// Waits for the product, ends its lease, and returns it. The `LATER` products that were
-    /// started after it go on.
-    pub fn finish<const LATER: u32>(mut self) -> Accumulator<N> {
-        wgmma::wait::<LATER>();
+impl<N: Extent, R: Lease> InFlight<'_, N, R> {
+    /// Waits for this and all other products, ends its lease, and returns it.
+    pub fn finish(self) -> Accumulator<N> {
+        wgmma::wait::<0>();
+        self.into_result()
+    }
+
+    /// Pairs it with a `later` product, so that it can be finished while that goes on.
+    ///
+    /// # Safety
+    /// `later` must have been started after this one.
+    pub unsafe fn followed_by<Later>(self, later: Later) -> InOrder<Self, Later> {
+        InOrder(self, later)
+    }
+
+    fn into_result(mut self) -> Accumulator<N> {
         self.result.pin();
         self.right.end();
         self.result
+    }
+}
+
+/// Two products in flight, in the order in which they were started.
+#[must_use]
+pub struct InOrder<First, Second>(First, Second);
+
+impl<N: Extent, R: Lease, Second> InOrder<InFlight<'_, N, R>, Second> {
+    /// [Finishes](InFlight::finish) the first, and leaves the second in flight.
+    pub fn finish_first(self) -> (Accumulator<N>, Second) {
+        wgmma::wait::<1>();
+        (self.0.into_result(), self.1)
     }
 }
 
@@ -136,9 +165,7 @@ impl<E, N: Extent> Operand<E, N> {
     pub fn pin(&mut self) {
         for block in 0..N::BLOCKS {
             for word in &mut self.0[block] {
-                let mut bits = f32::from_bits(*word);
-                wgmma::pin(&mut bits);
-                *word = bits.to_bits();
+                *word = loops::opaque(*word);
             }
         }
     }

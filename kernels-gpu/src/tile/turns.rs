@@ -1,18 +1,15 @@
 //! How warpgroups hand the tensor cores to one another.
 
-use crate::isa::barrier;
+use super::Barrier;
 
 /// Lets warpgroups use the tensor cores in rotation, so that one multiplies while the others do
-/// their scalar work. It uses the named barriers from 1 on. Whole warpgroups call its functions.
+/// their scalar work. Whole warpgroups call its functions.
 pub struct Turns {
     group: u32,
     groups: u32,
 }
 
 impl Turns {
-    /// The warpgroup that waits for a turn, and the one that passes it.
-    const THREADS: u32 = 256;
-
     /// Joins a rotation in which `group` 0 goes first.
     pub fn join(group: u32, groups: u32) -> Self {
         let turns = Self { group, groups };
@@ -25,7 +22,7 @@ impl Turns {
     /// Waits for this warpgroup's turn.
     pub fn take(&self) {
         if self.groups > 1 {
-            barrier::sync(1 + self.group, Self::THREADS);
+            Barrier::Turn(self.group).wait();
         }
     }
 
@@ -33,7 +30,7 @@ impl Turns {
     pub fn pass(&self) {
         if self.groups > 1 {
             let next = if self.group == self.groups - 1 { 0 } else { self.group + 1 };
-            barrier::arrive(1 + next, Self::THREADS);
+            Barrier::Turn(next).arrive();
         }
     }
 }

@@ -7,8 +7,6 @@ use super::{Ampere, Element, Hopper, Kernel, ROW_GROUP, Target, Variant};
 const MOST_THREADS: u32 = 1024;
 const REGISTERS_PER_SM: u32 = 64 * 1024;
 const MOST_REGISTERS: u32 = 255;
-/// What each thread of Hopper's loading warpgroup keeps, at least.
-const PRODUCER_REGISTERS: u32 = 24;
 
 /// Why a variant cannot be built.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +82,7 @@ impl Variant {
     fn available_registers(&self) -> u32 {
         let resources = self.resources();
         let share = match self.kernel {
-            Kernel::Hopper(c) => (REGISTERS_PER_SM / 128 - PRODUCER_REGISTERS) / c.consumers(),
+            Kernel::Hopper(c) => c.registers()[1],
             _ => REGISTERS_PER_SM / (resources.threads * resources.min_blocks_per_sm),
         };
         (share / 8 * 8).min(resources.max_registers.unwrap_or(MOST_REGISTERS))

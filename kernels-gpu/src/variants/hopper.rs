@@ -52,6 +52,16 @@ impl Hopper {
         self.row_groups() * self.key_groups
     }
 
+    /// The registers of a thread that loads, and of one that computes.
+    pub const fn registers(&self) -> [u32; 2] {
+        match self.consumers() {
+            ..=1 => [248, 248],
+            2 => [24, 240],
+            3 => [32, 160],
+            4.. => [32, 112],
+        }
+    }
+
     /// The rule that its warpgroups or its cluster break, if any.
     pub const fn broken_rule(&self) -> Option<&'static str> {
         if !matches!(self.row_groups().saturating_mul(self.key_groups), 1..=4) {

@@ -101,8 +101,9 @@ impl<'a, C: Config> Item<'a, C> {
             ),
         };
         let group = Share::<C>::of_own_warpgroup();
-        let ScoreGradients { weights, ds } =
-            tile.differentiate(scores.finish::<1>(), || dp.finish::<0>());
+        // SAFETY: they were started in this order.
+        let (scores, dp) = unsafe { scores.followed_by(dp) }.finish_first();
+        let ScoreGradients { weights, ds } = tile.differentiate(scores, || dp.finish());
 
         let (q, dout) = (queries.q.columns(group.dk_column), queries.dout.columns(group.dv_column));
         let dv = InFlight::add_product(dv, &weights, &dout);
@@ -112,9 +113,10 @@ impl<'a, C: Config> Item<'a, C> {
         if part == C::TILE.parts() - 1 {
             // The tensor cores would otherwise not see the stores.
             fence_async_proxy();
-            ds_tile.publish_once();
+            // SAFETY: this is the last part to write it.
+            unsafe { ds_tile.publish_once() };
         }
-        let gradients = KeyGradients { dv: dv.finish::<0>(), dk: dk.finish::<0>() };
+        let gradients = KeyGradients { dv: dv.finish(), dk: dk.finish() };
         sync_warp();
         queries.release();
         gradients
@@ -125,19 +127,14 @@ impl<'a, C: Config> Item<'a, C> {
         let group = Share::<C>::of_own_warpgroup();
         for column in group.dq_panels() {
             let k = self.keys.k.columns(column);
-            let dq = InFlight::transposed_product(&ds.columns(group.query_row), &k);
+            let own = ds.columns(group.query_row);
+            let dq = InFlight::transposed_product(&own, &k);
             if C::TILE.outboxes() > 0 {
-                outbox.acquire().send(&dq.finish::<0>());
+                outbox.acquire().send(&dq.finish());
             } else {
                 let work = self.message.work();
                 let step = work.step(self.params, &C::TILE, step);
-                Share::<C>::own().add_dq(
-                    &self.params.strips,
-                    &work,
-                    step,
-                    column,
-                    &dq.finish::<0>(),
-                );
+                Share::<C>::own().add_dq(&self.params.strips, &work, step, column, &dq.finish());
             }
         }
         ds.release();

@@ -69,6 +69,9 @@ impl<'a> Loader<'a> {
     }
 
     /// A whole block with no pages, as nearly all are, costs a few instructions a row.
+    ///
+    /// # Safety
+    /// As for [`start_values`](Self::start_values), and `view` must be K or V, with its `columns`.
     unsafe fn start_block<E: Half, R: Extent, C: Extent>(
         &self,
         tile: SharedTile<E, R, C>,

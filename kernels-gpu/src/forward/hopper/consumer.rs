@@ -11,28 +11,28 @@ use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
 use crate::attention::{Attention, Epilogue, Work};
 use crate::isa::thread;
-use crate::tile::{Accumulator, Extent, Full, InFlight, Operand, Turns, uniform};
+use crate::tile::{Accumulator, Extent, Full, InFlight, InOrder, Operand, Turns, uniform};
 use crate::variants::ROW_GROUP;
 
 type Scores<C> = Accumulator<<C as Config>::Keys>;
 type Weights<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
 type Output<C> = Accumulator<<C as Config>::DimV>;
-type PendingScores<C> = InFlight<<C as Config>::Keys, Full<KTile<C>>>;
-type PendingOutput<C> = InFlight<<C as Config>::DimV, Full<VTile<C>>>;
+type PendingScores<'q, C> = InFlight<'q, <C as Config>::Keys, Full<KTile<C>>>;
+type PendingOutput<'w, C> = InFlight<'w, <C as Config>::DimV, Full<VTile<C>>>;
 
 /// The main loop of consumer warp `warp`, counted from 0.
 pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
     let mut consumer = Consumer::new(params, shared, warp);
     while let Some(work) = consumer.shared.work.next_work() {
         let mut tile = consumer.begin(work);
-        let mut scores = consumer.start_scores(&tile).finish::<0>();
+        let mut scores = consumer.start_scores(&tile).finish();
         tile.weigh_first(&mut scores);
         let mut weights = scores.to_operand();
         let mut out = Output::<C>::zero();
         loop {
             while tile.has_more_keys() {
-                let (scores, pending) = consumer.start_both(&tile, &weights, out);
-                (weights, out) = tile.weigh_later(scores.finish::<1>(), pending);
+                let (scores, pending) = consumer.start_both(&tile, &weights, out).finish_first();
+                (weights, out) = tile.weigh_later(scores, pending);
             }
             // Keys that only other warpgroups see would stand between this tile and the next.
             if !tile.unseen_keys().is_empty() || !C::TILE.overlaps_tiles() {
@@ -40,9 +40,9 @@ pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
             }
             let Some(work) = consumer.shared.work.next_work() else { break };
             let mut next = consumer.begin(work);
-            let (scores, pending) = consumer.start_both(&next, &weights, out);
+            let both = consumer.start_both(&next, &weights, out);
             let epilogue = tile.finish(consumer.first_row());
-            let mut scores = scores.finish::<1>();
+            let (mut scores, pending) = both.finish_first();
             let progress = next.weigh_first(&mut scores);
             out = pending.finish_after(progress);
             weights = scores.to_operand();
@@ -101,12 +101,13 @@ impl<'a, C: Config> Consumer<'a, C> {
         thread::wait_for_earlier_kernels();
         let queries = self.shared.q.receive();
         let query_registers = C::TILE.q_in_registers.then(|| queries.load_rows(self.warp % 4 * 16));
-        queries.release_if(C::TILE.q_in_registers);
+        // SAFETY: a tile with its queries in registers leaves their stage alone.
+        unsafe { queries.release_if(C::TILE.q_in_registers) };
         Tile { message, queries, query_registers, attention, keys, seen_end }
     }
 
     /// Starts `tile`'s next scores.
-    fn start_scores(&mut self, tile: &Tile<C>) -> PendingScores<C> {
+    fn start_scores<'q>(&mut self, tile: &'q Tile<C>) -> PendingScores<'q, C> {
         let keys = self.shared.k.receive();
         self.turns.take();
         let scores = tile.start_scores(keys);
@@ -115,24 +116,25 @@ impl<'a, C: Config> Consumer<'a, C> {
     }
 
     /// Starts `tile`'s next scores, and then `out + weights * V`.
-    fn start_both(
+    fn start_both<'q, 'w>(
         &mut self,
-        tile: &Tile<C>,
-        weights: &Weights<C>,
+        tile: &'q Tile<C>,
+        weights: &'w Weights<C>,
         out: Output<C>,
-    ) -> (PendingScores<C>, PendingOutput<C>) {
+    ) -> InOrder<PendingScores<'q, C>, PendingOutput<'w, C>> {
         let keys = self.shared.k.receive();
         self.turns.take();
         let scores = tile.start_scores(keys);
         let out = InFlight::add_product(out, weights, self.shared.v.receive());
         self.turns.pass();
-        (scores, out)
+        // SAFETY: they were started in this order.
+        unsafe { scores.followed_by(out) }
     }
 
     /// Ends a tile with no other to follow it at once.
     fn drain(&mut self, tile: Tile<C>, out: PendingOutput<C>) {
         let (unseen_keys, epilogue) = (tile.unseen_keys(), tile.finish(self.first_row()));
-        let out = out.finish::<0>();
+        let out = out.finish();
         // The other warpgroups wait for the turns, and nobody for the output.
         self.skip(unseen_keys);
         epilogue.store::<C::Element, _>(out);
@@ -143,11 +145,11 @@ impl<'a, C: Config> Consumer<'a, C> {
     fn gather(&mut self, mut tile: Tile<C>, out: PendingOutput<C>) {
         if self.key_group() == 0 {
             tile.message.release();
-            return tile.attention.hand_over(&out.finish::<0>(), self.shared.result.acquire());
+            return tile.attention.hand_over(&out.finish(), self.shared.result.acquire());
         }
         let add_other = tile.attention.take_over(self.shared.result.receive());
         let epilogue = tile.finish(self.first_row());
-        epilogue.store::<C::Element, _>(add_other(out.finish::<0>()));
+        epilogue.store::<C::Element, _>(add_other(out.finish()));
     }
 
     /// Lets the blocks of `keys` go by.
@@ -185,7 +187,7 @@ impl<'a, C: Config> Tile<'a, C> {
         self.keys.clone()
     }
 
-    fn start_scores(&self, keys: Full<KTile<C>>) -> PendingScores<C> {
+    fn start_scores(&self, keys: Full<KTile<C>>) -> PendingScores<'_, C> {
         match &self.query_registers {
             Some(queries) => InFlight::product_transposed(queries, keys),
             None => InFlight::product_transposed(&*self.queries, keys),
@@ -205,7 +207,7 @@ impl<'a, C: Config> Tile<'a, C> {
         let first_key = self.advance();
         let guess = self.attention.guess::<C::Element, _>(scores, first_key);
         let mut out = match C::TILE.early_keys {
-            0 => out.finish::<0>(),
+            0 => out.finish(),
             keys => out.finish_after(guess.sum_of_first(keys)),
         };
         (self.attention.confirm(guess, &mut out), out)
@@ -217,7 +219,8 @@ impl<'a, C: Config> Tile<'a, C> {
         self.keys.start += C::TILE.key_groups * C::Keys::LEN;
         if !C::TILE.q_in_registers {
             // Once the last scores are in, the next tile's Q can load behind their softmax.
-            self.queries.release_if(!self.has_more_keys());
+            // SAFETY: a tile with no more keys starts no more scores, and does not advance again.
+            unsafe { self.queries.release_if(!self.has_more_keys()) };
         }
         first_key
     }

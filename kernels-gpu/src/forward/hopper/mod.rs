@@ -44,12 +44,15 @@ type QTile<C> = SharedTile<<C as Config>::Element, Blocks<4>, <C as Config>::Dim
 type KTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Config>::DimQk>;
 type VTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Config>::DimV>;
 
-/// The kernel.
+/// The kernel. Its constants are the [registers](Hopper::registers) of a thread in each role.
 ///
 /// # Safety
 /// `params` must describe valid memory, and be part of the [`HopperForward`] at `launch_params`.
 /// The block must have the resources that the configuration states.
-pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
+pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGISTERS: u32>(
+    params: &Forward,
+    launch_params: u64,
+) {
     const {
         let Hopper { block_m, block_n, stages, key_groups, early_keys, .. } = C::TILE;
         if let Some(rule) = C::TILE.broken_rule() {
@@ -80,10 +83,8 @@ pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
     // The producers give the consumers the registers that they do not need.
     let warp = warp_index();
     if warp < 4 {
-        match C::TILE.consumers() {
-            2 => thread::shrink_registers::<24>(),
-            3 | 4 => thread::shrink_registers::<32>(),
-            _ => {}
+        if C::TILE.consumers() > 1 {
+            thread::shrink_registers::<PRODUCER_REGISTERS>();
         }
         let cache = |map: Map| if params.reads_keys_once() { map.streaming() } else { map };
         match warp {
@@ -93,11 +94,8 @@ pub unsafe fn run<C: Config>(params: &Forward, launch_params: u64) {
             _ => producer::load_queries(params, shared, q_map.streaming()),
         }
     } else {
-        match C::TILE.consumers() {
-            2 => thread::grow_registers::<240>(),
-            3 => thread::grow_registers::<160>(),
-            4 => thread::grow_registers::<112>(),
-            _ => {}
+        if C::TILE.consumers() > 1 {
+            thread::grow_registers::<CONSUMER_REGISTERS>();
         }
         consumer::run(params, shared, warp - 4);
     }

@@ -10,14 +10,11 @@ use crate::attention::{Items, Work};
 use crate::isa::barrier::MBarrier;
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::isa::{Half, barrier, thread};
-use crate::tile::{Cluster, Extent, SharedTile};
+use crate::isa::{Half, thread};
+use crate::tile::{Barrier, Cluster, Extent, SharedTile};
 
-/// The named barrier at which the loader of K asks the scheduler for more work, and its threads.
-const MORE_WORK: (u32, u32) = (15, 64);
-
-/// It asks when this few keys are left to load, which hides the drawing of the work and the loading
-/// of its Q. Drawing any earlier would balance the blocks worse.
+/// The loader of K asks the scheduler for more work when this few keys are left to load, which hides
+/// the drawing of the work and the loading of its Q. Drawing any earlier would balance the blocks worse.
 const KEYS_LEFT_WHEN_ASKING: u32 = 384;
 
 /// Draws the cluster's work, and tells the block's other warps.
@@ -35,7 +32,7 @@ pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>, k_map: Map, 
     for item in Items::new(&params.schedule, C::CLUSTER, shared.announcer) {
         let Some(work) = Work::of_item(params, item, C::Keys::LEN) else { continue };
         shared.work.acquire().send_work(Some(work));
-        barrier::sync(MORE_WORK.0, MORE_WORK.1);
+        Barrier::MoreWork.wait();
         // The kernel before this one zeroes the counter.
         thread::wait_for_earlier_kernels();
     }
@@ -51,7 +48,7 @@ pub fn load_keys<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
             shared.k.acquire().fill(|tile, done| block.copy_to(tile, done, C::CLUSTER));
             if !has_asked && block.first_key + C::Keys::LEN + KEYS_LEFT_WHEN_ASKING >= work.key_end
             {
-                barrier::arrive(MORE_WORK.0, MORE_WORK.1);
+                Barrier::MoreWork.arrive();
                 has_asked = true;
             }
         });
