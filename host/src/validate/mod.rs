@@ -59,6 +59,8 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         v_new: _,
         rotary_cos: _,
         rotary_sin: _,
+        // For `backward`.
+        dlse: _,
     } = call.optional;
     let Settings {
         scale,
