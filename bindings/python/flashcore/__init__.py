@@ -1,5 +1,8 @@
-"""Exact attention for NVIDIA GPUs, with the signatures of PyTorch and of flash-attn 2."""
+"""Exact attention for NVIDIA GPUs: one full API, and the signatures of PyTorch and flash-attn 2."""
 
+from . import _first_operators, _flops  # noqa: F401 (they register with PyTorch)
+from ._attention import attention
+from ._backward import attention_backward
 from ._flash_attn import flash_attn_func, flash_attn_varlen_func
 from ._kvcache import flash_attn_with_kvcache
 from ._merge import merge_attention_states
@@ -15,6 +18,8 @@ from ._transformers import register_transformers
 
 __all__ = [
     "__version__",
+    "attention",
+    "attention_backward",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

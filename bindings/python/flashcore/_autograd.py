@@ -1,49 +1,123 @@
-"""The gradients of the operators. A call that autograd records always goes through one of them."""
+"""The gradients of the operators, and of direct calls.
 
-from typing import Any, NoReturn
+A call is launched first, and its results are then tied to its inputs, as PyTorch's own operators
+do it. So one formula serves eager calls, the compiler and each level of `torch.func`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._ops import OpOverload
+from torch.autograd import Function
 
-from ._options import Options
+from . import _operators
+from ._backward import differentiate
+from ._options import PUBLIC_NAMES, Options, from_arguments, refuse_tangents, without_gradient
 
-# The inputs of the forward operator, in its order.
-_INPUTS = ("q", "k", "v", *Options._fields)
-
-_WITHOUT_GRADIENT = {
-    "bias": "attn_mask (or a model's position bias) needs a gradient, which FlashCore does not "
-    "compute: detach it, or use PyTorch's scaled_dot_product_attention",
-    "alibi_slopes": "alibi_slopes needs a gradient, which FlashCore does not compute: detach it",
-}
+Results = tuple[Any, ...]
 
 
-def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    """`inputs` are Q, K, V and the fields of `Options`; `output` is the output and the LSE."""
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
-    ctx.scalars = [None if isinstance(x, Tensor) else x for x in inputs]
+def _single_level(function: type[Function]) -> Callable[..., Results]:
+    """`function.apply`, without the Python that would hand it over to `torch.func`."""
+    return cast(Callable[..., Results], super(Function, function).apply)  # type: ignore[misc]
 
 
-def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    for name, refusal in _WITHOUT_GRADIENT.items():
-        if ctx.needs_input_grad[_INPUTS.index(name)]:
-            raise NotImplementedError(refusal)
-    gradients: dict[str, Tensor] = {}
-    if dout is not None:
-        out, lse, *tensors = ctx.saved_tensors
-        q, k, v, *fields = (
-            s if t is None else t for t, s in zip(tensors, ctx.scalars, strict=True)
-        )
-        computed = torch.ops.flashcore.backward.default(q, k, v, out, lse, dout, *fields)
-        gradients.update(zip(("q", "k", "v", "sinks"), computed, strict=True))
-    wanted = zip(_INPUTS, ctx.needs_input_grad, strict=False)
-    return tuple(gradients.get(name) if is_wanted else None for name, is_wanted in wanted)
+class Attention(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, results: Results, scalars: Options, names: list[str], *inputs: Tensor
+    ) -> Results:
+        """`inputs` are Q, K, V and the options in `names`."""
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*results, *inputs)
+        ctx.scalars, ctx.names = scalars, names
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Results:
+        for name, is_wanted in zip(ctx.names, ctx.needs_input_grad[6:], strict=True):
+            if is_wanted and name != "sinks":
+                raise NotImplementedError(without_gradient(PUBLIC_NAMES[name]))
+        out, lse, q, k, v, *tensors = ctx.saved_tensors
+        options = ctx.scalars | dict(zip(ctx.names, tensors, strict=True))
+        dout = out.new_zeros(()).expand_as(out) if dout is None else dout
+        dq, dk, dv, dsinks = differentiate((q, k, v, out, lse, dout), dlse, options)
+        others = [dsinks if name == "sinks" else None for name in ctx.names]
+        return None, None, None, dq, dk, dv, *others
 
 
-def second_backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-    raise NotImplementedError("FlashCore computes no gradients of its gradients")
+class Merge(Function):
+    @staticmethod
+    def forward(ctx: Any, results: Results, *parts: Tensor) -> Results:
+        """`parts` are the outputs, and then the LSEs."""
+        ctx.save_for_backward(results[1], *parts)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> Results:
+        merged_lse, *parts = ctx.saved_tensors
+        outs, lses = parts[: len(parts) // 2], torch.stack(parts[len(parts) // 2 :])
+        # A part that saw no key has no weight, whatever its output and the incoming gradients hold.
+        is_empty = lses == -torch.inf
+        weights = (lses - merged_lse.masked_fill(merged_lse == -torch.inf, 0)).exp()
+        wide_dout = dout.float()
+        pulls = torch.stack([(wide_dout * out).sum(-1).mT for out in outs]).masked_fill(is_empty, 0)
+        dlses = (weights * (pulls - (weights * pulls).sum(0) + dlse)).masked_fill(is_empty, 0)
+        douts = [(weight.mT.unsqueeze(-1) * wide_dout).to(dout.dtype) for weight in weights]
+        return None, *douts, *dlses.unbind()
 
 
-def merge_backward(ctx: Any, dout: Tensor, dlse: Tensor) -> NoReturn:
-    raise NotImplementedError("merge_attention_states has no backward pass")
+class Gradients(Function):
+    @staticmethod
+    def forward(ctx: Any, results: Results, *inputs: Any) -> Results:
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise NotImplementedError("FlashCore computes no gradients of its gradients")
+
+
+_apply_attention, _apply_merge = _single_level(Attention), _single_level(Merge)
+
+
+def record_attention(
+    results: Results, q: Tensor, k: Tensor, v: Tensor, options: Options
+) -> Results:
+    scalars = dict(options)
+    # In one order, since a checkpoint's second pass may take the other way to a launch.
+    names = sorted([name for name, value in scalars.items() if isinstance(value, Tensor)])
+    return _apply_attention(results, scalars, names, q, k, v, *map(scalars.pop, names))
+
+
+def _register(operator: OpOverload, record: Callable[..., Results] | str) -> None:
+    """`record` takes the results and the arguments; a string says why there is no gradient."""
+
+    def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Results:
+        refuse_tangents(*arguments)
+        needs_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        if needs_gradient and isinstance(record, str):
+            raise NotImplementedError(record)
+        with torch._C._AutoDispatchBelowAutograd():
+            results: Results = operator.redispatch(
+                keys & torch._C._after_autograd_keyset, *arguments
+            )
+        if not needs_gradient or isinstance(record, str):
+            return results
+        with enable_single_level_autograd_function():
+            return record(results, *arguments)
+
+    _operators.library.impl(operator, kernel, "Autograd", with_keyset=True)
+
+
+_register(
+    _operators.attention,
+    lambda results, q, k, v, *rest: record_attention(results, q, k, v, from_arguments(rest)),
+)
+_register(
+    _operators.append_and_attend, "appending to a cache has no backward pass: use torch.no_grad()"
+)
+_register(_operators.attention_backward, _single_level(Gradients))
+_register(_operators.merge, lambda results, outs, lses: _apply_merge(results, *outs, *lses))

@@ -1,35 +1,25 @@
-"""The native device, and PyTorch's current stream, for a tensor."""
+"""The native devices, each opened on its first use."""
 
 import os
-
-import torch
-from torch import Tensor
 
 from ._native import Device
 
 CPU = -1
 
-# By `Tensor.get_device()`. Only the tests put a simulator under `CPU`.
-opened: dict[int, Device] = {}
 
-
-def device_and_stream(tensor: Tensor) -> tuple[Device, int]:
-    index = tensor.get_device()
-    device = opened.get(index)
-    if device is None:
-        if not tensor.is_cuda:
+class _Devices(dict[int, Device]):
+    def __missing__(self, index: int) -> Device:
+        if index == CPU:
             raise ValueError(
-                f"the tensors are on {tensor.device}, and FlashCore runs only on NVIDIA GPUs: move "
-                "them with .cuda(), or use torch.nn.functional.scaled_dot_product_attention"
+                "the tensors are on cpu, and FlashCore runs only on NVIDIA GPUs: move them with "
+                ".cuda(), or use torch.nn.functional.scaled_dot_product_attention"
             )
-        device = gpu(index)
-    # `torch.cuda.current_stream` costs as much as a launch. PyTorch's compiler uses this too.
-    return device, 0 if index == CPU else torch._C._cuda_getCurrentRawStream(index)
+        # Threads that race here all get the one that is kept, and with it the loaded kernels.
+        return self.setdefault(index, tuned(Device.gpu(index)))
 
 
-def gpu(index: int) -> Device:
-    # Threads that race here all get the one that is kept, and with it the loaded kernels.
-    return opened.get(index) or opened.setdefault(index, tuned(Device.gpu(index)))
+# By `Tensor.get_device()`. Only the tests put a simulator under `CPU`.
+opened = _Devices()
 
 
 def tuned(device: Device) -> Device:

@@ -8,11 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ._attend import attend, attend_plainly, attend_with_lse, require_rank
+from ._attention import attend
 from ._options import Options
-
-DENSE = "(batch, seq, heads, dim)"
-PACKED = "(total, heads, dim)"
+from ._routing import require_rank
 
 
 def flash_attn_func(
@@ -48,18 +46,10 @@ def flash_attn_func(
     Returns:
         (batch, seq_q, heads, dim_v).
     """
-    is_plain = not (dropout_p or softcap or return_attn_probs) and alibi_slopes is None
-    if is_plain and window_size == (-1, -1):
-        out = attend_plainly(q, k, v, softmax_scale, causal, False, True)
-        if out is not None:
-            return out
-    require_rank("q", q, 4, DENSE)
-    require_rank("k", k, 4, DENSE)
-    require_rank("v", v, 4, DENSE)
-    scores = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options = Options(*scores, dropout_p, bool(deterministic))
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["dropout"], options["deterministic"] = dropout_p, deterministic
     if return_attn_probs:
-        return *attend_with_lse(q, k, v, options), None
+        return *attend(q, k, v, options, True), None
     return attend(q, k, v, options)
 
 
@@ -87,36 +77,28 @@ def flash_attn_varlen_func(
         q: (total_q, heads, dim).
         k: (total_k, kv_heads, dim), or (pages, page_size, kv_heads, dim) with `block_table`.
         v: As `k`, with a dim of its own.
-        cu_seqlens_q: int32 (batch + 1,): where each sequence's queries start, and the last end.
+        cu_seqlens_q: (batch + 1,): where each sequence's queries start, and the last end.
         cu_seqlens_k: The same for keys. With `block_table`, only the differences count.
         max_seqlen_q: At least the length of the longest sequence of queries.
         max_seqlen_k: The same for keys.
         return_attn_probs: Return `(out, lse, None)`, with a float32 (heads, total_q) LSE.
-        block_table: int32 (batch, pages for each sequence).
+        block_table: (batch, pages for each sequence).
 
     Returns:
         (total_q, heads, dim_v).
     """
-    paged = block_table is not None
-    cache_layout = (4, "(pages, page_size, heads, dim)") if paged else (3, PACKED)
-    require_rank("q", q, 3, PACKED)
-    require_rank("k", k, *cache_layout)
-    require_rank("v", v, *cache_layout)
-    require_rank("cu_seqlens_q", cu_seqlens_q, 1, "(batch + 1,)")
-    require_rank("cu_seqlens_k", cu_seqlens_k, 1, "(batch + 1,)")
-    options = Options(
-        *score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
-        dropout_p,
-        bool(deterministic),
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=None if paged else cu_seqlens_k,
-        seqused_k=cu_seqlens_k.diff() if paged else None,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-        block_table=block_table,
-    )
+    require_rank("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
+    require_rank("cu_seqlens_k", cu_seqlens_k, ("batch + 1",))
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["dropout"], options["deterministic"] = dropout_p, deterministic
+    options["max_seqlen_q"], options["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
+    options["cu_seqlens_q"] = cu_seqlens_q
+    if block_table is None:
+        options["cu_seqlens_k"] = cu_seqlens_k
+    else:
+        options["block_table"], options["seqused_k"] = block_table, cu_seqlens_k.diff()
     if return_attn_probs:
-        return *attend_with_lse(q, k, v, options), None
+        return *attend(q, k, v, options, True), None
     return attend(q, k, v, options)
 
 
@@ -126,16 +108,20 @@ def score_options(
     window_size: tuple[int, int],
     softcap: float,
     alibi_slopes: Tensor | None,
-) -> tuple[float | None, bool, int | None, int | None, float | None, Tensor | None]:
-    """The first fields of `Options`, in which `None` stands for flash-attn's -1 and 0."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2 or None in window_size:
+) -> Options:
+    """The arguments that all of flash-attn's functions have."""
+    left: int | None
+    right: int | None
+    try:
+        left, right = window_size
+    except (TypeError, ValueError):
+        left = right = None
+    if left is None or right is None:
         raise ValueError(f"window_size must be two integers, such as (-1, 0), not {window_size!r}")
-    left, right = window_size
-    return (
-        softmax_scale,
-        bool(causal),
-        None if left < 0 else left,
-        None if right < 0 else right,
-        softcap or None,
-        alibi_slopes,
-    )
+    return {
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": (left, right),
+        "softcap": softcap or None,
+        "alibi_slopes": alibi_slopes,
+    }

@@ -17,11 +17,14 @@ def simulating(arch: str = "sm_90a") -> AbstractContextManager[None]:
 
 
 def forcing(
-    kernel: str | None = None, kernels: str | None = None, arch: str | None = None
+    kernel: str | None = None,
+    kernels: str | None = None,
+    arch: str | None = None,
+    backward_kernel: str | None = None,
 ) -> AbstractContextManager[None]:
-    """Calls use the named kernel, those of a folder, or those of an older architecture."""
+    """Calls use the named kernels, those of a folder, or those of an older architecture."""
     index, device = _current()
-    return _replacing(index, _derived(device, kernels, arch).with_kernel(kernel))
+    return _replacing(index, _derived(device, kernels, arch).forcing(kernel, backward_kernel))
 
 
 @contextmanager
@@ -35,15 +38,23 @@ def recording_kernels() -> Iterator[list[str]]:
 
 def kernel_names(kernels: str | None = None) -> list[str]:
     """The shipped kernels that the current device can run, or those of a folder."""
-    names = _derived(_current()[1], kernels, None).kernel_names()
-    return [name for name in names if kernels is None or Path(kernels, f"{name}.ptx").exists()]
+    return _in_folder(_derived(_current()[1], kernels, None).kernel_names(), kernels)
+
+
+def backward_kernel_names(kernels: str | None = None) -> list[str]:
+    """As `kernel_names`, for the backward pass."""
+    return _in_folder(_derived(_current()[1], kernels, None).backward_kernel_names(), kernels)
+
+
+def _in_folder(names: list[str], folder: str | None) -> list[str]:
+    return [name for name in names if folder is None or Path(folder, f"{name}.ptx").exists()]
 
 
 def _current() -> tuple[int, Device]:
     if simulator := _devices.opened.get(_devices.CPU):
         return _devices.CPU, simulator
     index = torch.cuda.current_device()
-    return index, _devices.gpu(index)
+    return index, _devices.opened[index]
 
 
 # Kept for good, since a captured graph needs its kernels to stay loaded.

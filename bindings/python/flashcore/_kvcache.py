@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attend import attend, attend_with_lse, require_rank
-from ._flash_attn import DENSE, score_options
-from ._options import Append, Options
+from ._attention import attend
+from ._flash_attn import score_options
+from ._options import Append, integer, require_tensor
+from ._routing import DENSE, require_rank
 
 
 def flash_attn_with_kvcache(
@@ -39,18 +40,19 @@ def flash_attn_with_kvcache(
     Args:
         q: (batch, seq_q, heads, dim).
         k_cache: (entries, slots, kv_heads, dim), or (pages, page_size, kv_heads, dim) with
-            `block_table`, where `page_size` is a multiple of 16.
+            `block_table`, where `page_size` is a multiple of 16. Unless
+            `cache_batch_idx` says otherwise, the sequences have the first entries.
         v_cache: As `k_cache`, with a dim of its own.
         k: (batch, new, kv_heads, dim), written to the slots from `cache_seqlens` on.
         v: The same for values.
         rotary_cos: (positions, rotary_dim / 2). Rotates `k` and `q` by their slots; with neither
             `causal` nor a window, every query counts as being in slot `cache_seqlens`.
         rotary_sin: As `rotary_cos`.
-        cache_seqlens: The slots in use before this call, as an int or int32 (batch,); by default,
+        cache_seqlens: The slots in use before this call, as an int or (batch,); by default,
             all. The call leaves it unchanged.
-        cache_batch_idx: int32 (batch,): each sequence's entry in the cache.
-        cache_leftpad: int32 (batch,): how many of each sequence's first slots to skip.
-        block_table: int32 (batch, pages for each sequence).
+        cache_batch_idx: (batch,): each sequence's entry in the cache.
+        cache_leftpad: (batch,): how many of each sequence's first slots to skip.
+        block_table: (batch, pages for each sequence).
         rotary_interleaved: Rotate neighbours (0, 1), (2, 3)..., or else the two halves.
         num_splits: Parts to split the keys into, or 0 to choose by the problem's size.
         return_softmax_lse: Return `(out, lse)`, with a float32 (batch, heads, seq_q) LSE.
@@ -58,26 +60,26 @@ def flash_attn_with_kvcache(
     Returns:
         (batch, seq_q, heads, dim_v).
     """
-    require_rank("q", q, 4, DENSE)
-    require_rank("k_cache", k_cache, 4, DENSE)
-    require_rank("v_cache", v_cache, 4, DENSE)
+    require_rank("q", q, DENSE)
+    require_rank("k_cache", k_cache, DENSE)
+    require_rank("v_cache", v_cache, DENSE)
     append = _append(k, v, rotary_cos, rotary_sin, rotary_interleaved)
     if append and cache_seqlens is None:
         raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
+    batch = q.shape[0]
+    if block_table is None and cache_batch_idx is None and k_cache.shape[0] > batch:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        _require_room(cache_seqlens, k_cache, block_table, append)
-        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
-    options = Options(
-        *score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
-        seqused_k=cache_seqlens,
-        block_table=_with_contiguous_rows(block_table),
-        cache_batch_idx=_with_contiguous_rows(cache_batch_idx),
-        left_padding=cache_leftpad,
-        splits=num_splits or None,
-    )
-    if return_softmax_lse:
-        return attend_with_lse(q, k_cache, v_cache, options, append)
-    return attend(q, k_cache, v_cache, options, append)
+        used = integer("cache_seqlens", cache_seqlens)
+        _require_room(used, k_cache, block_table, append)
+        cache_seqlens = q.new_full((batch,), used, dtype=torch.int32)
+    elif cache_seqlens is not None and cache_seqlens.ndim == 0:
+        cache_seqlens = cache_seqlens.to(q.device).expand(batch)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["seqused_k"], options["left_padding"] = cache_seqlens, cache_leftpad
+    options["block_table"], options["cache_batch_idx"] = block_table, cache_batch_idx
+    options["splits"] = num_splits or None
+    return attend(q, k_cache, v_cache, options, return_softmax_lse, append)
 
 
 def _append(
@@ -91,26 +93,18 @@ def _append(
         return None
     if k is None or v is None:
         raise ValueError("k and v must be given together")
-    require_rank("k", k, 4, DENSE)
-    require_rank("v", v, 4, DENSE)
+    require_rank("k", k, DENSE)
+    require_rank("v", v, DENSE)
     return Append(k, v, cos, sin, bool(interleaved))
 
 
 def _require_room(used: int, k_cache: Tensor, table: Tensor | None, append: Append | None) -> None:
-    if not isinstance(used, (int, torch.SymInt)):
-        raise TypeError(
-            f"cache_seqlens must be an int or a torch.Tensor, not {type(used).__name__}"
-        )
-    slots = k_cache.shape[1] * (1 if table is None else table.shape[-1])
+    slots = k_cache.shape[1]
+    if table is not None:
+        slots *= require_tensor("block_table", table).shape[-1]
     new = append.k_new.shape[1] if append else 0
     if not 0 <= used <= slots - new:
         raise ValueError(
             f"cache_seqlens is {used}, but must be from 0 to {slots - new}: "
             f"the cache has {slots} slots, and this call adds {new}"
         )
-
-
-def _with_contiguous_rows(indices: Tensor | None) -> Tensor | None:
-    if isinstance(indices, Tensor) and indices.ndim > 0 and indices.stride(-1) != 1:
-        return indices.contiguous()
-    return indices

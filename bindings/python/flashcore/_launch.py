@@ -1,4 +1,4 @@
-"""Allocates results and launches on real tensors, copying those that the kernels cannot read."""
+"""The operators' work: launches on real tensors, copying those that the kernels cannot read."""
 
 from collections.abc import Sequence
 
@@ -6,50 +6,36 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._devices import device_and_stream
+from ._devices import opened
 from ._options import Append, Options
 
 DIM_MULTIPLE = 8
 
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
+BackwardInputs = tuple[Tensor, ...]
+"""Q, K, V, the output, the LSE and the output's gradient."""
+
+Buffers = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+"""For the gradients of Q, K, V and the sinks."""
+
+NO_BUFFERS = (None, None, None, None)
 
 
-def empty_output(q: Tensor, v: Tensor) -> Tensor:
-    """Laid out as Q is, where it has Q's shape."""
-    if q.shape[-1] == v.shape[-1]:
-        return torch.empty_like(q)
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
-
-
-def empty_lse(q: Tensor, options: Options) -> Tensor:
-    *batch, rows, heads, _ = q.shape
-    if options.heads_first:
+def empty_results(q: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, laid out as the native module does it."""
+    *batch, rows, heads, dim = q.shape
+    out = torch.empty_like(q) if dim == v.shape[-1] else q.new_empty((*q.shape[:-1], v.shape[-1]))
+    if options.get("heads_first"):
         rows, heads = heads, rows
-    return q.new_empty((*batch, heads, rows), dtype=torch.float32)
+    return out, q.new_empty((*batch, heads, rows), dtype=torch.float32)
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, lse: Tensor | None, options: Options, append: Append | None
-) -> Tensor:
-    """Returns the output, and fills `lse`."""
-    device, stream = device_and_stream(q)
-    out = empty_output(q, v)
+    q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None
+) -> tuple[Tensor, Tensor | None]:
     try:
-        device.forward(stream, q, k, v, out, lse, options, append)
+        return _native.forward(opened, False, q, k, v, options, append, None, True)[:2]
     except _native.LayoutError:
-        _forward_on_copies(q, k, v, out, lse, options, append)
-    return out
-
-
-def _forward_on_copies(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor | None,
-    options: Options,
-    append: Append | None,
-) -> None:
+        pass
     # Padding would hide these mismatches from the library's own checks.
     require_same_dim(q=q, k=k)
     if append:
@@ -60,40 +46,39 @@ def _forward_on_copies(
         append = append._replace(k_new=_usable(append.k_new), v_new=_usable(append.v_new))
     options = _with_unpadded_scale(q, options)
 
-    device, stream = device_and_stream(q)
+    out, _ = empty_results(q, v, options)
     usable_k, usable_v, usable_out = _usable(k), _usable(v), _usable(out)
-    device.forward(stream, _usable(q), usable_k, usable_v, usable_out, lse, options, append)
+    _, lse, _ = _native.forward(
+        opened, False, _usable(q), usable_k, usable_v, options, append, usable_out, True
+    )
     _copy_back(usable_out, out)
     if append:
         _copy_back(usable_k, k)
         _copy_back(usable_v, v)
+    return out, lse
 
 
-def empty_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Gradients:
+def empty_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
     """Each laid out as its input is. That of the sinks has no elements if there are none."""
-    heads = (0,) if options.sinks is None else options.sinks.shape
-    dsinks = q.new_empty(heads, dtype=torch.float32)
+    sinks = options.get("sinks")
+    dsinks = q.new_empty((0,) if sinks is None else sinks.shape, dtype=torch.float32)
     return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsinks
 
 
-def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, options: Options
-) -> Gradients:
-    if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(deterministic=True)
-    device, stream = device_and_stream(q)
-    dq, dk, dv, dsinks = empty_gradients(q, k, v, options)
-    gradients, wanted_dsinks = (dq, dk, dv), None if options.sinks is None else dsinks
+def backward(inputs: BackwardInputs, dlse: Tensor | None, options: Options) -> tuple[Tensor, ...]:
+    q, k, v, out, lse, dout = inputs
     try:
-        device.backward(stream, (q, k, v), (out, lse, dout), gradients, wanted_dsinks, options)
+        dq, dk, dv, dsinks = _native.backward(opened, False, inputs, dlse, options, NO_BUFFERS)
     except _native.LayoutError:
-        inputs, usable = ([_usable(tensor) for tensor in trio] for trio in ((q, k, v), gradients))
-        outputs = (_usable(out), lse, _usable(dout))
+        require_same_dim(q=q, k=k)
+        dq, dk, dv, _ = empty_gradients(q, k, v, options)
+        inputs = (_usable(q), _usable(k), _usable(v), _usable(out), lse, _usable(dout))
+        buffers = (_usable(dq), _usable(dk), _usable(dv), None)
         options = _with_unpadded_scale(q, options)
-        device.backward(stream, inputs, outputs, usable, wanted_dsinks, options)
-        for copy, gradient in zip(usable, gradients, strict=True):
+        *copies, dsinks = _native.backward(opened, False, inputs, dlse, options, buffers)
+        for copy, gradient in zip(copies, (dq, dk, dv), strict=True):
             _copy_back(copy, gradient)
-    return dq, dk, dv, dsinks
+    return dq, dk, dv, lse.new_empty(0) if dsinks is None else dsinks
 
 
 def empty_merged(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -101,10 +86,9 @@ def empty_merged(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    device, stream = device_and_stream(outs[0])
     out, lse = empty_merged(outs, lses)
     usable_out = _usable(out)
-    device.merge(stream, [_usable(part) for part in outs], lses, usable_out, lse)
+    _native.merge(opened, [_usable(part) for part in outs], lses, usable_out, lse)
     _copy_back(usable_out, out)
     return out, lse
 
@@ -116,8 +100,8 @@ def require_same_dim(**tensors: Tensor) -> None:
 
 
 def _with_unpadded_scale(q: Tensor, options: Options) -> Options:
-    if options.scale is None and q.shape[-1] % DIM_MULTIPLE:
-        return options._replace(scale=q.shape[-1] ** -0.5)
+    if options.get("scale") is None and q.shape[-1] % DIM_MULTIPLE:
+        return {**options, "scale": q.shape[-1] ** -0.5}
     return options
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from . import _operators
+from ._options import require_tensor
 
 MOST_PARTS_IN_A_LAUNCH = 8
 
@@ -23,7 +24,8 @@ def merge_attention_states(
     Returns:
         The output and the LSE, shaped as one part's are.
     """
-    outs, lses = list(outs), list(lses)
+    outs = [require_tensor("each of outs", part) for part in outs]
+    lses = [require_tensor("each of lses", part) for part in lses]
     if not outs or len(outs) != len(lses):
         raise ValueError(
             f"outs and lses must have the same number of parts, at least one, "

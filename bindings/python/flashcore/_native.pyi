@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -8,6 +8,8 @@ __version__: str
 
 class LayoutError(ValueError): ...
 
+def option_names() -> list[str]: ...
+def public_name(option: str) -> str: ...
 def has_aligned_rows(tensor: Tensor) -> bool: ...
 
 class Device:
@@ -18,40 +20,36 @@ class Device:
     def with_arch(self, arch: str) -> Device: ...
     def with_kernels(self, folder: str) -> Device: ...
     def with_tuning(self, table: str) -> Device: ...
-    def with_kernel(self, name: str | None) -> Device: ...
+    def forcing(self, kernel: str | None, backward_kernel: str | None) -> Device: ...
     def with_log(self, names: list[str]) -> Device: ...
     def kernel_names(self) -> list[str]: ...
-    def forward(
-        self,
-        stream: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor | None,
-        options: Options,
-        append: Append | None,
-    ) -> None: ...
-    def plain_forward(
-        self,
-        stream: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float | None,
-        causal: bool,
-        like_pytorch: bool,
-        may_group_heads: bool,
-    ) -> Tensor | None: ...
-    def backward(
-        self,
-        stream: int,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        gradients: Sequence[Tensor],
-        dsinks: Tensor | None,
-        options: Options,
-    ) -> None: ...
-    def merge(
-        self, stream: int, outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor
-    ) -> None: ...
+    def backward_kernel_names(self) -> list[str]: ...
+
+def forward(
+    devices: Mapping[int, Device],
+    is_direct: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keywords: Options,
+    append: Append | None,
+    out: Tensor | None,
+    return_lse: bool,
+    /,
+) -> tuple[Tensor, Tensor | None, bool]: ...
+def backward(
+    devices: Mapping[int, Device],
+    is_direct: bool,
+    inputs: tuple[Tensor, ...],
+    dlse: Tensor | None,
+    keywords: Options,
+    buffers: Sequence[Tensor | None],
+    /,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]: ...
+def merge(
+    devices: Mapping[int, Device],
+    outs: Sequence[Tensor],
+    lses: Sequence[Tensor],
+    out: Tensor,
+    lse: Tensor,
+) -> None: ...

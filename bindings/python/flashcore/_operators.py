@@ -1,84 +1,73 @@
-"""The launches as PyTorch operators, which is how autograd and the compiler see them."""
+"""The launches as PyTorch operators, which is how compilers, modes and transforms see them.
+
+Exported programs name these, so a schema only ever gains arguments, at its end and with defaults.
+"""
 
 from collections.abc import Callable
-from typing import Any, get_type_hints
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
-from . import _autograd, _launch
-from ._options import Append, Options
+from . import _launch
+from ._options import SCHEMA, Append, from_arguments
 
-_SCHEMA_TYPES = {
-    bool: "bool",
-    float: "float",
-    float | None: "float?",
-    int | None: "SymInt?",
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-}
+library = torch.library.Library("flashcore", "DEF")
 
-
-def _parameters(record: type) -> str:
-    fields = get_type_hints(record).items()
-    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields)
-
-
-def _define(
-    name: str, parameters: str, real: Callable[..., Any], fake: Callable[..., Any], results: int = 2
-) -> None:
-    name, returned = f"flashcore::{name}", ", ".join(["Tensor"] * results)
-    torch.library.define(name, f"({parameters}) -> ({returned})", tags=torch.Tag.pt2_compliant_tag)
-    torch.library.impl(name, "default", real)
-    torch.library.register_fake(name, fake)
-
-
-def _forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
-    """`fields` are those of `Options`, and then those of `Append` if there is one."""
-    count = len(Options._fields)
-    options, append = Options(*fields[:count]), Append(*fields[count:]) if fields[count:] else None
-    lse = _launch.empty_lse(q, options)
-    return _launch.forward(q, k, v, lse, options, append), lse
-
-
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *fields: Any) -> tuple[Tensor, Tensor]:
-    options = Options(*fields[: len(Options._fields)])
-    return _launch.empty_output(q, v), _launch.empty_lse(q, options)
-
-
-def _backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, *fields: Any
-) -> _launch.Gradients:
-    return _launch.backward(q, k, v, out, lse, dout, Options(*fields))
-
-
-def _fake_backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, *fields: Any
-) -> _launch.Gradients:
-    return _launch.empty_gradients(q, k, v, Options(*fields))
-
-
-_define("forward", f"Tensor q, Tensor k, Tensor v, {_parameters(Options)}", _forward, _fake_forward)
-_define(
-    "append_and_forward",
-    f"Tensor q, Tensor(a!) k, Tensor(b!) v, {_parameters(Options)}, {_parameters(Append)}",
-    _forward,
-    _fake_forward,
+BACKWARD_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout"
+APPEND = (
+    "Tensor k_new, Tensor v_new, Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved"
 )
-_define(
-    "backward",
-    f"Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, {_parameters(Options)}",
-    _backward,
-    _fake_backward,
-    results=4,
-)
-_define("merge", "Tensor[] outs, Tensor[] lses", _launch.merge, _launch.empty_merged)
-torch.library.register_autograd(
-    "flashcore::forward", _autograd.backward, setup_context=_autograd.save
-)
-torch.library.register_autograd("flashcore::backward", _autograd.second_backward)
-torch.library.register_autograd("flashcore::merge", _autograd.merge_backward)
 
-forward = torch.ops.flashcore.forward.default
-append_and_forward = torch.ops.flashcore.append_and_forward.default
-merge = torch.ops.flashcore.merge.default
+
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
+    def checked_fake(*arguments: Any) -> Any:
+        # One meta tensor among real ones brings a call here too.
+        named = zip(operator._schema.arguments, arguments, strict=False)
+        places = {formal.name: x.device for formal, x in named if isinstance(x, Tensor)}
+        for argument, place in places.items():
+            if place != places["q"]:
+                raise ValueError(f"{argument} is on {place}; move it to {places['q']}, where q is")
+        return fake(*arguments)
+
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = cast(OpOverload, getattr(torch.ops.flashcore, name).default)
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, checked_fake, lib=library)
+    return operator
+
+
+attention = _define(
+    f"attention(Tensor q, Tensor k, Tensor v, {SCHEMA}) -> (Tensor, Tensor)",
+    lambda q, k, v, *rest: _launch.forward(q, k, v, from_arguments(rest), None),
+    lambda q, k, v, *rest: _launch.empty_results(q, v, from_arguments(rest)),
+)
+append_and_attend = _define(
+    f"append_and_attend(Tensor q, Tensor(a!) k, Tensor(b!) v, {APPEND}, {SCHEMA})"
+    " -> (Tensor, Tensor)",
+    lambda q, k, v, *rest: _launch.forward(q, k, v, from_arguments(rest[5:]), Append(*rest[:5])),
+    lambda q, k, v, *rest: _launch.empty_results(q, v, from_arguments(rest[5:])),
+)
+attention_backward = _define(
+    f"attention_backward({BACKWARD_INPUTS}, Tensor? dlse, {SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda *given: _launch.backward(given[:6], given[6], from_arguments(given[7:])),
+    lambda q, k, v, *rest: _launch.empty_gradients(q, k, v, from_arguments(rest[4:])),
+)
+merge = _define(
+    "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _launch.merge, _launch.empty_merged
+)
+
+
+def _append_with_negated_views(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    """PyTorch resolves a lazy negation for the other operators, which write to no argument."""
+    resolved = [x.resolve_neg() if isinstance(x, Tensor) else x for x in (q, k, v, *rest)]
+    results = append_and_attend(*resolved)
+    for cache, written in zip((k, v), resolved[1:3], strict=True):
+        if cache.is_neg():
+            cache.copy_(written)
+    return results
+
+
+library.impl(append_and_attend, _append_with_negated_views, "Negative")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from ._attend import attend, attend_plainly
-from ._options import Options
+from ._attention import attend
+from ._options import Options, require_tensor
 
 
 def scaled_dot_product_attention(
@@ -39,32 +39,29 @@ def scaled_dot_product_attention(
     Returns:
         (..., heads, seq_q, dim_v).
     """
-    if attn_mask is None and not dropout_p and not _is_any_autocast_enabled():
-        out = attend_plainly(query, key, value, scale, is_causal, True, enable_gqa)
-        if out is not None:
-            return out
     leading = None
     if not _has_native_shape(query, key, value, enable_gqa):
         leading, query, key, value = _to_native_shape(query, key, value, enable_gqa)
-    query, key, value = autocast(query, key, value)
-
-    top_left = True
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
-        if is_causal:
-            raise ValueError("is_causal cannot be combined with a CausalBias as attn_mask")
-        top_left = attn_mask.variant.name == "UPPER_LEFT"  # type: ignore[attr-defined]
-        attn_mask, is_causal = None, True
-    mask, bias = mask_or_bias(attn_mask, query, leading)
-    options = Options(
-        scale,
-        bool(is_causal),
-        dropout_p=dropout_p,
-        heads_first=True,
-        top_left=top_left,
-        mask=mask,
-        bias=bias,
-    )
-    out = attend(query, key, value, options)
+    if _is_any_autocast_enabled():
+        query, key, value = autocast(query, key, value)
+    options: Options = {
+        "scale": scale,
+        "causal": is_causal,
+        "alignment": "top_left",
+        "heads_first": True,
+        "dropout": dropout_p,
+    }
+    if attn_mask is None:
+        pass
+    elif type(attn_mask).__name__ != "CausalBias":
+        options["mask"], options["bias"] = mask_or_bias(attn_mask, query, leading)
+    elif is_causal:
+        raise ValueError("is_causal cannot be combined with a CausalBias as attn_mask")
+    else:
+        options["causal"] = True
+        if attn_mask.variant.name != "UPPER_LEFT":  # type: ignore[attr-defined]
+            options["alignment"] = "bottom_right"
+    out: Tensor = attend(query, key, value, options)
     return out if leading is None else out.reshape(*leading, *out.shape[-2:])
 
 
@@ -87,9 +84,7 @@ def mask_or_bias(
     """`attn_mask` in four dims, in the place that its type gives it."""
     if attn_mask is None:
         return None, None
-    if not isinstance(attn_mask, Tensor):
-        raise TypeError(f"attn_mask must be a torch.Tensor, not {type(attn_mask).__name__}")
-    if attn_mask.ndim > (4 if leading is None else len(leading) + 2):
+    if require_tensor("attn_mask", attn_mask).ndim > (4 if leading is None else len(leading) + 2):
         raise ValueError(f"attn_mask has more dims than the scores: {tuple(attn_mask.shape)}")
     if attn_mask.ndim < 4:
         attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
@@ -106,9 +101,7 @@ def mask_or_bias(
 
 def _require_matrices(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-        if tensor.is_nested:
+        if require_tensor(name, tensor).is_nested:
             raise NotImplementedError(f"{name} is a nested tensor: use flash_attn_varlen_func")
         if tensor.ndim < 2:
             raise ValueError(

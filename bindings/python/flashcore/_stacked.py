@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ._attend import require_rank
 from ._flash_attn import flash_attn_func, flash_attn_varlen_func
+from ._options import require_tensor
 
 
 def flash_attn_qkvpacked_func(
@@ -108,7 +108,6 @@ def flash_attn_varlen_kvpacked_func(
 
 def _unstack(name: str, stacked: Tensor, leading: str, parts: int) -> tuple[Tensor, ...]:
     layout = f"({leading}, {parts}, heads, dim)"
-    require_rank(name, stacked, layout.count(",") + 1, layout)
-    if stacked.shape[-3] != parts:
+    if require_tensor(name, stacked).ndim != layout.count(",") + 1 or stacked.shape[-3] != parts:
         raise ValueError(f"{name} must be {layout}, but its shape is {tuple(stacked.shape)}")
     return stacked.unbind(-3)

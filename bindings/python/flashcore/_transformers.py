@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._attend import attend
+from ._attention import attend
 from ._options import Options
 from ._sdpa import autocast, mask_or_bias
 
@@ -102,44 +102,44 @@ def attention(
         _, bias = mask_or_bias(position_bias if bias is None else position_bias + bias, q)
     sinks = None if s_aux is None else s_aux.float()
     options = Options(
-        scaling, softcap=softcap or None, dropout_p=dropout, sinks=sinks, mask=mask, bias=bias
+        scale=scaling, softcap=softcap or None, dropout=dropout, sinks=sinks, mask=mask, bias=bias
     )
 
     if attention_mask is None:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
         reach = _reach(sliding_window)
-        options = options._replace(causal=causal, window_left=reach, window_right=reach)
+        options |= Options(causal=causal, window=(reach, reach))
         if others.get("cu_seq_lens_q") is not None:
             return _attend_packed(q, k, v, options, others), None
         # Several queries start at the first slot, even of a longer cache; a single one is last.
         if q.shape[1] > 1:
-            options = options._replace(top_left=True)
+            options |= Options(alignment="top_left")
     elif band := getattr(attention_mask, "flashcore_band", None):
         k, v = k[:, : band.used_keys], v[:, : band.used_keys]
-        options = options._replace(causal=True, window_left=band.window_left, mask=None)
+        options |= Options(causal=True, window=(band.window_left, None), mask=None)
         if bias is not None:
-            options = options._replace(bias=bias[..., : band.used_keys])
+            options |= Options(bias=bias[..., : band.used_keys])
         # Padding spares the kernel the mask, but keys then count from its end. That would shift a
         # bias, and dropout against a checkpoint's second pass, whose mask may have lost its band.
         if band.left_padding is not None and bias is None and not dropout:
-            options = options._replace(left_padding=band.left_padding.expand(len(q)).contiguous())
+            options |= Options(left_padding=band.left_padding.expand(len(q)).contiguous())
         elif not band.is_whole_mask:
-            options = options._replace(mask=attention_mask[..., : band.used_keys])
+            options |= Options(mask=attention_mask[..., : band.used_keys])
     return attend(q, k, v, options).contiguous(), None
 
 
 def _attend_packed(
     q: Tensor, k: Tensor, v: Tensor, options: Options, others: dict[str, Any]
 ) -> Tensor:
-    if options.bias is not None:
+    if options["bias"] is not None:
         raise NotImplementedError(f"{NAME} cannot combine position_bias with cu_seq_lens_q")
-    options = options._replace(
+    options |= Options(
         cu_seqlens_q=others["cu_seq_lens_q"].int(),
         cu_seqlens_k=others["cu_seq_lens_k"].int(),
         max_seqlen_q=others.get("max_length_q"),
         max_seqlen_k=others.get("max_length_k"),
     )
-    out = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
+    out: Tensor = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
     return out.contiguous().view(*q.shape[:3], v.shape[3])
 
 

@@ -1,50 +1,80 @@
 //! The backward pass.
 
-use std::ffi::c_void;
-
 use flashcore::{Attention, DType, Gradients};
+use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
-use crate::device::Device;
 use crate::errors::OrRaise;
 use crate::options::Options;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensor, Tensors};
+use crate::torch;
 
-/// The arguments, as Python gave them.
-pub struct Call<'py> {
-    /// Q, K and V.
-    pub inputs: [Bound<'py, PyAny>; 3],
-    /// The output, the LSE, and the gradient of the output.
-    pub outputs: [Bound<'py, PyAny>; 3],
-    /// The gradients of Q, K and V.
-    pub gradients: [Bound<'py, PyAny>; 3],
-    pub dsinks: Option<Bound<'py, PyAny>>,
-    pub options: Bound<'py, PyAny>,
-}
+type Inputs<'py> = (Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>);
 
-pub fn launch(device: &Device, stream: usize, call: &Call) -> PyResult<()> {
-    let Call { inputs: [q, k, v], outputs: [out, lse, dout], gradients: [dq, dk, dv], .. } = call;
-    let py = q.py();
-    let mut tensors = Tensors::new(device, "q", q)?;
-    let options = Options::read(&call.options, &mut tensors)?;
-    let mut rows = |name, tensor| options.in_library_order(tensors.read_rows(name, tensor)?);
-    let [q, k, v, out] = [rows("q", q)?, rows("k", k)?, rows("v", v)?, rows("out", out)?];
-    let [dq, dk, dv] = [rows("dq", dq)?, rows("dk", dk)?, rows("dv", dv)?];
-    let dout = options.in_library_order(tensors.read("dout", dout, &[q.dtype()])?)?;
+/// `inputs` are Q, K, V, the output, the LSE and the output's gradient. Returns the gradients of Q,
+/// K, V and any sinks, in `buffers` where those are given. A refusal comes before any launch.
+#[pyfunction]
+#[pyo3(signature = (devices, is_direct, inputs, dlse, keywords, buffers, /))]
+pub fn backward<'py>(
+    devices: &Bound<'py, PyAny>,
+    is_direct: bool,
+    inputs: Inputs<'py>,
+    dlse: Option<&Tensor<'py>>,
+    keywords: &Bound<'py, PyDict>,
+    buffers: [Option<Tensor<'py>>; 4],
+) -> PyResult<(Tensor<'py>, Tensor<'py>, Tensor<'py>, Option<Tensor<'py>>)> {
+    let (q, k, v, out, lse, dout) = &inputs;
+    let mut tensors = Tensors::new(devices, is_direct, "q", q)?;
+    let mut options = Options::default();
+    options.read(keywords, &mut tensors)?;
+
+    let mut with_gradient = |[name, gradient_name]: [_; 2], input, buffer: &Option<Tensor<'py>>| {
+        let raw = tensors.read_rows(name, input)?;
+        let (gradient, raw_gradient) = match buffer {
+            Some(buffer) => (buffer.clone(), tensors.read_rows(gradient_name, buffer)?),
+            None => tensors.allocate_like(input, &raw)?,
+        };
+        PyResult::Ok((
+            options.in_library_order(raw)?,
+            gradient,
+            options.in_library_order(raw_gradient)?,
+        ))
+    };
+    let [dq, dk, dv, dsinks] = &buffers;
+    let (raw_q, dq, raw_dq) = with_gradient(["q", "dq"], q, dq)?;
+    let (raw_k, dk, raw_dk) = with_gradient(["k", "dk"], k, dk)?;
+    let (raw_v, dv, raw_dv) = with_gradient(["v", "dv"], v, dv)?;
+    let (dsinks, raw_dsinks) = match (dsinks, options.sinks()) {
+        (Some(buffer), _) => Some((buffer.clone(), tensors.read("dsinks", buffer, &[DType::F32])?)),
+        (None, Some(sinks)) => Some(tensors.allocate(DType::F32, sinks.shape())?),
+        (None, None) => None,
+    }
+    .unzip();
+    let out = options.in_library_order(tensors.read_rows("out", out)?)?;
+    let dout = options.in_library_order(tensors.read("dout", dout, &[tensors.element()])?)?;
     let lse = tensors.read("lse", lse, &[DType::F32])?;
-    let dsinks = call.dsinks.as_ref().map(|dsinks| tensors.read("dsinks", dsinks, &[DType::F32]));
-    let gradients = Gradients::new(dq, dk, dv, dsinks.transpose()?);
-
-    let attention = options.apply(Attention::new(&q, &k, &v));
-    let plan = attention.plan_backward(&device.inner, &out, &lse, &dout).or_raise()?;
-    if let Some(log) = &device.log {
-        log.bind(py).append(plan.kernel_name())?;
+    let dlse = dlse.map(|dlse| tensors.read("dlse", dlse, &[DType::F32])).transpose()?;
+    if tensors.needs_gradient() {
+        return Err(PyNotImplementedError::new_err(
+            "autograd cannot record a direct backward pass",
+        ));
     }
 
+    let device = tensors.device();
+    let device = device.get();
+    let call = Attention::new(&raw_q, &raw_k, &raw_v).dlse(&dlse);
+    let mut call = options.apply(call.backward_kernel(device.forced_backward_kernel.as_deref()));
+    if torch::IS_DETERMINISTIC.get(q.py())?.call0()?.extract()? {
+        call = call.deterministic(true);
+    }
+    let plan = call.plan_backward(&device.inner, &out, &lse, &dout).or_raise()?;
     let workspace = tensors.allocate_workspace(plan.workspace_bytes())?;
-    // SAFETY: every tensor is on the device, and PyTorch reuses its memory only for later work on
-    // the current stream, which this is. The gradients are fresh, and devices are never closed.
-    py.detach(|| unsafe { plan.launch(&gradients, workspace, stream as *mut c_void) })
-        .or_raise()?;
-    tensors.finish()
+    let gradients = Gradients::new(raw_dq, raw_dk, raw_dv, raw_dsinks);
+    // SAFETY: as for the forward pass.
+    tensors.launch(buffers.iter().flatten().collect(), |stream| unsafe {
+        plan.launch(&gradients, workspace, stream)
+    })?;
+    device.record(q.py(), Some(plan.kernel_name()))?;
+    Ok((dq, dk, dv, dsinks))
 }

@@ -1,4 +1,4 @@
-//! The class that Python launches through.
+//! The class that stands for a device in Python.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,8 +7,6 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::errors::OrRaise;
-use crate::forward::{self, Call};
-use crate::{backward, merge, plain};
 
 /// A GPU or the simulator, with what the tests and benchmarks may force on it.
 #[pyclass(frozen, module = "flashcore._native")]
@@ -17,8 +15,9 @@ pub struct Device {
     pub inner: flashcore::Device,
     pub is_simulated: bool,
     pub forced_kernel: Option<String>,
+    pub forced_backward_kernel: Option<String>,
     /// Each call adds the name of its kernel.
-    pub log: Option<Arc<Py<PyList>>>,
+    log: Option<Arc<Py<PyList>>>,
 }
 
 #[pymethods]
@@ -26,13 +25,13 @@ impl Device {
     #[staticmethod]
     fn gpu(index: u32) -> PyResult<Self> {
         let inner = flashcore::Device::gpu(index).or_raise()?;
-        Ok(Self { inner, is_simulated: false, forced_kernel: None, log: None })
+        Ok(Self::new(inner, false))
     }
 
     #[staticmethod]
     fn simulator(arch: &str) -> PyResult<Self> {
         let inner = flashcore::Device::simulator(arch.parse().or_raise()?);
-        Ok(Self { inner, is_simulated: true, forced_kernel: None, log: None })
+        Ok(Self::new(inner, true))
     }
 
     fn with_arch(&self, arch: &str) -> PyResult<Self> {
@@ -50,8 +49,8 @@ impl Device {
         Ok(Self { inner: self.inner.with_tuning(table).or_raise()?, ..self.clone() })
     }
 
-    fn with_kernel(&self, name: Option<String>) -> Self {
-        Self { forced_kernel: name, ..self.clone() }
+    fn forcing(&self, kernel: Option<String>, backward_kernel: Option<String>) -> Self {
+        Self { forced_kernel: kernel, forced_backward_kernel: backward_kernel, ..self.clone() }
     }
 
     fn with_log(&self, names: Py<PyList>) -> Self {
@@ -62,62 +61,18 @@ impl Device {
         self.inner.kernel_names().collect()
     }
 
-    #[expect(clippy::too_many_arguments, reason = "positional arguments are the cheapest to pass")]
-    fn forward<'py>(
-        &self,
-        stream: usize,
-        q: &Bound<'py, PyAny>,
-        k: &Bound<'py, PyAny>,
-        v: &Bound<'py, PyAny>,
-        out: &Bound<'py, PyAny>,
-        lse: Option<&Bound<'py, PyAny>>,
-        options: &Bound<'py, PyAny>,
-        append: Option<&Bound<'py, PyAny>>,
-    ) -> PyResult<()> {
-        forward::launch(self, stream, &Call { q, k, v, out, lse, options, append })
+    fn backward_kernel_names(&self) -> Vec<&str> {
+        self.inner.backward_kernel_names().collect()
+    }
+}
+
+impl Device {
+    fn new(inner: flashcore::Device, is_simulated: bool) -> Self {
+        Self { inner, is_simulated, forced_kernel: None, forced_backward_kernel: None, log: None }
     }
 
-    #[expect(clippy::too_many_arguments, reason = "positional arguments are the cheapest to pass")]
-    fn plain_forward<'py>(
-        &self,
-        stream: usize,
-        q: &Bound<'py, PyAny>,
-        k: &Bound<'py, PyAny>,
-        v: &Bound<'py, PyAny>,
-        scale: &Bound<'py, PyAny>,
-        causal: &Bound<'py, PyAny>,
-        like_pytorch: bool,
-        may_group_heads: &Bound<'py, PyAny>,
-    ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let (causal, may_group_heads) = (causal.is_truthy()?, may_group_heads.is_truthy()?);
-        let call = plain::Call { inputs: [q, k, v], scale, causal, like_pytorch, may_group_heads };
-        plain::launch(self, stream, &call)
-    }
-
-    fn backward<'py>(
-        &self,
-        stream: usize,
-        inputs: [Bound<'py, PyAny>; 3],
-        outputs: [Bound<'py, PyAny>; 3],
-        gradients: [Bound<'py, PyAny>; 3],
-        dsinks: Option<Bound<'py, PyAny>>,
-        options: Bound<'py, PyAny>,
-    ) -> PyResult<()> {
-        backward::launch(
-            self,
-            stream,
-            &backward::Call { inputs, outputs, gradients, dsinks, options },
-        )
-    }
-
-    fn merge<'py>(
-        &self,
-        stream: usize,
-        outs: Vec<Bound<'py, PyAny>>,
-        lses: Vec<Bound<'py, PyAny>>,
-        out: &Bound<'py, PyAny>,
-        lse: &Bound<'py, PyAny>,
-    ) -> PyResult<()> {
-        merge::launch(self, stream, &outs, &lses, out, lse)
+    /// Notes that a call has launched `kernel`.
+    pub fn record(&self, py: Python, kernel: Option<&str>) -> PyResult<()> {
+        self.log.as_ref().zip(kernel).map_or(Ok(()), |(log, kernel)| log.bind(py).append(kernel))
     }
 }

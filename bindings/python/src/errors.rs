@@ -11,17 +11,19 @@ pyo3::create_exception!(
     "The kernels cannot address a tensor's rows, and need a padded or aligned copy."
 );
 
-/// The name that the public functions have for an option of the library.
+/// An option's name, with the one that flash-attn's and PyTorch's signatures have for it.
+#[pyo3::pyfunction]
 pub fn public_name(option: &str) -> &str {
     match option {
-        "seqused_k" => "cache_seqlens",
-        "left_padding" => "cache_leftpad",
-        "dropout" => "dropout_p",
-        "splits" => "num_splits",
-        "mask" | "bias" => "attn_mask",
+        "seqused_k" => "seqused_k (cache_seqlens)",
+        "left_padding" => "left_padding (cache_leftpad)",
+        "dropout" => "dropout (dropout_p)",
+        "splits" => "splits (num_splits)",
+        "window" => "window (window_size)",
+        "mask" => "mask (attn_mask)",
+        "bias" => "bias (attn_mask)",
         "parts.out" => "outs",
         "parts.lse" => "lses",
-        "window_left" | "window_right" => "window_size",
         _ => option,
     }
 }

@@ -1,62 +1,85 @@
 //! The forward pass.
 
-use std::ffi::c_void;
-
 use flashcore::{Attention, DType, RawTensor};
+use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
-use crate::device::Device;
+use crate::append::Append;
 use crate::errors::OrRaise;
-use crate::options::{Append, Options};
-use crate::tensors::Tensors;
+use crate::options::Options;
+use crate::tensors::{Tensor, Tensors};
 
-/// The arguments, as Python gave them.
-pub struct Call<'a, 'py> {
-    pub q: &'a Bound<'py, PyAny>,
-    pub k: &'a Bound<'py, PyAny>,
-    pub v: &'a Bound<'py, PyAny>,
-    pub out: &'a Bound<'py, PyAny>,
-    pub lse: Option<&'a Bound<'py, PyAny>>,
-    pub options: &'a Bound<'py, PyAny>,
-    pub append: Option<&'a Bound<'py, PyAny>>,
-}
+/// Returns the output, the LSE if the caller or autograd needs it, and whether autograd has to
+/// record the call. A refusal comes before any launch.
+#[pyfunction]
+#[pyo3(signature = (devices, is_direct, q, k, v, keywords, append, out, return_lse, /))]
+#[expect(clippy::too_many_arguments, reason = "positional arguments are the cheapest to pass")]
+pub fn forward<'py>(
+    devices: &Bound<'py, PyAny>,
+    is_direct: bool,
+    q: &Tensor<'py>,
+    k: &Tensor<'py>,
+    v: &Tensor<'py>,
+    keywords: &Bound<'py, PyDict>,
+    append: Option<&Bound<'py, PyAny>>,
+    out: Option<&Tensor<'py>>,
+    return_lse: &Bound<'py, PyAny>,
+) -> PyResult<(Tensor<'py>, Option<Tensor<'py>>, bool)> {
+    let mut tensors = Tensors::new(devices, is_direct, "q", q)?;
+    let mut options = Options::default();
+    options.read(keywords, &mut tensors)?;
+    let given_q = tensors.read_rows("q", q)?;
+    let raw_q = options.in_library_order(given_q)?;
+    let raw_k = options.in_library_order(tensors.read_rows("k", k)?)?;
+    let raw_v = options.in_library_order(tensors.read_rows("v", v)?)?;
+    let append = append.map(|append| Append::read(append, &options, &mut tensors)).transpose()?;
 
-pub fn launch(device: &Device, stream: usize, call: &Call) -> PyResult<()> {
-    let mut tensors = Tensors::new(device, "q", call.q)?;
-    let options = Options::read(call.options, &mut tensors)?;
-    let q = options.in_library_order(tensors.read_rows("q", call.q)?)?;
-    let k = options.in_library_order(tensors.read_rows("k", call.k)?)?;
-    let v = options.in_library_order(tensors.read_rows("v", call.v)?)?;
-    let out = options.in_library_order(tensors.read_rows("out", call.out)?)?;
-    let lse = call.lse.map(|lse| tensors.read("lse", lse, &[DType::F32])).transpose()?;
-    let append = call.append.map(|append| Append::read(append, &mut tensors)).transpose()?;
-
-    let mut attention = options.apply(Attention::new(&q, &k, &v));
+    let device = tensors.device();
+    let device = device.get();
+    let call = Attention::new(&raw_q, &raw_k, &raw_v).kernel(device.forced_kernel.as_deref());
+    let mut call = options.apply(call);
+    let mut overwritten = Vec::from_iter(out);
     if let Some(append) = &append {
-        attention = append.apply(attention);
+        call = append.apply(call);
+        overwritten.extend([k, v]);
     }
-    run(device, stream, attention, &out, lse.as_ref(), tensors)
+    let plan = call.plan(&device.inner).or_raise()?;
+
+    let (out, given_out) = match out {
+        Some(out) => (out.clone(), tensors.read_rows("out", out)?),
+        None => allocate_output(q, &given_q, &raw_v, &mut tensors)?,
+    };
+    let raw_out = options.in_library_order(given_out)?;
+    let needs_gradient = tensors.needs_gradient();
+    if needs_gradient && !overwritten.is_empty() {
+        return Err(PyNotImplementedError::new_err("autograd cannot record a direct write"));
+    }
+    let wants_lse = needs_gradient || return_lse.is_truthy()?;
+    let lse = wants_lse.then(|| tensors.allocate(DType::F32, plan.lse_shape()));
+    let (lse, raw_lse) = lse.transpose()?.unzip();
+    let workspace = tensors.allocate_workspace(plan.workspace_bytes())?;
+
+    // SAFETY: every tensor is on the device, and PyTorch reuses its memory only for later work on
+    // the current stream, which this is. Devices are never closed.
+    tensors.launch(overwritten, |stream| unsafe {
+        plan.launch(&raw_out, raw_lse.as_ref(), workspace, stream)
+    })?;
+    device.record(q.py(), plan.kernel_name())?;
+    Ok((out, lse, needs_gradient))
 }
 
-/// Plans and launches. All the tensors were read by `tensors`, and the outputs are fresh.
-pub fn run(
-    device: &Device,
-    stream: usize,
-    attention: Attention<RawTensor>,
-    out: &RawTensor,
-    lse: Option<&RawTensor>,
-    mut tensors: Tensors,
-) -> PyResult<()> {
-    let py = tensors.py();
-    let plan = attention.kernel(device.forced_kernel.as_deref()).plan(&device.inner).or_raise()?;
-    if let (Some(log), Some(kernel)) = (&device.log, plan.kernel_name()) {
-        log.bind(py).append(kernel)?;
+/// Laid out as Q is, where it has Q's shape.
+fn allocate_output<'py>(
+    q: &Tensor<'py>,
+    raw_q: &RawTensor,
+    raw_v: &RawTensor,
+    tensors: &mut Tensors<'_, 'py>,
+) -> PyResult<(Tensor<'py>, RawTensor)> {
+    match (raw_q.shape(), raw_v.shape()) {
+        ([leading @ .., dim], [.., dim_v]) if dim != dim_v => {
+            tensors.allocate(raw_q.dtype(), &[leading, &[*dim_v]].concat())
+        }
+        _ => tensors.allocate_like(q, raw_q),
     }
-
-    let workspace = tensors.allocate_workspace(plan.workspace_bytes())?;
-    // A launch can wait for the driver's compiler or for room in the queue, so other threads run.
-    // SAFETY: every tensor is on the device, and PyTorch reuses its memory only for later work on
-    // the current stream, which this is. The outputs are fresh, and devices are never closed.
-    py.detach(|| unsafe { plan.launch(out, lse, workspace, stream as *mut c_void) }).or_raise()?;
-    tensors.finish()
 }

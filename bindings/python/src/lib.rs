@@ -1,10 +1,11 @@
 //! `flashcore._native`: launches on PyTorch's tensors.
 //!
 //! Tensors are read through DLPack or their attributes, so nothing here links to libtorch and one
-//! build serves every PyTorch. The module is private to the package, which is trusted to pass a
-//! live stream and outputs that it has just allocated.
+//! build serves every PyTorch. A small call computes for less time than Python takes to check it,
+//! so a call is checked, allocated and launched here, and Python only adapts what this refuses.
 
 mod allocate;
+mod append;
 mod backward;
 mod device;
 mod dlpack;
@@ -13,16 +14,24 @@ mod forward;
 mod merge;
 mod mirror;
 mod options;
-mod plain;
 mod tensors;
+mod torch;
 mod view;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::backward::backward;
+    #[pymodule_export]
     use crate::device::Device;
     #[pymodule_export]
-    use crate::errors::LayoutError;
+    use crate::errors::{LayoutError, public_name};
+    #[pymodule_export]
+    use crate::forward::forward;
+    #[pymodule_export]
+    use crate::merge::merge;
+    #[pymodule_export]
+    use crate::options::option_names;
     #[pymodule_export]
     use crate::tensors::has_aligned_rows;
 

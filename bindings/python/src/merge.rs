@@ -1,33 +1,30 @@
 //! Merging partial results.
 
-use std::ffi::c_void;
-
 use flashcore::{DType, Merge};
 use pyo3::prelude::*;
 
-use crate::device::Device;
-use crate::errors::OrRaise;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensor, Tensors};
 
-pub fn launch<'py>(
-    device: &Device,
-    stream: usize,
-    outs: &[Bound<'py, PyAny>],
-    lses: &[Bound<'py, PyAny>],
-    out: &Bound<'py, PyAny>,
-    lse: &Bound<'py, PyAny>,
+/// Fills `out` and `lse`, which are fresh.
+#[pyfunction]
+pub fn merge<'py>(
+    devices: &Bound<'py, PyAny>,
+    outs: Vec<Tensor<'py>>,
+    lses: Vec<Tensor<'py>>,
+    out: &Tensor<'py>,
+    lse: &Tensor<'py>,
 ) -> PyResult<()> {
-    let py = out.py();
-    let mut tensors = Tensors::new(device, "outs", out)?;
+    let mut tensors = Tensors::new(devices, false, "outs", out)?;
     let mut read = |(out, lse)| -> PyResult<_> {
         Ok((tensors.read_rows("outs", out)?, tensors.read("lses", lse, &[DType::F32])?))
     };
-    let parts = outs.iter().zip(lses).map(&mut read).collect::<PyResult<Vec<_>>>()?;
+    let parts = outs.iter().zip(&lses).map(&mut read).collect::<PyResult<Vec<_>>>()?;
     let (out, lse) = read((out, lse))?;
     let parts: Vec<_> = parts.iter().map(|(out, lse)| (out, lse)).collect();
-    let merge = Merge::new(&parts);
+    let device = tensors.device();
+    let device = &device.get().inner;
     // SAFETY: as for the forward pass.
-    py.detach(|| unsafe { merge.run_raw(&device.inner, &out, Some(&lse), stream as *mut c_void) })
-        .or_raise()?;
-    tensors.finish()
+    tensors.launch(Vec::new(), |stream| unsafe {
+        Merge::new(&parts).run_raw(device, &out, Some(&lse), stream)
+    })
 }

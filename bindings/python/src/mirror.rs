@@ -3,8 +3,8 @@
 use flashcore::{Device, RawTensor, Result, Tensor};
 
 /// Copies of CPU tensors on a device.
-pub struct Mirror<'a> {
-    device: &'a Device,
+pub struct Mirror {
+    device: Device,
     copies: Vec<Copied>,
 }
 
@@ -14,8 +14,8 @@ struct Copied {
     on_device: Tensor,
 }
 
-impl<'a> Mirror<'a> {
-    pub fn new(device: &'a Device) -> Self {
+impl Mirror {
+    pub fn new(device: Device) -> Self {
         Self { device, copies: Vec::new() }
     }
 
@@ -34,7 +34,7 @@ impl<'a> Mirror<'a> {
         // SAFETY: these bytes are within the tensor's storage.
         let before =
             unsafe { std::slice::from_raw_parts(original, elements * dtype.bytes()) }.to_vec();
-        let on_device = Tensor::from_bytes(self.device, dtype, &before, &[elements])?;
+        let on_device = Tensor::from_bytes(&self.device, dtype, &before, &[elements])?;
         let address = on_device.as_raw().address();
         self.copies.push(Copied { original, before, on_device });
         RawTensor::new(address, dtype, shape, strides)

@@ -5,10 +5,10 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::PyTuple;
 
-use crate::dlpack;
 use crate::errors::{OrRaise, public_name};
+use crate::{dlpack, torch};
 
 pub const MAX_RANK: usize = 4;
 
@@ -16,7 +16,16 @@ pub const MAX_RANK: usize = 4;
 pub enum Place {
     Cpu,
     Gpu(i32),
-    Elsewhere,
+}
+
+impl Place {
+    /// What `Tensor.get_device` returns.
+    pub fn index(self) -> i32 {
+        match self {
+            Self::Cpu => -1,
+            Self::Gpu(index) => index,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -60,9 +69,8 @@ impl View {
 
     /// The slower way, which serves every PyTorch and every subclass.
     fn from_attributes(name: &str, tensor: &Bound<PyAny>) -> PyResult<Self> {
-        static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let py = tensor.py();
-        if !tensor.is_instance(CLASS.import(py, "torch", "Tensor")?)? {
+        if !tensor.is_instance(torch::TENSOR.get(py)?)? {
             let message = format!("{name} must be a torch.Tensor, not {}", tensor.get_type());
             return Err(PyTypeError::new_err(message));
         }
@@ -72,7 +80,7 @@ impl View {
         }
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
         Ok(Self {
-            place: place(tensor)?,
+            place: place(name, tensor)?,
             dtype: torch_types(py)?.iter().find(|t| t.object.is(&dtype)).map(|t| t.dtype),
             address: tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
             rank: shape.len(),
@@ -82,13 +90,16 @@ impl View {
     }
 }
 
-fn place(tensor: &Bound<PyAny>) -> PyResult<Place> {
+fn place(name: &str, tensor: &Bound<PyAny>) -> PyResult<Place> {
     let py = tensor.py();
     if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
         return Ok(Place::Gpu(tensor.call_method0(intern!(py, "get_device"))?.extract()?));
     }
-    let is_cpu = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?;
-    Ok(if is_cpu { Place::Cpu } else { Place::Elsewhere })
+    if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        return Ok(Place::Cpu);
+    }
+    let place = tensor.getattr("device")?;
+    Err(PyValueError::new_err(format!("{name} is on {place}, and FlashCore runs on NVIDIA GPUs")))
 }
 
 fn integers(tuple: &Bound<PyTuple>) -> PyResult<[usize; MAX_RANK]> {
@@ -104,6 +115,15 @@ struct TorchType {
     dtype: DType,
     object: Py<PyAny>,
     conversion: &'static str,
+}
+
+/// PyTorch's object for `dtype`.
+pub fn torch_type(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAny>> {
+    let known = torch_types(py)?.iter().find(|known| known.dtype == dtype);
+    Ok(known
+        .ok_or_else(|| PyTypeError::new_err(format!("PyTorch has no {dtype}")))?
+        .object
+        .bind(py))
 }
 
 fn torch_types(py: Python<'_>) -> PyResult<&[TorchType]> {

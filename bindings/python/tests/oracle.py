@@ -70,7 +70,7 @@ def assert_attention(out, q, k, v, lse=None, **options):
     rounded, _ = unfused(*(t.detach().cpu() for t in (q, k, v)), **options)
     assert_within_bound(out.detach(), exact, rounded)
     if lse is not None:
-        torch.testing.assert_close(lse.cpu(), exact_lse.float(), atol=2e-3, rtol=1e-4)
+        torch.testing.assert_close(lse.detach().cpu(), exact_lse.float(), atol=2e-3, rtol=1e-4)
 
 
 def gradients(function, inputs, dout):

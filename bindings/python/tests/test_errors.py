@@ -76,10 +76,10 @@ def test_a_refused_call_leaves_the_cache_alone(arguments, message):
     assert torch.equal(k, before)
 
 
-def test_lengths_must_be_int32():
+def test_lengths_must_be_integers():
     q, starts = normal(4, 1, 64), integers([0, 4])
-    with pytest.raises(TypeError, match=r"cu_seqlens_k.*int64.*int32"):
-        flash_attn_varlen_func(q, q, q, starts, starts.long(), 4, 4)
+    with pytest.raises(TypeError, match=r"cu_seqlens_k.*float32.*integers"):
+        flash_attn_varlen_func(q, q, q, starts, starts.float(), 4, 4)
     with pytest.raises(TypeError, match="cache_seqlens must be an int"):
         flash_attn_with_kvcache(*qkv(), cache_seqlens=1.5)
 

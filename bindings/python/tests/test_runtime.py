@@ -8,8 +8,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import flashcore
 from flashcore import _hooks, flash_attn_func, flash_attn_with_kvcache
-from flashcore._attend import attend_plainly
-from flashcore._options import Append, Options
 from oracle import assert_attention, integers, needs_gpu, normal, qkv
 
 
@@ -91,17 +89,20 @@ def test_a_tracer_sees_the_call(tracer):
     assert_attention(traced(q, k, v), q, k, v)
 
 
-@pytest.mark.parametrize("operator", ["forward", "append_and_forward", "merge"])
+@pytest.mark.parametrize("operator", ["attention", "append_and_attend", "merge"])
 def test_opcheck(operator):
     q, k, v = qkv(batch=1, seq_q=2, seq_k=9)
-    options = Options(causal=True, window_left=5, seqused_k=integers([4]))
-    append = Append(*normal(2, 1, 2, 2, 64), None, None, True)
     arguments = {
-        "forward": (q, k, v, *options),
-        "append_and_forward": (q, k, v, *options, *append),
-        "merge": ([q, -q], [normal(1, 4, 2).float() for _ in range(2)]),
+        "attention": (q, k, v),
+        "append_and_attend": (q, k, v, *normal(2, 1, 2, 2, 64), None, None, True),
+        "merge": ([q.clone().requires_grad_(), -q], [normal(1, 4, 2).float() for _ in range(2)]),
     }
-    results = torch.library.opcheck(getattr(torch.ops.flashcore, operator), arguments[operator])
+    options = {"causal": True, "window": (5, -1), "seqused_k": integers([4])}
+    results = torch.library.opcheck(
+        getattr(torch.ops.flashcore, operator),
+        arguments[operator],
+        {} if operator == "merge" else options,
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -115,13 +116,6 @@ def test_a_forced_kernel_is_used_or_refused():
             flash_attn_func(*qkv(dtype=torch.bfloat16))
     assert forced == used
     assert used[0] in _hooks.kernel_names()
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_short_cut_agrees_with_the_general_path(dtype):
-    q, k, v = (t[1:, 1:] for t in qkv(batch=2, seq_q=6, seq_k=20, dtype=dtype))
-    general, *_ = flash_attn_func(q, k, v, softmax_scale=0.3, causal=True, return_attn_probs=True)
-    assert torch.equal(attend_plainly(q, k, v, 0.3, True, False, True), general)
 
 
 def test_a_subclass_is_read_like_a_plain_tensor():
@@ -140,12 +134,12 @@ def test_a_subclass_is_read_like_a_plain_tensor():
         lambda q: q[:, :0],
     ],
 )
-def test_the_short_cut_lays_its_output_out_as_empty_like_does(view):
+def test_the_output_is_laid_out_as_empty_like_does(view):
     q, k, v = qkv(batch=2, seq_q=6, seq_k=20)
     q = view(q)
-    out = attend_plainly(q, k, v, None, False, False, True)
+    out = flashcore.attention(q, k, v)
     assert out.stride() == torch.empty_like(q).stride()
-    assert torch.equal(out, flash_attn_func(q, k, v, return_attn_probs=True)[0])
+    assert_attention(out, q, k, v)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import flashcore
 from flashcore import flash_attn_func, scaled_dot_product_attention
-from flashcore._options import Options
 from oracle import (
     DEVICE,
     assert_attention,
@@ -187,30 +186,28 @@ def test_both_passes_compile(backend, dropout_p):
 def test_opcheck_of_both_passes():
     inputs, sinks = qkv(batch=1, seq_q=3, seq_k=9), normal(4).float()
     state = torch.tensor([5, 6], device=DEVICE)
-    options = Options(
-        causal=True, dropout_p=0.2, deterministic=True, sinks=sinks, dropout_state=state
-    )
+    options = {"dropout": 0.2, "deterministic": True, "sinks": sinks, "dropout_state": state}
     operators = torch.ops.flashcore
-    out, lse = operators.forward(*inputs, *options)
-    results = torch.library.opcheck(operators.backward, (*inputs, out, lse, -out, *options))
+    out, lse = operators.attention(*inputs, **options)
+    results = torch.library.opcheck(
+        operators.attention_backward, (*inputs, out, lse, -out, None), options
+    )
     assert set(results.values()) == {"SUCCESS"}
     for tensor in (*inputs, sinks):
         tensor.requires_grad_()
-    results = torch.library.opcheck(operators.forward, (*inputs, *options))
+    results = torch.library.opcheck(operators.attention, inputs, options)
     assert set(results.values()) == {"SUCCESS"}
 
 
 def test_what_has_no_gradient_is_refused_and_not_dropped():
     q = normal(1, 16, 1, 64).requires_grad_()
     bias, slopes = normal(1, 1).requires_grad_(), normal(1).float().requires_grad_()
-    out, lse, _ = flash_attn_func(q, q, q, return_attn_probs=True)
-    assert not lse.requires_grad
+    out = flash_attn_func(q, q, q)
     refused = {
         "attn_mask.*needs a gradient": scaled_dot_product_attention(q, q, q, bias),
         "alibi_slopes needs a gradient": flash_attn_func(q, q, q, alibi_slopes=slopes),
         "block_table": flashcore.flash_attn_with_kvcache(q, q, q, block_table=integers([[0]])),
         "gradients of its gradients": torch.autograd.grad(out.sum(), q, create_graph=True)[0],
-        "merge_attention_states": flashcore.merge_attention_states([out], [lse])[0],
     }
     for message, result in refused.items():
         with pytest.raises(NotImplementedError, match=message):

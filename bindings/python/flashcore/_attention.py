@@ -1,0 +1,137 @@
+"""The forward pass, with every option. Other libraries' signatures are adapters over this."""
+
+from typing import Any, Literal
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from . import _autograd, _native, _operators, _transforms
+from ._devices import opened
+from ._dropout import seeded
+from ._options import Append, Options, converted, require_tensor
+from ._routing import DENSE, REFUSALS, is_watched, require_buffer, require_inputs, require_rank
+
+Rotary = tuple[Tensor, Tensor, Literal["halves", "interleaved"]]
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out: Tensor | None = None,
+    return_lse: bool = False,
+    append: tuple[Tensor, Tensor] | None = None,
+    rotary: Rotary | None = None,
+    **options: Unpack[Options],
+) -> Any:
+    """`softmax(scale * q @ k.T) @ v`, exactly, with memory that grows linearly.
+
+    A score is scaled, then capped, then ALiBi and the bias are added, then the masks apply. Query
+    `i` has position `p = i + seq_k - seq_q`. One that sees no key gives zeros and an LSE of -inf.
+    No tensor is read on the host, so a captured call follows changes to lengths and tables.
+
+    Args:
+        q: (batch, seq_q, heads, dim), float16 or bfloat16, on a GPU.
+        k: (batch, seq_k, kv_heads, dim), where `kv_heads` divides `heads`.
+        v: (batch, seq_k, kv_heads, dim_v).
+        out: Receives the output, and is returned. It shares no memory with an input.
+        return_lse: Return `(out, lse)`, with a float32 (batch, heads, seq_q) log-sum-exp.
+        append: New keys and values, (batch, new, kv_heads, dim). They are written into `k` and `v`
+            from row `seqused_k` on, and are attended to.
+        rotary: `(cos, sin, "halves" or "interleaved")`, each table (positions, rotary_dim / 2).
+            Rotates `q` and the appended keys by their rows; with neither `causal` nor a window,
+            every query counts as being at row `seqused_k`.
+
+    Keyword Args:
+        scale: What each `q·k` is multiplied by; by default `dim ** -0.5`.
+        causal: Keep the keys up to `p`.
+        alignment: With "top_left", `p = i`, as in PyTorch. The default is "bottom_right".
+        window: `(left, right)`: keep the keys from `p - left` to `p + right`. A side that is `None`
+            or negative is unbounded.
+        softcap: A score becomes `softcap * tanh(score / softcap)`.
+        heads_first: `q`, `k`, `v`, `append` and the output are (batch, heads, seq, dim).
+        dropout: How likely each weight is to be dropped; below 1.
+        dropout_state: int64 (2,): the seed and the offset. By default PyTorch's generator draws it.
+        deterministic: Give the gradient of `q` the same bits on every run, as all else has anyway.
+        alibi_slopes: float32, (heads,) or (batch, heads); key `j` loses `slope * |p - j|`.
+        sinks: float32 (heads,): a logit that joins each softmax and has no value.
+        mask: bool, broadcast to (batch, heads, seq_q, seq_k); keeps the keys where it is true.
+        bias: float32 or the type of `q`, shaped as a mask is; added to the scores.
+        cu_seqlens_q: (batch + 1,): where each sequence starts in a packed `q`, which is then
+            (total_q, heads, dim). The LSE is (heads, total_q).
+        cu_seqlens_k: The same for `k` and `v`.
+        max_seqlen_q: The most queries in a sequence. It guides the choice of kernel.
+        max_seqlen_k: The same for keys.
+        seqused_k: (batch,): how many keys of each sequence are in use, left padding included.
+        block_table: (batch, pages for each sequence). `k` and `v` are then (pages, page_size,
+            kv_heads, dim), where `page_size` is a multiple of 16.
+        cache_batch_idx: (batch,): each sequence's entry in `k` and `v`, or its row of the table.
+        left_padding: (batch,): how many of each sequence's first keys to skip.
+        splits: Parts to split the keys into, up to 256. By default the problem's size decides.
+        kernel: The name of a kernel to run, and not the one that looks fastest.
+        backward_kernel: The same for the backward pass.
+
+    Returns:
+        (batch, seq_q, heads, dim_v), or that and the LSE.
+    """
+    new_rows = None if append is None and rotary is None else _new_rows(append, rotary)
+    return attend(q, k, v, options, return_lse, new_rows, out)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    return_lse: bool = False,
+    append: Append | None = None,
+    out: Tensor | None = None,
+) -> Any:
+    """`attention`, for callers that have the options in a dict already."""
+    if options.get("dropout") and options.get("dropout_state") is None:
+        options = seeded(q, k, v, options)
+    if not is_watched():
+        try:
+            result, lse, needs_gradient = _native.forward(
+                opened, True, q, k, v, options, append, out, return_lse
+            )
+        except REFUSALS:
+            pass
+        else:
+            if needs_gradient:
+                result, lse = _autograd.record_attention((result, lse), q, k, v, options)
+            return (result, lse) if return_lse else result
+    result, lse = _call_operator(q, k, v, options, append, out)
+    return (result, lse) if return_lse else result
+
+
+def _call_operator(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    keywords = converted(options)
+    require_inputs(q, k, v, options)
+    if out is not None:
+        require_buffer("out", out, q, (*q.shape[:-1], v.shape[-1]))
+    if append is None:
+        result, lse = _operators.attention(q, k, v, **keywords)
+    else:
+        require_rank("the new k", append.k_new, DENSE)
+        require_rank("the new v", append.v_new, DENSE)
+        if append.rotary_cos is not None or append.rotary_sin is not None:
+            require_tensor("rotary_cos", append.rotary_cos)
+            require_tensor("rotary_sin", append.rotary_sin)
+        result, lse = _transforms.append_and_attend(q, k, v, append, keywords)
+    return result if out is None else out.copy_(result), lse
+
+
+def _new_rows(append: tuple[Tensor, Tensor] | None, rotary: Rotary | None) -> Append:
+    if append is None:
+        raise ValueError("rotary needs append, the new keys and values")
+    if len(append) != 2:
+        raise ValueError(f"append must be (k_new, v_new), but it has {len(append)} parts")
+    if rotary is None:
+        return Append(append[0], append[1])
+    if len(rotary) != 3 or rotary[2] not in ("halves", "interleaved"):
+        raise ValueError('rotary must be (cos, sin, "halves") or (cos, sin, "interleaved")')
+    return Append(append[0], append[1], rotary[0], rotary[1], rotary[2] == "interleaved")

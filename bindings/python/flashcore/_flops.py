@@ -1,0 +1,61 @@
+"""The operators' counts for `FlopCounterMode`, by its rule for PyTorch's own attention: every query
+meets every key of its sequence, whatever the masks hide."""
+
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from . import _operators
+from ._options import Options, from_arguments
+
+
+@register_flop_formula(_operators.attention.overloadpacket, get_raw=True)
+def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
+    return 2 * _scores(q, k, from_arguments(rest)) * (q.shape[-1] + v.shape[-1])
+
+
+@register_flop_formula(_operators.append_and_attend.overloadpacket, get_raw=True)
+def _append(q: Tensor, k: Tensor, v: Tensor, k_new: Tensor, *rest: Any, **_: Any) -> int:
+    options = from_arguments(rest[4:])
+    appended, _heads = _rows_and_heads(k_new, options)
+    return 2 * _scores(q, k, options, appended) * (q.shape[-1] + v.shape[-1])
+
+
+@register_flop_formula(_operators.attention_backward.overloadpacket, get_raw=True)
+def _backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
+    """The scores again, dQ and dK; the weights' gradient and dV."""
+    return 2 * _scores(q, k, from_arguments(rest[4:])) * (3 * q.shape[-1] + 2 * v.shape[-1])
+
+
+def _scores(q: Tensor, k: Tensor, options: Options, appended: int = 0) -> int:
+    """Lengths that cannot be read, as under a compiler, count as the longest that they can be."""
+    (rows, heads), (slots, _) = _rows_and_heads(q, options), _rows_and_heads(k, options)
+    if (table := options.get("block_table")) is not None:
+        slots *= table.shape[1]
+    starts_q, starts_k = options.get("cu_seqlens_q"), options.get("cu_seqlens_k")
+    batch = q.shape[0] if starts_q is None else starts_q.shape[0] - 1
+    queries = _lengths(starts_q, batch, rows, options.get("max_seqlen_q"))
+    keys = _lengths(starts_k, batch, slots, options.get("max_seqlen_k"))
+    if (used := _values(options.get("seqused_k"))) is not None:
+        keys = [min(room, max(count + appended, 0)) for room, count in zip(keys, used, strict=True)]
+    return heads * sum(m * n for m, n in zip(queries, keys, strict=True))
+
+
+def _rows_and_heads(tensor: Tensor, options: Options) -> tuple[int, int]:
+    rows, heads = tensor.shape[-3:-1]
+    return (heads, rows) if options.get("heads_first") else (rows, heads)
+
+
+def _lengths(starts: Tensor | None, batch: int, rows: int, longest: int | None) -> list[int]:
+    if starts is None:
+        return [rows] * batch
+    known = _values(starts)
+    if known is None:
+        return [rows if longest is None else longest] * batch
+    return [end - start for start, end in pairwise(known)]
+
+
+def _values(tensor: Tensor | None) -> list[int] | None:
+    return tensor.tolist() if type(tensor) is Tensor and not tensor.is_meta else None

@@ -1,0 +1,56 @@
+"""What decides between the two ways to a launch, and what both passes check on the second.
+
+A direct call goes straight to the native module. PyTorch's dispatcher costs more than a small
+launch, so an operator is called only when something watches, or when the native module refuses the
+arguments as they are. They are then converted, or refused for good.
+"""
+
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from ._options import Options, require_tensor
+
+REFUSALS = (TypeError, ValueError, NotImplementedError)
+
+DENSE = ("batch", "seq", "heads", "dim")
+HEADS_FIRST = ("batch", "heads", "seq", "dim")
+PACKED = ("total", "heads", "dim")
+PAGED = ("pages", "page_size", "heads", "dim")
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a tracer, a mode or a transform needs to see the call."""
+    return bool(
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+    )
+
+
+def require_rank(name: str, tensor: Tensor, layout: tuple[str, ...]) -> None:
+    if require_tensor(name, tensor).ndim != len(layout):
+        dims = ", ".join(layout)
+        raise ValueError(f"{name} must be ({dims}), but its shape is {tuple(tensor.shape)}")
+
+
+def require_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+    dense = HEADS_FIRST if options.get("heads_first") else DENSE
+    cache = dense if options.get("block_table") is None else PAGED
+    require_rank("q", q, dense if options.get("cu_seqlens_q") is None else PACKED)
+    for name, tensor in (("k", k), ("v", v)):
+        require_rank(name, tensor, cache if options.get("cu_seqlens_k") is None else PACKED)
+
+
+def require_buffer(name: str, buffer: Tensor, model: Tensor, shape: tuple[int, ...]) -> None:
+    """`Tensor.copy_` would broadcast, convert or move a result without a word."""
+    if require_tensor(name, buffer).dtype != model.dtype:
+        raise TypeError(f"{name} is {buffer.dtype}; it must be {model.dtype}")
+    if buffer.shape != shape or buffer.device != model.device:
+        raise ValueError(
+            f"{name} has shape {tuple(buffer.shape)} on {buffer.device}; "
+            f"it must have {tuple(shape)} on {model.device}"
+        )
