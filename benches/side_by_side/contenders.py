@@ -33,9 +33,12 @@ def selecting(contender: Contender) -> AbstractContextManager[object]:
     """Within this, calls reach the contender's back end or kernel."""
     if contender.backend in BACKENDS:
         return sdpa_kernel(BACKENDS[contender.backend])
-    if contender.kernel or contender.arch:
+    if contender.kernel or contender.backward_kernel or contender.arch:
         return _hooks.forcing(
-            kernel=contender.kernel, kernels=contender.kernels, arch=contender.arch
+            kernel=contender.kernel,
+            backward_kernel=contender.backward_kernel,
+            kernels=contender.kernels,
+            arch=contender.arch,
         )
     return nullcontext()
 
@@ -83,6 +86,8 @@ def _forward_call(contender: Contender, inputs: Inputs) -> Forward:
         return peers.forward_call(contender.backend, problem, inputs)
     if _has_heads_first(contender):
         return arguments.sdpa_call(flashcore.scaled_dot_product_attention, problem, inputs)
+    if contender.backend == "attention":
+        return partial(flashcore.attention, inputs.q, inputs.k, inputs.v, causal=problem.causal)
     if problem.reads_cache:
         return _call_on_cache(problem, inputs)
     options = arguments.flash_attn_options(problem)

@@ -148,7 +148,7 @@ def _eager() -> Iterator[Cell]:
     for panel, problems in panels.items():
         for label, problem in problems.items():
             baseline = Contender("pytorch", problem, "pytorch")
-            beside = (Contender(api, problem, api, baseline.name) for api in ("sdpa",))
+            beside = (Contender(api, problem, api, baseline.name) for api in ("sdpa", "attention"))
             yield Cell(panel, label, problem, "us", baseline, (*beside,))
 
 

@@ -42,7 +42,7 @@ def work(
 def _kernel_names(lineup: Lineup) -> list[str]:
     if not (lineup.kernel_patterns or lineup.kernels):
         return []
-    return _hooks.kernel_names(lineup.kernels)
+    return _hooks.kernel_names(lineup.kernels) + _hooks.backward_kernel_names(lineup.kernels)
 
 
 def measure(

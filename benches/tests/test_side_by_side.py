@@ -66,6 +66,28 @@ def test_a_refusal_or_a_failure_spares_the_other_contenders(measure, method):
     assert results["peer"]["error"] <= results["peer"]["error_bound"]
 
 
+def test_a_backward_kernel_is_forced_and_timed_alone(measure):
+    problem = PROBLEMS["backward"]
+    kernel = next(n for n in _hooks.backward_kernel_names() if "ampere_backward_f16_d64" in n)
+    results = measure(Contender("forced", problem, backward_kernel=kernel))
+    assert results["forced"]["kernels"][-1] == kernel
+    assert results["forced"]["error"] <= results["forced"]["error_bound"]
+
+    (inputs,) = make_inputs(problem, DEVICE, l2_bytes=1)
+    call = contenders.make_call(Contender("ours", problem), inputs)
+    with _hooks.recording_kernels() as kernels:
+        call()
+        call()
+    assert ["backward" in name for name in kernels] == [False, True, True]
+
+
+@pytest.mark.parametrize("api", ["sdpa", "attention"])
+def test_each_signature_runs_both_passes(measure, api):
+    result = measure(Contender(api, PROBLEMS["training"], api), method="eager")[api]
+    assert result["error"] <= result["error_bound"]
+    assert len(result["kernels"]) == 2
+
+
 def on_cache(q, k, v, *, used, page_table, causal, cu_seqlens_q=None, max_seqlen_q=None):
     common = {"block_table": page_table, "causal": causal}
     if cu_seqlens_q is None:
