@@ -1,12 +1,13 @@
 import inspect
 import math
+from functools import partial
 
 import pytest
 import torch
 
 import flashcore
-from flashcore import flash_attn_func
-from oracle import DEVICE, assert_attention, normal, qkv
+from flashcore import attention, flash_attn_func
+from oracle import DEVICE, assert_attention, gradients, normal, qkv
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -126,3 +127,14 @@ def test_arguments_are_in_the_order_of_flash_attn_2(name):
     assert (
         list(inspect.signature(getattr(flashcore, name)).parameters) == FLASH_ATTN_2[name].split()
     )
+
+
+def test_one_dominant_key_in_bf16():
+    q, k, v = qkv(batch=1, seq_q=64, seq_k=1024, heads=1, kv_heads=1, dtype=torch.bfloat16)
+    q[..., 0], k[..., 0] = 8, 0
+    k[0, -1, 0, 0] = 24
+    # In one part, so that the last key comes after the row's maximum was first taken.
+    attend = partial(attention, splits=1)
+    assert torch.equal(attend(q, k, v), v[:, -1:].expand_as(q))
+    dq, _, _ = gradients(attend, (q, k, v), torch.randn_like(q))
+    assert dq.abs().max() < 1e-3

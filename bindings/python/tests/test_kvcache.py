@@ -72,6 +72,25 @@ def test_appending_across_pages():
     assert_each_sequence(out, q, *expected, [(0, 0, 18), (1, 0, 43)])
 
 
+@pytest.mark.parametrize(
+    ("length", "page", "entry"), [(0, -1, 1), (0, 2, 1), (-1, 0, 1), (0, 0, -1), (0, 0, 2)]
+)
+def test_an_idle_sequence_writes_nowhere(length, page, entry):
+    (q, *new), pages = qkv(seq_q=1, seq_k=1), normal(2, 2, 16, 2, 64)
+    expected = pages.clone()
+    expected[:, 0, 3] = torch.stack(new)[:, 0, 0]
+    out = flash_attn_with_kvcache(
+        q,
+        *pages,
+        *new,
+        cache_seqlens=integers([3, length]),
+        block_table=integers([[0], [page]]),
+        cache_batch_idx=integers([0, entry]),
+    )
+    assert torch.equal(pages, expected)
+    assert_each_sequence(out, q, *expected, [(0, 0, 4)])
+
+
 def rotated(x, cos, sin, interleaved):
     half = cos.shape[-1]
     pair = (slice(0, 2 * half, 2), slice(1, 2 * half, 2))

@@ -30,6 +30,27 @@ def test_it_waits_for_the_current_stream():
 
 
 @needs_gpu
+def test_it_waits_for_a_green_context():
+    green_contexts = pytest.importorskip("torch.cuda.green_contexts")
+    if not green_contexts.SUPPORTED:
+        pytest.skip("this PyTorch has no green contexts")
+    q, k, v = qkv()
+    context = green_contexts.GreenContext.create(16, torch.cuda.current_device())
+    context.set_context()
+    try:
+        # Loading a kernel waits for the GPU, so only the second call could run ahead.
+        for _ in range(2):
+            late_q = torch.zeros_like(q)
+            torch.cuda.synchronize()
+            torch.cuda._sleep(50_000_000)
+            out = flash_attn_func(late_q.copy_(q), k, v)
+            torch.cuda.synchronize()
+    finally:
+        context.pop_context()
+    assert_attention(out, q, k, v)
+
+
+@needs_gpu
 def test_a_captured_decode_step_follows_its_inputs():
     q, k, v = qkv(seq_q=1, seq_k=1, dim=128)
     _, k_cache, v_cache = qkv(seq_k=4096, dim=128)
