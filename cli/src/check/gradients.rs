@@ -8,22 +8,18 @@ use flashcore_reference::{Accuracy, Problem};
 use super::cases::{Case, Trial};
 use super::trial::reorder_warps;
 use crate::device::is_simulated;
-use crate::workload::{Call, GradientOracle, GradientOutputs, GradientResults, Operands, Outputs};
+use crate::workload::{Call, GradientOracle, GradientOutputs, GradientResults};
 
 const REPEATS_ON_A_GPU: u64 = 200;
 const SIMULATED_REPEATS: u64 = 2;
 
-/// Runs the backward pass after the forward one, and notes in `kernel` which kernel did.
+/// Runs the backward pass after the forward one.
 pub fn attempt(
     device: &Device,
     case: &Case,
     (problem, oracle): (&Problem, &GradientOracle),
-    (operands, outputs): (&Operands, &Outputs),
-    kernel: &mut Option<String>,
+    (call, gradients): (&Call, &GradientOutputs),
 ) -> Result<Accuracy> {
-    let gradients = GradientOutputs::new(device, operands)?;
-    let call = Call::backward(device, operands, (outputs, &gradients), case.kernel.as_deref())?;
-    *kernel = call.kernel_name().map(str::to_owned);
     call.run()?;
     call.renew_workspace()?;
     let first = gradients.read()?;

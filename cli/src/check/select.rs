@@ -51,6 +51,7 @@ fn every_case(args: &Args, options: &device::Options, device: &Device) -> Result
     let mut general = cases::dispatched();
     general.extend((0..args.random).map(cases::random));
     general.extend((0..args.random / 4).map(cases::random_gradients));
+    general.extend((0..args.random / 4).map(cases::random_values));
     let under = |prefix: String, case: &Case| Case {
         name: format!("{prefix}/{}", case.name),
         ..case.clone()

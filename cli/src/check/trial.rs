@@ -9,7 +9,8 @@ use super::cases::{Case, Trial};
 use super::{gradients, verify};
 use crate::kernels;
 use crate::workload::{
-    Call, GradientOracle, Inputs, Layout, Operands, Oracle, Outputs, Results, Workload,
+    Call, GradientOracle, GradientOutputs, Inputs, Layout, Operands, Oracle, Outputs, Results,
+    Workload,
 };
 
 /// A case whose float64 answer takes more multiplications than this is checked on a sample of rows.
@@ -62,13 +63,19 @@ impl<'a> Prepared<'a> {
         let operands = Operands::new(device, &case.workload, &self.inputs)?;
         let outputs = Outputs::new(device, &operands)?;
         if let Some(expected) = &self.gradients {
-            let forward = Call::new(device, &operands, &outputs, None)?;
+            let is_backward = |name: &&str| device.backward_kernel_names().any(|own| own == *name);
+            let forced = case.kernel.as_deref().filter(|name| !is_backward(name));
+            let forward = Call::new(device, &operands, &outputs, forced)?;
             *kernel = forward.kernel_name().map(str::to_owned);
             forward.run()?;
             let results = outputs.read()?;
             self.verify(device, &operands, &results)?;
             let oracle = (&self.oracle.problem, expected);
-            let accuracy = gradients::attempt(device, case, oracle, (&operands, &outputs), kernel)?;
+            let backward = case.kernel.as_deref().filter(is_backward);
+            let gradients = GradientOutputs::new(device, &operands)?;
+            let call = Call::backward(device, &operands, (&outputs, &gradients), backward)?;
+            *kernel = forced.or(call.kernel_name()).map(str::to_owned);
+            let accuracy = gradients::attempt(device, case, oracle, (&call, &gradients))?;
             return Ok(Passed { accuracy, results: Some(results) });
         }
         let call = match Call::new(device, &operands, &outputs, case.kernel.as_deref()) {

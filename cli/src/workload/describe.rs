@@ -4,7 +4,7 @@ use std::fmt;
 
 use flashcore_reference::{Alignment, Element};
 
-use super::{Extent, Layout, Workload};
+use super::{Distribution, Extent, Layout, Workload};
 
 /// Longer lists of lengths are summed up, not spelled out.
 const LONGEST_LIST: usize = 8;
@@ -62,6 +62,8 @@ impl Workload {
             self.dout_layout.map(|layout| value("dout", &layout)),
             self.splits.map(|splits| value("splits", &splits)),
             (self.layout != Layout::Contiguous).then(|| value("layout", &self.layout)),
+            (self.values != Distribution::Normal)
+                .then(|| value("values", &self.values).replace(' ', "")),
         ]
     }
 }

@@ -18,7 +18,7 @@ pub struct Inputs {
 }
 
 impl Workload {
-    /// Unit normal Q, K, V, bias and sinks; a mask that keeps five keys in six; shuffled pages.
+    /// Q, K and V as asked for; a normal bias and sinks; a mask that keeps five keys in six; shuffled pages.
     pub fn inputs(&self) -> Inputs {
         let random = &mut SmallRng::seed_from_u64(self.seed);
         // Indirection is tested best with an entry and a page that nobody uses.
@@ -85,6 +85,7 @@ impl Workload {
             seed: random.random(),
             offset: random.random(),
         });
+        self.values.shape(&mut problem);
         let Problem { q, k, v, .. } = &mut problem;
         for (role, tensor) in [(Role::Q, q), (Role::K, k), (Role::V, v)] {
             if let Some(axis) = self.layout.broadcast_axis(role) {

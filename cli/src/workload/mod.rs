@@ -3,6 +3,7 @@
 
 mod call;
 mod describe;
+mod distribution;
 mod generate;
 mod gradients;
 mod layout;
@@ -14,6 +15,7 @@ mod placed;
 use flashcore_reference::{Alignment, Element};
 
 pub use call::Call;
+pub use distribution::{Distribution, Place};
 pub use generate::Inputs;
 pub use gradients::{GradientOracle, GradientOutputs, GradientResults};
 pub use layout::Layout;
@@ -70,6 +72,7 @@ pub struct Workload {
     pub dout_layout: Option<Layout>,
     pub splits: Option<u32>,
     pub layout: Layout,
+    pub values: Distribution,
     pub seed: u64,
 }
 
@@ -139,6 +142,7 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         dout_layout: None,
         splits: None,
         layout: Layout::Contiguous,
+        values: Distribution::Normal,
         seed: 0,
     }
 }
@@ -270,6 +274,10 @@ impl Workload {
 
     pub fn layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
+    }
+
+    pub fn values(self, values: Distribution) -> Self {
+        Self { values, ..self }
     }
 
     pub fn seed(self, seed: u64) -> Self {

@@ -22,6 +22,13 @@ fn random_shapes_strides_and_options_pass() {
 }
 
 #[test]
+fn every_forward_kernel_gives_the_value_row_of_a_dominant_key() {
+    let arguments = "check /value-row --skip backward --device sim --full --json";
+    let report = flashcore(arguments).exits_with(0).json();
+    assert_eq!(report["total"]["passed"], Device::simulator(Arch::Sm90a).kernel_names().count());
+}
+
+#[test]
 fn case_names_are_distinct() {
     let list = flashcore("check --device sim --full --list").exits_with(0).stdout;
     let mut names: Vec<_> = list.lines().filter_map(|line| line.split(' ').next()).collect();

@@ -2,10 +2,12 @@
 
 use flashcore_reference::{Element, Problem};
 
+use super::distributions::{VALUE_ROW, eight_heads};
 use super::faults::late_peaks;
 use super::{Case, Tier, case};
 use crate::kernels::KernelInfo;
-use crate::workload::{Extent, Layout, Slopes, Workload, cached, dense, packed};
+use crate::workload::Distribution::{Aligned, Dominant, HeavyTails};
+use crate::workload::{Extent, Layout, Place, Slopes, Workload, cached, dense, packed};
 
 /// Every case of `kernel`. One of them is part of the covering subset.
 pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
@@ -16,16 +18,17 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
     let transposed = dense(1, n + m + 5, n + 1).heads(1, 1).causal();
     let covering = if kernel.is_backward { transposed } else { covering };
     let mut cases = vec![Case { sms: Some(1), ..case("covering", covering) }];
-    cases
-        .extend(edges(kernel).into_iter().chain(options(kernel)).map(|case| case.tier(Tier::Full)));
+    let others = [edges(kernel), options(kernel), distributions(kernel)];
+    cases.extend(others.into_iter().flatten().map(|case| case.tier(Tier::Full)));
 
     let force = |case: Case| {
         // Only `narrow` leaves columns of the tile empty.
         let shrink = if case.name == "narrow" { 8 } else { 0 };
         let workload = case.workload.dims(kernel.dim - shrink, kernel.dim_v - shrink);
+        let backward = kernel.is_backward || workload.backward;
         Case {
             name: format!("kernels/{}/{}", kernel.name, case.name),
-            workload: Workload { backward: kernel.is_backward, ..workload.element(kernel.element) },
+            workload: Workload { backward, ..workload.element(kernel.element) },
             kernel: Some(kernel.name.clone()),
             ..case
         }
@@ -118,6 +121,21 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         ]);
     }
     cases.into_iter().map(|case| Case { sms: Some(few_sms(kernel)), ..case }).collect()
+}
+
+/// Values far from unit normal. Gradients magnify a forward kernel's errors, so they are checked
+/// too, except after the kernels that are only for reading.
+fn distributions(kernel: &KernelInfo) -> Vec<Case> {
+    // A third block follows another also where two warpgroups take the blocks in turn.
+    let shape = eight_heads(12, 2 * kernel.block_n + 5);
+    let (dominant, is_value_row) = VALUE_ROW;
+    let both_passes = Workload { backward: kernel.pages_and_splits, ..shape.clone() };
+    vec![
+        case("value-row", shape.heads(1, 1).values(dominant)).trial(is_value_row),
+        case("values-dominant", both_passes.clone().values(Dominant(Place::Last, 11.0))),
+        case("values-q-is-3k", both_passes.clone().values(Aligned(3.0))),
+        case("values-heavy-tails", both_passes.values(HeavyTails)),
+    ]
 }
 
 /// A block of keys then has one hidden key or none, at a place that varies with the sequence.

@@ -1,6 +1,7 @@
 //! The case list. A case's name is its path in this tree: `group/case/variation`.
 
 mod dense;
+mod distributions;
 mod faults;
 mod kernels;
 mod random;
@@ -11,7 +12,7 @@ use flashcore::Arch;
 use flashcore_reference::{Element, Problem};
 
 pub use kernels::for_kernel;
-pub use random::{random, random_gradients};
+pub use random::{random, random_gradients, random_values};
 
 use crate::workload::{Inputs, Workload};
 
@@ -26,7 +27,7 @@ pub struct Case {
     /// Replaces some of the seeded inputs.
     pub edit: fn(&mut Problem),
     pub trial: Trial,
-    /// The kernel to force, for the backward pass if there is one; otherwise dispatch picks.
+    /// The kernel to force, of either pass; otherwise dispatch picks.
     pub kernel: Option<String>,
     /// The architecture to plan for; otherwise the device's own.
     pub arch: Option<Arch>,
@@ -173,6 +174,7 @@ pub fn dispatched() -> Vec<Case> {
         ("faults", faults::all()),
         ("dropout", training::dropout()),
         ("gradients", training::gradients()),
+        ("distributions", distributions::all()),
     ];
     let named = groups.into_iter().flat_map(|(group, cases)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}/{}", case.name), ..case })

@@ -1,12 +1,15 @@
-//! Seeded combinations of shapes, strides and options.
+//! Seeded combinations of shapes, strides, options and values.
 
 use flashcore_reference::Element;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
+use super::distributions::{LEADS, eight_heads};
 use super::{Case, FEW_SMS, case};
-use crate::workload::{Extent, Layout, Rotation, Slopes, Workload, cached, dense, packed};
+use crate::workload::{
+    Distribution, Extent, Layout, Place, Rotation, Slopes, Workload, cached, dense, packed,
+};
 
 /// The seeds below this are part of the covering subset.
 const QUICK_SEEDS: u64 = 24;
@@ -19,6 +22,8 @@ pub fn random(seed: u64) -> Case {
     let workload = dice.score_options(workload);
     let workload = dice.launch_options(workload).seed(seed);
     let sms = dice.maybe(0.5, |_| FEW_SMS);
+    let workload =
+        Workload { values: dice.maybe(0.5, Dice::values).unwrap_or(workload.values), ..workload };
     Case { sms, ..case(format!("random/{seed:04}"), workload) }.quick_if(seed < QUICK_SEEDS)
 }
 
@@ -36,6 +41,16 @@ pub fn random_gradients(seed: u64) -> Case {
     };
     let (name, sms) = (format!("random-gradients/{seed:04}"), dice.maybe(0.5, |_| FEW_SMS));
     Case { sms, ..case(name, workload) }.quick_if(seed < QUICK_SEEDS / 4)
+}
+
+/// The one case with gradients, on values far from unit normal, that belongs to `seed`.
+pub fn random_values(seed: u64) -> Case {
+    let mut dice = Dice(SmallRng::seed_from_u64(seed | 1 << 63));
+    let shape = eight_heads(dice.0.random_range(8..=40), dice.0.random_range(130..=300));
+    let workload = dice.heads_and_dims(shape.clone()).heads(shape.heads, shape.kv_heads);
+    let workload = dice.score_options(workload);
+    let workload = dice.launch_options(workload).values(dice.values()).seed(seed).backward();
+    case(format!("random-values/{seed:04}"), workload).quick_if(seed < QUICK_SEEDS / 8)
 }
 
 struct Dice(SmallRng);
@@ -127,6 +142,14 @@ impl Dice {
             layout: self.pick(&[Contiguous, Transposed, BatchInnermost, Fused, Padded]),
             ..workload
         }
+    }
+
+    fn values(&mut self) -> Distribution {
+        use Distribution::{Aligned, Dominant, HeavyTails, OutlierChannels, Sink};
+        let (place, lead) =
+            (self.pick(&[Place::First, Place::Middle, Place::Last]), self.pick(&LEADS));
+        let aligned = Aligned(self.pick(&[-1.0, 0.5, 1.0, 3.0]));
+        self.pick(&[Dominant(place, lead), Sink(lead), HeavyTails, OutlierChannels, aligned])
     }
 
     /// Up to `most`, and half of the time next to a multiple of 16, where tiles and pages end.
