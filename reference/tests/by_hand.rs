@@ -122,6 +122,35 @@ fn appending_rotates_by_slot_and_leaves_other_slots() {
 }
 
 #[test]
+fn a_new_row_with_no_place_in_the_cache_is_dropped() {
+    let cache = |columns| Tensor::filled([2, 2, 1, columns], 0.0);
+    let new = Append {
+        k: Tensor::filled([1, 2, 1, 4], 1.0),
+        v: Tensor::new([1, 2, 1, 1], vec![7.0, 8.0]),
+        rotary: None,
+    };
+    for (used, entry, pages, values) in [
+        (1, 1, None, [0.0, 0.0, 0.0, 7.0]),
+        (-1, 0, None, [0.0; 4]),
+        (i32::MAX, 0, None, [0.0; 4]),
+        (0, -1, None, [0.0; 4]),
+        (0, 2, None, [0.0; 4]),
+        (1, 0, Some([1, 0]), [8.0, 0.0, 0.0, 7.0]),
+        (1, 0, Some([1, -1]), [0.0, 0.0, 0.0, 7.0]),
+        (1, 0, Some([2, 0]), [8.0, 0.0, 0.0, 0.0]),
+        (3, 0, Some([1, 0]), [0.0, 7.0, 0.0, 0.0]),
+        (0, 1, Some([1, 0]), [0.0; 4]),
+    ] {
+        let mut problem = Problem { k: cache(4), v: cache(1), ..counting(2, 0) };
+        (problem.keys.used, problem.keys.entry_of) = (Some(vec![used]), Some(vec![entry]));
+        problem.page_table = pages.map(|pages| vec![pages.into()]);
+        let v = problem.after(&new).v;
+        let written: Vec<f32> = v.row_indices().map(|index| v.row(index)[0]).collect();
+        assert_eq!(written, values, "{used} used of entry {entry}, on {pages:?}");
+    }
+}
+
+#[test]
 fn a_repeating_tensor_reads_the_same_once_unrolled() {
     let shape = [2, 1100, 2, 72];
     let repeating = Tensor::normal(shape, Element::Bf16, 1);

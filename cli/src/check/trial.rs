@@ -127,6 +127,9 @@ impl<'a> Prepared<'a> {
     fn verify(&self, device: &Device, operands: &Operands, results: &Results) -> Result<Accuracy> {
         let bound = self.bound(device)?;
         let (oracle, trial) = (&self.oracle, &self.case.trial);
+        if self.inputs.append.is_some() {
+            verify::appended(operands, &self.inputs)?;
+        }
         match trial {
             Trial::NanSpreads => {
                 results.check_complete(&oracle.problem, true)?;
@@ -135,16 +138,9 @@ impl<'a> Prepared<'a> {
             }
             Trial::OutOfRange(_) => {
                 results.check_complete(&oracle.problem, false)?;
-                if self.inputs.append.is_some() {
-                    operands.placed("k").read("k")?;
-                    operands.placed("v").read("v")?;
-                }
                 return verify::accurate(oracle, results, bound, |e| e.row.sequence == 0);
             }
             _ => {}
-        }
-        if self.inputs.append.is_some() {
-            verify::appended(operands, &self.inputs, &oracle.problem)?;
         }
         results.check_complete(&oracle.problem, false)?;
         if let (&Trial::AllClose(tolerance), Bound::Unfused) = (trial, bound) {

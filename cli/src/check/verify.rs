@@ -66,7 +66,8 @@ pub fn every_row(problem: &Problem) -> impl Iterator<Item = (Row, [usize; 3], [u
 }
 
 /// The caches hold the new rows, and nothing else has changed: not Q, and no byte around them.
-pub fn appended(operands: &Operands, inputs: &Inputs, attended: &Problem) -> Result<()> {
+pub fn appended(operands: &Operands, inputs: &Inputs) -> Result<()> {
+    let attended = inputs.attended();
     let element = attended.element;
     let is_rotated = inputs.append.as_ref().is_some_and(|append| append.rotary.is_some());
     let holds = |name: &str, expected: &Tensor, steps: f64| {

@@ -69,7 +69,8 @@ pub enum Trial {
     /// The keys are cut at these positions, and the results of the parts are merged.
     Merged(&'static [i32]),
     /// This puts the lengths or page numbers of all but the first sequence out of range. The first
-    /// is still right, and the others are finite, so nothing came from beyond the tensors.
+    /// is still right, and the others are finite, so nothing came from beyond the tensors. New rows
+    /// that have no place are dropped.
     OutOfRange(fn(&mut Problem)),
     /// The gradients are finite, though an `f32` LSE cannot describe the rows.
     FiniteGradients,

@@ -142,6 +142,10 @@ pub fn out_of_range() -> Vec<Case> {
         let last_four = numbers.len() - WILD.len();
         numbers[last_four..].copy_from_slice(&WILD);
     }
+    fn spoil_pages(problem: &mut Problem) {
+        let table = problem.page_table.as_mut().expect("the workload is paged");
+        table[1..].iter_mut().zip(WILD).for_each(|(pages, wild)| pages.fill(wild));
+    }
     let wild = |name, workload, edit| case(name, workload).trial(Trial::OutOfRange(edit));
     let cache = || cached(2, 160, &[100; 5]).heads(4, 2).causal();
     vec![
@@ -154,10 +158,22 @@ pub fn out_of_range() -> Vec<Case> {
         }),
         wild("left-padding", cache().left_padding(&[3; 5]), |p| spoil(&mut p.keys.left_padding)),
         wild("cache-index", cache().indexed_cache(), |p| spoil(&mut p.keys.entry_of)),
-        wild("page-numbers", cache().pages(16), |p| {
-            let table = p.page_table.as_mut().expect("the workload is paged");
-            table[1..].iter_mut().zip(WILD).for_each(|(pages, wild)| pages.fill(wild));
+        wild("page-numbers", cache().pages(16), spoil_pages),
+        wild("used-on-append-to-pages", cache().pages(16).append(2), |p| spoil(&mut p.keys.used)),
+        wild("cache-index-on-append", cache().indexed_cache().append(2), |p| {
+            spoil(&mut p.keys.entry_of)
         }),
+        wild("table-row-on-append", cache().indexed_cache().pages(16).append(2), |p| {
+            spoil(&mut p.keys.entry_of)
+        }),
+        wild("page-numbers-on-append", cache().pages(16).append(2), spoil_pages),
+        wild("one-page-too-far-on-append", cached(2, 32, &[15; 2]).pages(16).append(2), |p| {
+            p.page_table.as_mut().expect("the workload is paged")[1][1] = p.k.shape()[0] as i32;
+        }),
+        wild("idle-request-on-append", cached(1, 16, &[3, 0]).pages(16).append(1), |p| {
+            p.page_table.as_mut().expect("the workload is paged")[1][0] = -1;
+        })
+        .edit(|p| p.page_table = Some(vec![vec![0], vec![1]])),
         wild("key-starts", packed(&[3; 5], &[40; 5]), |p| spoil(&mut p.keys.starts)),
         wild("query-starts", packed(&[3; 5], &[40; 5]), |p| {
             p.queries.starts.as_mut().expect("the workload is packed")[2..].fill(100_000);
