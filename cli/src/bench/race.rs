@@ -64,8 +64,8 @@ impl Race<'_> {
 
         // The oracle may thin `dout` out, and zeros would flatter the timing.
         let mut checked = inputs.clone();
-        let dout = checked.dout.as_mut().expect("a backward workload has one");
-        let oracle = GradientOracle::new(self.problem, dout, MULTIPLICATIONS);
+        let oracle = GradientOracle::new(self.problem, &mut checked, MULTIPLICATIONS)
+            .expect("a backward workload has a `dout`");
         operands.overwrite(&checked)?;
         let measurements = self.check(&calls, |call| {
             gradients.poison()?;

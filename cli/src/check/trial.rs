@@ -48,8 +48,7 @@ impl<'a> Prepared<'a> {
         if let Trial::OutOfRange(spoil) = case.trial {
             spoil(&mut inputs.problem);
         }
-        let of_dout = |dout| GradientOracle::new(&oracle.problem, dout, MULTIPLICATIONS);
-        let gradients = inputs.dout.as_mut().map(of_dout);
+        let gradients = GradientOracle::new(&oracle.problem, &mut inputs, MULTIPLICATIONS);
         Self { case, oracle, inputs, gradients }
     }
 
@@ -195,8 +194,7 @@ impl<'a> Prepared<'a> {
     fn run_each_alone(&self, device: &Device, together: &Results) -> Result<()> {
         let problem = &self.inputs.problem;
         for sequence in [0, problem.batch() / 2, problem.batch() - 1] {
-            let alone =
-                Inputs { problem: only_sequence(problem, sequence), append: None, dout: None };
+            let alone = Inputs { problem: only_sequence(problem, sequence), ..self.inputs.clone() };
             let results = self.run_other(device, &self.case.workload, &alone)?;
             let pair = |row| {
                 let in_batch = Row { sequence, ..row };

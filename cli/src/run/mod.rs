@@ -19,7 +19,7 @@ use crate::{device, progress};
 #[command(after_help = "\
 Reads q, k and v (f16 or bf16), and writes out and lse. Optional inputs: cu_seqlens_q, \
 cu_seqlens_k, seqused_k, block_table (i32); alibi_slopes, sinks (f32); mask (bool); bias; \
-dout, which adds dq, dk, dv and, with sinks, dsinks to the output.")]
+dout, which adds dq, dk, dv and, with sinks, dsinks to the output; dlse (f32), with dout.")]
 pub struct Args {
     /// The safetensors file to read
     input: PathBuf,
@@ -48,6 +48,11 @@ pub fn run(args: &Args, options: &device::Options) -> Result<()> {
     let destination = file::destination(&args.output, &args.input)?;
     let device = options.open()?;
     let tensors = Tensors::upload(&device, &contents, args.layout)?;
+
+    ensure!(
+        tensors.dout.is_some() || tensors.optional("dlse").is_none(),
+        "there is a `dlse`, but no `dout`; give zeros if only the LSE has a gradient"
+    );
 
     let kernel = args.kernel.as_deref();
     let attention = if device.backward_kernel_names().any(|name| Some(name) == kernel) {
@@ -92,6 +97,7 @@ fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Attention<'a> {
         .block_table(tensors.optional("block_table"))
         .alibi_slopes(tensors.optional("alibi_slopes"))
         .sinks(tensors.optional("sinks"))
+        .dlse(tensors.optional("dlse"))
         .mask(tensors.optional("mask"))
         .bias(tensors.optional("bias"))
 }

@@ -13,11 +13,12 @@ use crate::options::AxisOrder;
 const HALF: &[DType] = &[DType::F16, DType::Bf16];
 
 /// Every tensor that is read, and the types that it may have.
-const INPUTS: [(&str, &[DType]); 12] = [
+const INPUTS: &[(&str, &[DType])] = &[
     ("q", HALF),
     ("k", HALF),
     ("v", HALF),
     ("dout", HALF),
+    ("dlse", &[DType::F32]),
     ("cu_seqlens_q", &[DType::I32]),
     ("cu_seqlens_k", &[DType::I32]),
     ("seqused_k", &[DType::I32]),
@@ -43,7 +44,7 @@ pub struct Tensors {
 impl Tensors {
     pub fn upload(device: &Device, file: &SafeTensors, layout: AxisOrder) -> Result<Self> {
         let mut tensors = HashMap::new();
-        for (name, allowed) in INPUTS {
+        for &(name, allowed) in INPUTS {
             let Ok(view) = file.tensor(name) else { continue };
             let Some(&dtype) = allowed.iter().find(|&&dtype| file_dtype(dtype) == view.dtype())
             else {

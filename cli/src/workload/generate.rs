@@ -15,6 +15,8 @@ pub struct Inputs {
     pub problem: Problem,
     pub append: Option<Append>,
     pub dout: Option<Tensor>,
+    /// Indexed as `dout` is, with rows of one value.
+    pub dlse: Option<Tensor>,
 }
 
 impl Workload {
@@ -80,6 +82,10 @@ impl Workload {
                 dout if self.dout_layout == Some(Layout::Constant) => dout.map(|_| 1.0),
                 dout => dout,
             });
+        // This spread gives the two an equal share in a score's gradient.
+        let spread = (self.dim_v as f32).sqrt();
+        let dlse =
+            self.dlse.then(|| normal([q_entries, q_rows, self.heads, 1]).map(|x| spread * x));
         problem.dropout = self.dropout.map(|probability| Dropout {
             probability,
             seed: random.random(),
@@ -95,7 +101,7 @@ impl Workload {
                 });
             }
         }
-        Inputs { problem, append, dout }
+        Inputs { problem, append, dout, dlse }
     }
 
     fn outer_axes(&self, packed: &Option<Vec<usize>>, entries: usize, rows: usize) -> [usize; 2] {
@@ -140,12 +146,12 @@ impl Inputs {
         self.append.as_ref().map_or_else(|| self.problem.clone(), |new| self.problem.after(new))
     }
 
-    /// Fills every row of Q, K, V and `dout` that belongs to no sequence with NaN.
+    /// Fills every row of Q, K, V, `dout` and `dlse` that belongs to no sequence with NaN.
     pub fn poison_unused_rows(&mut self) {
         let (queries, keys) = (unused_queries(&self.problem), unused_keys(&self.problem));
         let Problem { q, k, v, .. } = &mut self.problem;
-        let dout = self.dout.as_mut().map(|dout| (dout, &queries));
-        for (tensor, unused) in [(q, &queries), (k, &keys), (v, &keys)].into_iter().chain(dout) {
+        let given = self.dout.iter_mut().chain(&mut self.dlse).map(|tensor| (tensor, &queries));
+        for (tensor, unused) in [(q, &queries), (k, &keys), (v, &keys)].into_iter().chain(given) {
             unused.iter().for_each(|&index| tensor.row_mut(index).fill(f32::NAN));
         }
     }

@@ -5,7 +5,7 @@ use flashcore::{DType, Device, Gradients};
 use flashcore_reference::{Accuracy, Element, ExpectedGradients, Problem, Row, Tensor};
 use itertools::Itertools;
 
-use super::generate::{unused_keys, unused_queries};
+use super::generate::{Inputs, unused_keys, unused_queries};
 use super::layout::{Geometry, Role};
 use super::operands::{Operands, dtype};
 use super::placed::{POISON, Placed};
@@ -35,20 +35,24 @@ pub struct GradientResults<'a> {
 
 impl GradientOracle {
     /// Takes all rows if their forward pass takes at most `multiplications`. Otherwise, since one
-    /// key's gradient depends on every query, it sets `dout` to 0 in all but a sample of rows.
-    pub fn new(problem: &Problem, dout: &mut Tensor, multiplications: usize) -> Self {
+    /// key's gradient depends on every query, it sets `dout` and `dlse` to 0 in all but a sample of rows.
+    pub fn new(problem: &Problem, inputs: &mut Inputs, multiplications: usize) -> Option<Self> {
+        let dout = inputs.dout.as_mut()?;
         let longest = (0..problem.batch()).map(|sequence| problem.seq_k(sequence)).max();
         let row_cost = longest.unwrap_or(0) * (problem.k.shape()[3] + problem.v.shape()[3]);
         let affordable = (multiplications / row_cost.max(1)).max(FEWEST_ROWS);
         let mut rows: Vec<Row> = problem.rows().collect();
-        if rows.len() <= affordable {
-            return Self(problem.expect_gradients(dout, &rows, 1));
+        let mut key_step = 1;
+        if rows.len() > affordable {
+            let step = prime_from(rows.len().div_ceil(affordable));
+            *dout = thinned(dout, step);
+            inputs.dlse = inputs.dlse.as_ref().map(|dlse| thinned(dlse, step));
+            rows.retain(|&row| dout.row(problem.query_index(row)).iter().any(|&x| x != 0.0));
+            let [entries, keys, kv_heads, _] = problem.k.shape();
+            key_step = prime_from(entries * keys * kv_heads / MOST_KEYS);
         }
-        *dout = thinned(dout, prime_from(rows.len().div_ceil(affordable)));
-        rows.retain(|&row| dout.row(problem.query_index(row)).iter().any(|&x| x != 0.0));
-        let [entries, keys, kv_heads, _] = problem.k.shape();
-        let key_step = prime_from(entries * keys * kv_heads / MOST_KEYS);
-        Self(problem.expect_gradients(dout, &rows, key_step))
+        let dlse = inputs.dlse.clone().unwrap_or_else(|| Tensor::filled([1; 4], 0.0));
+        Some(Self(problem.expect_gradients_with_dlse(dout, &dlse, &rows, key_step)))
     }
 
     /// Compares with `read(gradient, index)`, where gradients are numbered from dQ on.

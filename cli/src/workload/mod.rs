@@ -67,6 +67,8 @@ pub struct Workload {
     pub dropout: Option<f32>,
     /// Whether gradients are wanted too.
     pub backward: bool,
+    /// Whether the LSE has a gradient, as well as the output.
+    pub dlse: bool,
     pub deterministic: bool,
     /// How `dout` lies in memory, if not as the output does.
     pub dout_layout: Option<Layout>,
@@ -138,6 +140,7 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         f32_bias: false,
         dropout: None,
         backward: false,
+        dlse: false,
         deterministic: false,
         dout_layout: None,
         splits: None,
@@ -258,6 +261,10 @@ impl Workload {
 
     pub fn backward(self) -> Self {
         Self { backward: true, ..self }
+    }
+
+    pub fn dlse(self) -> Self {
+        Self { dlse: true, ..self }
     }
 
     pub fn deterministic(self) -> Self {

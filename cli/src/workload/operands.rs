@@ -86,6 +86,7 @@ impl Operands {
             .max_seqlen_k(hint(&workload.packed_k, workload.seq_k))
             .alibi_slopes(given("alibi_slopes"))
             .sinks(given("sinks"))
+            .dlse(given("dlse"))
             .mask(given("mask"))
             .bias(given("bias"))
             .cu_seqlens_q(given("cu_seqlens_q"))
@@ -115,7 +116,7 @@ pub fn dtype(element: Element) -> DType {
     }
 }
 
-fn uploads(workload: &Workload, Inputs { problem, append, dout }: &Inputs) -> Vec<Upload> {
+fn uploads(workload: &Workload, Inputs { problem, append, dout, dlse }: &Inputs) -> Vec<Upload> {
     let half = dtype(workload.element);
     let values = |name, dtype, role: Option<Role>, rank, tensor: &reference::Tensor| {
         let (shape, values) = (tensor.shape(), tensor.period());
@@ -155,6 +156,15 @@ fn uploads(workload: &Workload, Inputs { problem, append, dout }: &Inputs) -> Ve
     for (name, dtype, role, rank, tensor) in optional {
         all.extend(tensor.map(|tensor| values(name, dtype, role, rank, tensor)));
     }
+    all.extend(dlse.as_ref().map(|dlse| {
+        // The library takes heads before rows, as in the LSE.
+        let [entries, rows, heads, _] = dlse.shape();
+        let as_lse =
+            reference::Tensor::from_fn([1, entries, heads, rows], |[_, entry, head, row]| {
+                dlse.at([entry, row, head, 0])
+            });
+        values("dlse", DType::F32, None, rank(&workload.packed_q) - 1, &as_lse)
+    }));
     all.extend(index_uploads(problem));
     all.extend(problem.dropout.map(|dropout| {
         Upload {

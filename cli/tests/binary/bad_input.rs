@@ -54,6 +54,8 @@ fn missing_tensors_wrong_types_and_mismatched_shapes() {
         (good().zeros("mask", F32, &[5, 7]), &["`mask` is f32", "bool"]),
         (good().zeros("bias", BF16, &[5, 7]), &["`bias` is bf16"]),
         (good().zeros("dout", F16, &[2, 6, 4, 16]), &["`dout`", "[2, 6, 4, 16]"]),
+        (good().zeros("dlse", F32, &[2, 4, 5]), &["`dlse`", "no `dout`"]),
+        (good().zeros("dout", F16, &[2, 5, 4, 16]).zeros("dlse", F32, &[2, 5, 4]), &["`dlse`"]),
         (good().zeros("v", F16, &[2, 8, 2, 16]), &["`v`", "[2, 8, 2, 16]"]),
         (good().zeros("mask", BOOL, &[5, 6]), &["`mask`", "broadcast"]),
         (good().zeros("sinks", F32, &[3]), &["`sinks`"]),

@@ -169,16 +169,20 @@ fn output_goes_through_a_symbolic_link() {
 }
 
 #[test]
-fn dout_gives_gradients_with_the_mask_of_the_seed() {
+fn dout_and_dlse_give_gradients_with_the_mask_of_the_seed() {
     let sinks = [2.0, -1.0, 0.0, 4.0];
     let dropout = Some(Dropout { probability: 0.25, seed: 7, offset: 0 });
     let problem = Problem { sinks: Some(sinks.into()), dropout, ..grouped() };
     let dout = Tensor::normal(problem.q.shape(), F16, 9);
     let input = Input::of(&problem).floats("sinks", &[4], &sinks);
     let input = input.halves("dout", F16, &dout.shape(), dout.period());
+    let as_lse = Tensor::normal([1, 2, 4, 21], F16, 10);
+    let input = input.floats("dlse", &[2, 4, 21], as_lse.period());
+    let dlse = Tensor::from_fn([2, 21, 4, 1], |[b, s, h, _]| as_lse.at([0, b, h, s]));
     let folder = assert_run(&input, "--dropout 0.25 --seed 7 --deterministic", &problem);
 
-    let expected = problem.expect_gradients(&dout, &problem.rows().collect::<Vec<_>>(), 1);
+    let expected =
+        problem.expect_gradients_with_dlse(&dout, &dlse, &problem.rows().collect::<Vec<_>>(), 1);
     let mut accuracy = Accuracy::default();
     for (name, rows) in expected.named() {
         let gradient = match folder.result(name) {

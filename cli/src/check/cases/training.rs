@@ -23,7 +23,9 @@ pub fn dropout() -> Vec<Case> {
 }
 
 pub fn gradients() -> Vec<Case> {
-    let all = [shapes(), options(), views(), launches(), faults()].into_iter().flatten();
+    let all = [shapes(), options(), through_the_lse(), views(), launches(), faults()]
+        .into_iter()
+        .flatten();
     all.map(|case| Case { workload: case.workload.backward(), ..case }).collect()
 }
 
@@ -75,6 +77,24 @@ fn options() -> Vec<Case> {
         case("large-scale", shape().scale(1.0).causal()).tier(Tier::Full),
         case("all-together", ragged().window(50, 9).softcap(5.0).alibi(Slopes::PerHead).sinks().mask(Extent::Shared).bias(Extent::Keys).dropout(0.1)),
     ]
+}
+
+#[rustfmt::skip]
+fn through_the_lse() -> Vec<Case> {
+    let ragged = || packed(&[70, 0, 3, 9], &[40, 5, 130, 0]).heads(4, 2).spare_rows(7).causal();
+    let cases = [
+        case("dense", dense(2, 70, 150).heads(4, 2)),
+        case("rows-without-keys", dense(1, 150, 70).causal()).tier(Tier::Full),
+        case("rows-with-only-a-sink", dense(2, 150, 70).causal().sinks()).tier(Tier::Full),
+        case("no-keys-but-sinks", dense(2, 70, 0).sinks()),
+        case("packed", ragged()).tier(Tier::Full),
+        case("packed-with-sinks", ragged().sinks()),
+        case("softcap-and-dropout", dense(1, 70, 150).softcap(2.0).dropout(0.3)),
+        case("short", dense(9, 20, 20).heads(4, 2).causal().sinks()).tier(Tier::Full),
+        case("deterministic", dense(1, 130, 300).dims(192, 128).deterministic()).tier(Tier::Full),
+        case("many-tiles", dense(2, 2100, 2100).heads(12, 4).dim(128).causal()).tier(Tier::Huge),
+    ];
+    cases.map(|case| Case { name: format!("dlse-{}", case.name), workload: case.workload.dlse(), ..case }).into()
 }
 
 #[rustfmt::skip]
