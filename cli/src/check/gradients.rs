@@ -13,6 +13,9 @@ use crate::workload::{Call, GradientOracle, GradientOutputs, GradientResults};
 const REPEATS_ON_A_GPU: u64 = 200;
 const SIMULATED_REPEATS: u64 = 2;
 
+/// A case is repeated less often if its runs would read back more values of Q and K than this.
+const MOST_VALUES: u64 = 1 << 27;
+
 /// Runs the backward pass after the forward one.
 pub fn attempt(
     device: &Device,
@@ -42,7 +45,11 @@ pub fn attempt(
     match case.trial {
         Trial::Repeated => {
             let repeats = if is_simulated(device) { SIMULATED_REPEATS } else { REPEATS_ON_A_GPU };
-            for repeat in 1..=repeats {
+            let values: usize = [&problem.q, &problem.k]
+                .map(|input| input.shape().iter().product::<usize>())
+                .iter()
+                .sum();
+            for repeat in 1..=repeats.min(MOST_VALUES.div_ceil(values.max(1) as u64)) {
                 reorder_warps(device, case.workload.seed + repeat);
                 again(&|| call.run()).with_context(|| format!("in repeat {repeat}"))?;
             }

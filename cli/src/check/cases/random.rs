@@ -35,6 +35,7 @@ pub fn random_gradients(seed: u64) -> Case {
     let workload = dice.score_options(workload);
     let workload = Workload {
         dropout: dice.maybe(0.2, |dice| dice.pick(&[0.1, 0.5])),
+        dlse: seed % 3 == 1,
         deterministic: dice.0.random_bool(0.3),
         dout_layout: dice.maybe(0.2, |dice| dice.pick(&[Layout::Transposed, Layout::Misaligned])),
         ..dice.launch_options(workload).seed(seed).backward()
@@ -48,7 +49,8 @@ pub fn random_values(seed: u64) -> Case {
     let mut dice = Dice(SmallRng::seed_from_u64(seed | 1 << 63));
     let shape = eight_heads(dice.0.random_range(8..=40), dice.0.random_range(130..=300));
     let workload = dice.heads_and_dims(shape.clone()).heads(shape.heads, shape.kv_heads);
-    let workload = dice.score_options(workload);
+    // Leads are measured at the default scale.
+    let workload = Workload { scale: None, ..dice.score_options(workload) };
     let workload = dice.launch_options(workload).values(dice.values()).seed(seed).backward();
     case(format!("random-values/{seed:04}"), workload).quick_if(seed < QUICK_SEEDS / 8)
 }

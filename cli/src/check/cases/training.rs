@@ -4,7 +4,7 @@ use flashcore_reference::Element;
 
 use super::faults::{every_third_row, fill};
 use super::{Case, Tier, Trial, case};
-use crate::workload::{Extent, Layout, Slopes, cached, dense, packed};
+use crate::workload::{Extent, Layout, Slopes, Workload, cached, dense, packed};
 
 #[rustfmt::skip]
 pub fn dropout() -> Vec<Case> {
@@ -23,9 +23,19 @@ pub fn dropout() -> Vec<Case> {
 }
 
 pub fn gradients() -> Vec<Case> {
-    let all = [shapes(), options(), through_the_lse(), views(), launches(), faults()]
-        .into_iter()
-        .flatten();
+    let all = [
+        shapes(),
+        few_kv_heads(),
+        long_heads(),
+        short_sequences(),
+        options(),
+        through_the_lse(),
+        views(),
+        launches(),
+        faults(),
+    ]
+    .into_iter()
+    .flatten();
     all.map(|case| Case { workload: case.workload.backward(), ..case }).collect()
 }
 
@@ -55,6 +65,79 @@ fn shapes() -> Vec<Case> {
         case(format!("dim-{dim}-on-{dim_v}"), workload).quick_if([40, 192].contains(&dim))
     }));
     cases
+}
+
+/// The case as it is, and deterministic with its repeats. The covering subset takes what `quick` says.
+fn in_both_orders(name: String, workload: Workload, quick: [bool; 2]) -> [Case; 2] {
+    let ordered = case(format!("{name}-deterministic"), workload.clone().deterministic());
+    [case(name, workload).quick_if(quick[0]), ordered.trial(Trial::Repeated).quick_if(quick[1])]
+}
+
+fn huge(cases: [Case; 2]) -> [Case; 2] {
+    cases.map(|case| case.tier(Tier::Huge))
+}
+
+/// Too few blocks of keys to fill a card, so that several CTAs add up one key's gradient.
+#[rustfmt::skip]
+fn few_kv_heads() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (heads, kv_heads) in [(4, 1), (14, 2), (32, 1)] {
+        let name = |layout| format!("{heads}-heads-on-{kv_heads}-{layout}");
+        let seq_q = 1200 / heads;
+        let of = |workload: Workload| workload.heads(heads, kv_heads);
+        let ragged = packed(&[seq_q, 0, 3], &[140, 9, 70]).sinks().causal();
+        let long = dense(1, 2100, 2100).dim(128).causal();
+        cases.extend(in_both_orders(name("dense"), of(dense(1, seq_q, 140)), [heads == 14, heads == 4]));
+        cases.extend(in_both_orders(name("packed"), of(ragged), [heads == 32, false]));
+        cases.extend(huge(in_both_orders(name("long"), of(long), [false; 2])));
+    }
+    cases.extend(in_both_orders("many-queries-on-few-keys".into(), dense(1, 1100, 77).heads(1, 1), [true, false]));
+    cases.extend(in_both_orders("4-heads-on-1-window".into(), dense(1, 400, 400).heads(4, 1).window(70, 9).dropout(0.2), [false; 2]));
+    cases
+}
+
+#[rustfmt::skip]
+fn long_heads() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (dim, dim_v) in [(160, 160), (192, 192), (192, 128), (256, 256)] {
+        let name = |layout| format!("dim-{dim}-on-{dim_v}-{layout}");
+        let of = |workload: Workload| workload.dims(dim, dim_v);
+        let ragged = packed(&[130, 0, 9], &[150, 5, 70]).heads(2, 1).causal();
+        let long = dense(2, 1100, 1100).heads(8, 2).causal();
+        cases.extend(in_both_orders(name("dense"), of(dense(1, 130, 200).heads(2, 1)), [dim == 160, false]));
+        cases.extend(in_both_orders(name("packed"), of(ragged), [dim_v == 192, false]));
+        cases.extend(huge(in_both_orders(name("long"), of(long), [false; 2])));
+    }
+    cases
+}
+
+/// Sequences of 8 to 64 tokens, whose keys fit one block.
+#[rustfmt::skip]
+fn short_sequences() -> Vec<Case> {
+    let lengths = |count: usize| (0..count).map(|sequence| 8 + sequence * 23 % 57).collect::<Vec<_>>();
+    let mixed = |count| packed(&lengths(count), &lengths(count));
+    let mut one_long = lengths(9);
+    one_long[4] = 300;
+    let few = [
+        ("dense", dense(9, 33, 33).heads(2, 1), [false, true]),
+        ("packed", mixed(9).causal().spare_rows(5), [true, false]),
+        ("packed-without-hints", Workload { length_hints: false, ..mixed(9) }, [false; 2]),
+        ("packed-beside-a-long-one", packed(&one_long, &one_long).causal(), [false; 2]),
+        ("with-every-option", mixed(9).heads(4, 2).softcap(5.0).sinks().bias(Extent::Full).dropout(0.1), [false; 2]),
+        ("with-used-lengths", cached(20, 64, &[64, 0, 9, 33]).left_padding(&[3, 0, 9, 1]).causal(), [false; 2]),
+        ("300-of-8", dense(300, 8, 8).heads(1, 1).causal(), [false; 2]),
+        ("200-packed", mixed(200).heads(1, 1).causal(), [false; 2]),
+    ];
+    let many = [
+        ("700-of-16", dense(700, 16, 16).heads(4, 4)),
+        ("400-of-49", dense(400, 49, 49).heads(6, 6).dim(32).bias(Extent::Heads)),
+        ("300-of-64", dense(300, 64, 64).heads(8, 2).dim(128).causal()),
+        ("600-packed", mixed(600).heads(4, 2).dim(128).causal()),
+    ];
+    let of = |name, workload, quick| in_both_orders(format!("short-{name}"), workload, quick);
+    let few = few.map(|(name, workload, quick)| of(name, workload, quick));
+    let many = many.map(|(name, workload)| huge(of(name, workload, [false; 2])));
+    few.into_iter().chain(many).flatten().collect()
 }
 
 #[rustfmt::skip]
