@@ -2,12 +2,16 @@
 
 use flashcore_reference::{Problem, Row, Tensor};
 
+const RIVALS: usize = 32;
+
 /// How the values of Q, K and V are distributed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Distribution {
     Normal,
     /// One key of each sequence scores this much more than the others, at the default scale.
     Dominant(Place, f32),
+    /// Likewise, but the queries take turns among up to [`RIVALS`] neighbouring keys.
+    Rivals(Place, f32),
     /// As a dominant first key, but its value row is near 0.
     Sink(f32),
     /// The `sinh` of normal values: one in a thousand is beyond 13.
@@ -31,10 +35,13 @@ impl Distribution {
     pub fn shape(self, problem: &mut Problem) {
         match self {
             Self::Normal => return,
-            Self::Dominant(place, lead) => dominate(problem, place, lead),
+            Self::Dominant(place, lead) => dominate(problem, place, lead, 1),
+            Self::Rivals(place, lead) => {
+                dominate(problem, place, lead, RIVALS.min(problem.q.shape()[3] / 2))
+            }
             Self::Sink(lead) => {
-                dominate(problem, Place::First, lead);
-                for index in keys_at(problem, Place::First) {
+                dominate(problem, Place::First, lead, 1);
+                for (index, _) in keys_at(problem, Place::First, 1) {
                     problem.v.row_mut(index).iter_mut().for_each(|value| *value /= 32.0);
                 }
             }
@@ -44,10 +51,9 @@ impl Distribution {
                 }
             }
             Self::OutlierChannels => {
-                let is_outlier = |column| column % 29 == 3;
-                change_columns(&mut problem.q, is_outlier, |x| 4.0 * x);
-                change_columns(&mut problem.k, is_outlier, |x| 12.0 + 3.0 * x);
-                change_columns(&mut problem.v, is_outlier, |x| 8.0 * x - 16.0);
+                change_outliers(&mut problem.q, |x| 4.0 * x);
+                change_outliers(&mut problem.k, |x| 12.0 + 3.0 * x);
+                change_outliers(&mut problem.v, |x| 8.0 * x - 16.0);
             }
             Self::Aligned(factor) => align(problem, factor),
         }
@@ -58,13 +64,19 @@ impl Distribution {
     }
 }
 
-/// Column 0 adds `lead` to the score of the key at `place`, and nothing to any other.
-fn dominate(problem: &mut Problem, place: Place, lead: f32) {
+/// The first `count` columns each add `lead` to the score of one key, for one query in `count`.
+fn dominate(problem: &mut Problem, place: Place, lead: f32, count: usize) {
     let root_of_dim = (problem.q.shape()[3] as f32).sqrt();
-    change_columns(&mut problem.q, |column| column == 0, |_| root_of_dim);
-    change_columns(&mut problem.k, |column| column == 0, |_| 0.0);
-    for index in keys_at(problem, place) {
-        problem.k.row_mut(index)[0] = lead;
+    for index in problem.k.row_indices() {
+        problem.k.row_mut(index)[..count].fill(0.0);
+    }
+    for index @ [_, row, _] in problem.q.row_indices() {
+        let query = problem.q.row_mut(index);
+        query[..count].fill(0.0);
+        query[row % count] = root_of_dim;
+    }
+    for (index, column) in keys_at(problem, place, count) {
+        problem.k.row_mut(index)[column] = lead;
     }
 }
 
@@ -79,25 +91,27 @@ fn align(problem: &mut Problem, factor: f32) {
     }
 }
 
-/// The index in K of the key at `place`, for every KV head of every sequence that has keys.
-fn keys_at(problem: &Problem, place: Place) -> Vec<[usize; 3]> {
+/// The index in K and the number of `count` keys at `place`, in each sequence and KV head. A
+/// short sequence repeats its keys.
+fn keys_at(problem: &Problem, place: Place, count: usize) -> Vec<([usize; 3], usize)> {
     let sequences = (0..problem.batch()).filter(|&sequence| problem.seq_k(sequence) > 0);
-    let index = |(sequence, kv_head)| {
+    let index = |(sequence, kv_head, nth): (usize, usize, usize)| {
+        let keys = problem.seq_k(sequence);
         let key = match place {
-            Place::First => 0,
-            Place::Middle => problem.seq_k(sequence) / 2,
-            Place::Last => problem.seq_k(sequence) - 1,
+            Place::First => nth % keys,
+            Place::Middle => (keys / 2 + nth) % keys,
+            Place::Last => keys - 1 - nth % keys,
         };
-        problem.key_index(sequence, key, kv_head)
+        (problem.key_index(sequence, key, kv_head), nth)
     };
-    itertools::iproduct!(sequences, 0..problem.k.shape()[2]).map(index).collect()
+    itertools::iproduct!(sequences, 0..problem.k.shape()[2], 0..count).map(index).collect()
 }
 
-fn change_columns(tensor: &mut Tensor, is_chosen: fn(usize) -> bool, change: impl Fn(f32) -> f32) {
-    *tensor = Tensor::from_fn(tensor.shape(), |index| match tensor.at(index) {
-        value if is_chosen(index[3]) => change(value),
-        value => value,
-    });
+fn change_outliers(tensor: &mut Tensor, change: fn(f32) -> f32) {
+    for index in tensor.row_indices() {
+        let outliers = tensor.row_mut(index).iter_mut().skip(3).step_by(29);
+        outliers.for_each(|value| *value = change(*value));
+    }
 }
 
 #[cfg(test)]
@@ -112,6 +126,7 @@ mod tests {
             (Distribution::Dominant(Place::First, 40.0), [0, 0]),
             (Distribution::Dominant(Place::Middle, 40.0), [20, 32]),
             (Distribution::Dominant(Place::Last, 40.0), [40, 63]),
+            (Distribution::Rivals(Place::Last, 40.0), [40, 63]),
             (Distribution::Sink(40.0), [0, 0]),
             (Distribution::Aligned(8.0), [40, 63]),
         ] {

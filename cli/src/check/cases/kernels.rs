@@ -2,11 +2,11 @@
 
 use flashcore_reference::{Element, Problem};
 
-use super::distributions::{VALUE_ROW, eight_heads};
+use super::distributions::{VALUE_ROW, few_queries, leading};
 use super::faults::late_peaks;
 use super::{Case, Tier, case};
 use crate::kernels::KernelInfo;
-use crate::workload::Distribution::{Aligned, Dominant, HeavyTails};
+use crate::workload::Distribution::{Aligned, HeavyTails};
 use crate::workload::{Extent, Layout, Place, Slopes, Workload, cached, dense, packed};
 
 /// Every case of `kernel`. One of them is part of the covering subset.
@@ -127,12 +127,12 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
 /// too, except after the kernels that are only for reading.
 fn distributions(kernel: &KernelInfo) -> Vec<Case> {
     // A third block follows another also where two warpgroups take the blocks in turn.
-    let shape = eight_heads(12, 2 * kernel.block_n + 5);
+    let shape = few_queries(2 * kernel.block_n + 5);
     let (dominant, is_value_row) = VALUE_ROW;
     let both_passes = Workload { backward: kernel.pages_and_splits, ..shape.clone() };
     vec![
         case("value-row", shape.heads(1, 1).values(dominant)).trial(is_value_row),
-        case("values-dominant", both_passes.clone().values(Dominant(Place::Last, 11.0))),
+        case("values-dominant", both_passes.clone().values(leading(Place::Last, 18.0))),
         case("values-q-is-3k", both_passes.clone().values(Aligned(3.0))),
         case("values-heavy-tails", both_passes.values(HeavyTails)),
     ]

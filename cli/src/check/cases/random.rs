@@ -5,7 +5,7 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use super::distributions::{LEADS, eight_heads};
+use super::distributions::{LEADS, few_queries, leading};
 use super::{Case, FEW_SMS, case};
 use crate::workload::{
     Distribution, Extent, Layout, Place, Rotation, Slopes, Workload, cached, dense, packed,
@@ -47,7 +47,7 @@ pub fn random_gradients(seed: u64) -> Case {
 /// The one case with gradients, on values far from unit normal, that belongs to `seed`.
 pub fn random_values(seed: u64) -> Case {
     let mut dice = Dice(SmallRng::seed_from_u64(seed | 1 << 63));
-    let shape = eight_heads(dice.0.random_range(8..=40), dice.0.random_range(130..=300));
+    let shape = few_queries(dice.0.random_range(130..=300));
     let workload = dice.heads_and_dims(shape.clone()).heads(shape.heads, shape.kv_heads);
     // Leads are measured at the default scale.
     let workload = Workload { scale: None, ..dice.score_options(workload) };
@@ -147,11 +147,11 @@ impl Dice {
     }
 
     fn values(&mut self) -> Distribution {
-        use Distribution::{Aligned, Dominant, HeavyTails, OutlierChannels, Sink};
+        use Distribution::{Aligned, HeavyTails, OutlierChannels, Sink};
         let (place, lead) =
             (self.pick(&[Place::First, Place::Middle, Place::Last]), self.pick(&LEADS));
         let aligned = Aligned(self.pick(&[-1.0, 0.5, 1.0, 3.0]));
-        self.pick(&[Dominant(place, lead), Sink(lead), HeavyTails, OutlierChannels, aligned])
+        self.pick(&[leading(place, lead), Sink(lead), HeavyTails, OutlierChannels, aligned])
     }
 
     /// Up to `most`, and half of the time next to a multiple of 16, where tiles and pages end.

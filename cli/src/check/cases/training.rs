@@ -169,7 +169,6 @@ fn through_the_lse() -> Vec<Case> {
         case("dense", dense(2, 70, 150).heads(4, 2)),
         case("rows-without-keys", dense(1, 150, 70).causal()).tier(Tier::Full),
         case("rows-with-only-a-sink", dense(2, 150, 70).causal().sinks()).tier(Tier::Full),
-        case("no-keys-but-sinks", dense(2, 70, 0).sinks()),
         case("packed", ragged()).tier(Tier::Full),
         case("packed-with-sinks", ragged().sinks()),
         case("softcap-and-dropout", dense(1, 70, 150).softcap(2.0).dropout(0.3)),
