@@ -1,71 +1,11 @@
-"""Small models in fp16 against the same weights in float32 with transformers' eager attention."""
-
-import copy
+"""Whole models against transformers' eager attention."""
 
 import pytest
 import torch
 
-import flashcore
-from flashcore._transformers import attention, make_mask
-from oracle import DEVICE, assert_within_bound, integers, qkv
-
-transformers = pytest.importorskip("transformers")
-
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-DECODER = SIZES | {"num_key_value_heads": 1, "head_dim": 32}
-ONE_EXPERT = {"num_local_experts": 1, "num_experts_per_tok": 1, "experts_implementation": "eager"}
-CONFIGS = {
-    "llama": DECODER,
-    "gemma2": DECODER | {"sliding_window": 4, "attn_logit_softcapping": 1.0},
-    "gpt_oss": DECODER | {"sliding_window": 4} | ONE_EXPERT,
-    "bert": SIZES,
-    "t5": {
-        "vocab_size": 64,
-        "d_model": 64,
-        "d_kv": 32,
-        "d_ff": 64,
-        "num_layers": 1,
-        "num_heads": 2,
-    },
-}
-
-
-def models(kind, auto=transformers.AutoModelForCausalLM):
-    """In float32 and fp16 with eager attention, and in fp16 with ours."""
-    flashcore.register_transformers()
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
-
-    def build(implementation):
-        model = auto.from_config(copy.deepcopy(config), attn_implementation=implementation)
-        return model.to(DEVICE).half().eval()
-
-    rounded, ours = build("eager"), build("rust_attention")
-    ours.load_state_dict(rounded.state_dict())
-    return copy.deepcopy(rounded).float(), rounded, ours
-
-
-def assert_as_eager(run, exact, rounded, ours):
-    with torch.no_grad(), flashcore._hooks.recording_kernels() as kernels:
-        expected = run(exact)
-        bound = 3 * (run(rounded) - expected).abs().max()
-        assert (run(ours) - expected).abs().max() <= bound
-    assert kernels
-
-
-def batch(padding):
-    tokens = torch.randint(2, 64, (2, 11), device=DEVICE)
-    kept = torch.arange(11, device=DEVICE) >= integers([[0], [padding]])
-    return {"input_ids": tokens * kept, "attention_mask": kept.long()}, kept
+from flashcore import _hooks
+from oracle import DEVICE, assert_within_bound
+from tiny_models import assert_as_eager, batch, models, recording_calls, transformers
 
 
 @pytest.mark.parametrize("padding", [0, 4])
@@ -74,37 +14,6 @@ def test_hidden_states(kind, padding):
     inputs, kept = batch(padding)
     trio = models(kind, transformers.AutoModel)
     assert_as_eager(lambda model: model(**inputs).last_hidden_state[kept], *trio)
-
-
-@pytest.mark.parametrize(
-    ("hidden", "reads_the_mask"), [([0, 1, 2], False), ([9, 10], True), ([0, 5], True)]
-)
-def test_only_left_padding_spares_the_kernel_the_mask(hidden, reads_the_mask):
-    inputs, kept = batch(padding=0)
-    kept[1, hidden] = False
-    inputs["attention_mask"] = kept.long()
-    trio = models("llama", transformers.AutoModel)
-    with flashcore._hooks.recording_kernels() as kernels, torch.no_grad():
-        trio[2](**inputs)
-    assert any("general" in name for name in kernels) == reads_the_mask
-    assert_as_eager(lambda model: model(**inputs).last_hidden_state[kept], *trio)
-
-
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
-@pytest.mark.parametrize("mask_batch", [1, 2])
-def test_a_mask_gives_the_same_without_its_band(mask_batch, dropout):
-    kept = batch(padding=4)[1][-mask_batch:]
-    mask = make_mask(
-        batch_size=mask_batch, q_length=11, kv_length=11, attention_mask=kept, device=DEVICE
-    )
-    assert mask.flashcore_band.left_padding is not None
-    inputs = [tensor.transpose(1, 2) for tensor in qkv(batch=2, seq_q=11, seq_k=11)]
-
-    def output(mask):
-        torch.manual_seed(1)
-        return attention(None, *inputs, mask, dropout)[0]
-
-    torch.testing.assert_close(output(mask), output(mask.detach()), atol=2e-3, rtol=2e-3)
 
 
 def test_position_bias_and_cross_attention():
@@ -147,30 +56,6 @@ def test_several_tokens_after_a_filled_cache(kind):
     assert_as_eager(logits, *models(kind))
 
 
-def test_packed_sequences():
-    tokens = batch(padding=0)[0]["input_ids"][:1]
-    positions = torch.cat([torch.arange(4), torch.arange(7)])[None].to(DEVICE)
-    starts = integers([0, 4, 11])
-    lengths = {
-        "cu_seq_lens_q": starts,
-        "cu_seq_lens_k": starts,
-        "max_length_q": 7,
-        "max_length_k": 7,
-    }
-    exact, rounded, ours = models("llama")
-
-    def by_positions(model):
-        return model(tokens, position_ids=positions, use_cache=False).logits
-
-    def by_lengths(model):
-        if model is not ours:
-            return by_positions(model)
-        return model(tokens, position_ids=positions, use_cache=True, **lengths).logits
-
-    assert_as_eager(by_positions, exact, rounded, ours)
-    assert_as_eager(by_lengths, exact, rounded, ours)
-
-
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 def test_the_gradient_of_every_weight(kind):
     inputs, kept = batch(padding=4)
@@ -181,3 +66,82 @@ def test_the_gradient_of_every_weight(kind):
 
     for exact, rounded, ours in zip(*map(weight_gradients, models(kind)), strict=True):
         assert_within_bound(ours, exact, rounded, times=3, floor=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "reads_a_mask"),
+    [
+        ("llama", [0, 1, 2], False),
+        ("llama", [9, 10], False),
+        ("llama", [0, 10], True),
+        ("llama", [0, 5], True),
+        ("bert", [0, 10], False),
+        ("bert", [5], True),
+    ],
+)
+def test_padding_at_an_end_spares_the_kernel_a_mask(kind, hidden, reads_a_mask):
+    inputs, kept = batch(padding=0)
+    kept[1, hidden] = False
+    inputs["attention_mask"] = kept.long()
+    trio = models(kind, transformers.AutoModel)
+    with _hooks.recording_kernels() as kernels, torch.no_grad():
+        trio[2](**inputs)
+    assert any("general" in name for name in kernels) == reads_a_mask
+    sees_a_key = kept.cumsum(1) > 0
+    assert_as_eager(lambda model: model(**inputs).last_hidden_state[sees_a_key], *trio)
+
+
+@pytest.mark.parametrize("way", ["plain", "padded", "own mask", "compiled"])
+def test_decoding_reads_only_the_slots_in_use(way):
+    inputs, kept = batch(padding=4 if way in ("padded", "compiled") else 0)
+    tokens, trio = inputs["input_ids"], models("llama", num_hidden_layers=1)
+
+    def logits(model):
+        cache = transformers.StaticCache(model.config, max_cache_len=300)
+        model(tokens[:, :8], kept[:, :8], past_key_values=cache)
+        is_ours, step, results = model is trio[2], model, []
+        if is_ours:
+            cache.layers[0].keys[:, :, 11:] = cache.layers[0].values[:, :, 11:] = torch.nan
+        if is_ours and way == "compiled":
+            step = torch.compile(model, fullgraph=True, backend="aot_eager")
+        for end in (9, 10, 11):
+            mask = None if way == "plain" else kept[:, :end]
+            if is_ours and way == "own mask":
+                mask = (torch.arange(300, device=DEVICE) < end).expand(2, 1, 1, 300)
+            elif way == "compiled":
+                # As `generate` does, outside the compiled step.
+                embeddings = torch.empty(2, 1, 0, dtype=model.dtype, device=DEVICE)
+                make = transformers.masking_utils.create_causal_mask
+                mask = make(model.config, embeddings, mask, cache)
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                results.append(step(tokens[:, end - 1 : end], mask, past_key_values=cache).logits)
+        return torch.cat(results)
+
+    torch.compiler.reset()
+    assert_as_eager(logits, *trio)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_dropout(reentrant):
+    inputs, kept = batch(padding=4)
+    model = models("gpt2")[2].train()
+
+    def gradient():
+        torch.manual_seed(1)
+        model.zero_grad()
+        with recording_calls() as calls:
+            model(**inputs, use_cache=False).logits[kept].float().square().mean().backward()
+        assert all(call["dropout"] and call["causal"] for call in calls)
+        return model.transformer.wpe.weight.grad
+
+    expected = gradient()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(gradient(), expected, atol=2e-3, rtol=2e-3)
+
+
+def test_an_exported_model():
+    inputs, kept = batch(padding=4)
+    inputs["use_cache"] = False
+    trio = models("llama", num_hidden_layers=1)
+    exported = torch.export.export(trio[2], (), inputs, strict=False).module()
+    assert_as_eager(lambda model: model(**inputs).logits[kept], *trio[:2], exported)

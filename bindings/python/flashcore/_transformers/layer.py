@@ -1,0 +1,263 @@
+"""The attention function that a model's layers call."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import attention
+from .._sdpa import autocast, mask_or_bias
+from . import NAME
+from .admission import expects_back_ends
+from .documents import Documents, number_tokens
+from .lazy import LazyMask
+from .pattern import Pattern
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes (batch, heads, seq, dim) and returns (batch, seq, heads, dim), with no weights."""
+    _refuse_unsupported(others)
+    query, key, value = autocast(query, key, value)
+    q, k, v = (tensor.transpose(1, 2) for tensor in _as_kernels_take(module, query, key, value))
+    keywords = {
+        "scale": scaling,
+        "softcap": softcap or None,
+        "sinks": None if s_aux is None else s_aux.float(),
+        "dropout": float(dropout),
+        "deterministic": bool(others.get("deterministic")),
+    }
+
+    pattern, lazy = None, None
+    if attention_mask is None:
+        pattern = _pattern_of_flags(module, q, k, is_causal, sliding_window)
+    elif isinstance(attention_mask, LazyMask) and _is_described(attention_mask, q, k):
+        pattern, lazy, attention_mask = attention_mask.pattern, attention_mask, None
+    elif isinstance(attention_mask, LazyMask):
+        attention_mask = attention_mask[...]
+    mask, bias = mask_or_bias(attention_mask, q)
+    if position_bias is not None:
+        _, bias = mask_or_bias(position_bias if bias is None else position_bias + bias, q)
+    if others.get("indices") is not None:
+        mask = _both(mask, _selected(others["indices"], k.shape[1]))
+
+    if pattern is None:
+        out = _attend_by_mask(q, k, v, mask, bias, others, keywords)
+    else:
+        has_lengths = others.get("cu_seq_lens_q") is not None
+        if has_lengths and mask is None and bias is None and _lengths_suffice(pattern, lazy):
+            used = pattern.keys if lazy is None else pattern.keys_in_use()
+            out = _attend_by_lengths(q, k[:, :used], v[:, :used], pattern, others, keywords)
+        elif has_lengths and not _is_self_attention(pattern):
+            mask = _both(mask, pattern.dense(q.device))
+            out = _attend_by_mask(q, k, v, mask, bias, others, keywords)
+        else:
+            pattern = _with_documents(pattern, len(q), module, lazy, others)
+            out = _attend_by_pattern(q, k, v, pattern, mask, bias, keywords)
+    return out.to(value.dtype).contiguous(), None
+
+
+def _attend_by_pattern(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    keywords: dict[str, Any],
+) -> Tensor:
+    used = pattern.keys_in_use()
+    if used != pattern.keys:
+        k, v, mask, bias = k[:, :used], v[:, :used], _cut(mask, used), _cut(bias, used)
+    is_plain = mask is None and bias is None
+    documents = pattern.documents
+    if is_plain and pattern.kept is None and documents is not None and documents.fits(q):
+        return documents.attend(q, k, v, pattern.first_key(), **pattern.band(), **keywords)
+    placement = pattern.keywords(len(q), may_skip_keys=is_plain and not keywords["dropout"])
+    mask = _both(mask, placement.pop("mask", None))
+    out: Tensor = attention(q, k, v, mask=mask, bias=bias, **placement, **keywords)
+    return out
+
+
+def _attend_by_lengths(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    others: dict[str, Any],
+    keywords: dict[str, Any],
+) -> Tensor:
+    batch, queries = q.shape[:2]
+    starts_q, starts_k = _lengths(others)
+    # Tokens past the last document form one more, or their output would not be written.
+    out = attention(
+        q.flatten(0, 1),
+        k.flatten(0, 1),
+        v.flatten(0, 1),
+        cu_seqlens_q=pad(starts_q, (0, 1), value=batch * queries),
+        cu_seqlens_k=torch.cat([starts_k, starts_k[-1:] + (batch * queries - starts_q[-1:])]),
+        max_seqlen_q=others.get("max_length_q"),
+        max_seqlen_k=others.get("max_length_k"),
+        **pattern.band(),
+        **keywords,
+    )
+    return out.unflatten(0, (batch, queries))  # type: ignore[no-any-return]
+
+
+def _attend_by_mask(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    others: dict[str, Any],
+    keywords: dict[str, Any],
+) -> Tensor:
+    """Whoever made the mask has said what `position_ids` mean, so only given lengths add to it."""
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    if others.get("cu_seq_lens_q") is not None:
+        starts_q, starts_k = _lengths(others)
+        of_query = number_tokens(starts_q, batch, queries)
+        of_key = number_tokens(starts_k, batch, keys)
+        mask = _both(mask, of_query[:, None, :, None] == of_key[:, None, None])
+    used = None
+    if queries == 1 and mask is not None and mask.shape[3] == keys > 0:
+        # The slots of a static cache that lie past the last visible one need not be read.
+        counts = torch.arange(1, keys + 1, dtype=torch.int32, device=q.device)
+        used = (mask * counts).amax((1, 2, 3)).expand(batch)
+    out: Tensor = attention(q, k, v, mask=mask, bias=bias, seqused_k=used, **keywords)
+    return out
+
+
+def _is_described(mask: LazyMask, q: Tensor, k: Tensor) -> bool:
+    pattern = mask.pattern
+    return mask.filled is None and pattern.queries == q.shape[1] and pattern.keys == k.shape[1]
+
+
+def _pattern_of_flags(
+    module: torch.nn.Module, q: Tensor, k: Tensor, is_causal: bool | None, window: int | None
+) -> Pattern:
+    """Eager attention hides nothing without a mask. Other back ends then go by a layer's flags,
+    so those can be trusted only in a model that was written for one."""
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    if is_causal is None and not expects_back_ends(type(module).__module__):
+        return Pattern(batch, queries, keys, queries)
+    causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    # Several queries start at the first slot, even of a longer cache; a single one is last.
+    end = keys if queries == 1 and causal else queries
+    return Pattern(batch, queries, keys, end, causal, None if window is None else window - 1)
+
+
+def _is_self_attention(pattern: Pattern) -> bool:
+    return pattern.causal or pattern.keys == pattern.queries
+
+
+def _lengths_suffice(pattern: Pattern, lazy: LazyMask | None) -> bool:
+    """Whether `cu_seq_lens_k` counts the very keys that are given, and says all but the band."""
+    if lazy is None:
+        return True
+    return pattern.kept is None and (not pattern.causal or pattern.starts_at_first_key())
+
+
+def _with_documents(
+    pattern: Pattern,
+    batch: int,
+    module: torch.nn.Module,
+    lazy: LazyMask | None,
+    others: dict[str, Any],
+) -> Pattern:
+    """transformers looks for documents only if there is no cache and no `attention_mask`."""
+    lengths, positions = others.get("cu_seq_lens_q"), others.get("position_ids")
+    if pattern.queries < 2 or not _is_self_attention(pattern):
+        return pattern
+    if lengths is None and (pattern.documents is not None or not _fits(positions, batch, pattern)):
+        return pattern
+    source: Any = positions if lengths is None else lengths
+    # Finding them waits for the device. The layer that did so does it again in the next pass.
+    lazy = None if torch.compiler.is_dynamo_compiling() else lazy
+    if lazy is not None and lazy.found and lazy.found[0] is not module and lazy.found[1] is source:
+        return pattern._replace(documents=lazy.found[2])
+    if lengths is None:
+        documents = Documents.of_positions(source.expand(batch, -1), _kept_queries(pattern))
+    else:
+        documents = Documents.of_lengths(source, batch, pattern.queries)
+    if lazy is not None:
+        lazy.found = (module, source, documents)
+    return pattern._replace(documents=documents)
+
+
+def _fits(positions: object, batch: int, pattern: Pattern) -> bool:
+    """Images have positions on a grid, and a part of a model may be given those of another."""
+    if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.is_floating_point():
+        return False
+    return positions.shape[1] == pattern.queries and len(positions) in (1, batch)
+
+
+def _kept_queries(pattern: Pattern) -> Tensor | None:
+    """(batch, queries): whether a query sees its own key, as padding does not."""
+    if pattern.kept is None:
+        return None
+    query = torch.arange(pattern.queries, device=pattern.kept.device)
+    own_key = (query + pattern.first_key()).clamp(0, pattern.keys - 1)
+    return pattern.kept.expand(-1, -1, pattern.queries, pattern.keys)[:, 0, query, own_key]
+
+
+def _lengths(others: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    starts_q, starts_k = others["cu_seq_lens_q"], others.get("cu_seq_lens_k")
+    return starts_q, starts_q if starts_k is None else starts_k
+
+
+def _selected(indices: Tensor, keys: int) -> Tensor:
+    """The mask of a sparse layer's (batch, [heads,] queries, count) keys; -1 is none."""
+    indices = indices if indices.ndim == 4 else indices[:, None]
+    indices = indices.where((indices >= 0) & (indices < keys), keys).long()
+    nothing = indices.new_zeros((*indices.shape[:3], keys + 1), dtype=torch.bool)
+    return nothing.scatter(3, indices, True)[..., :keys]
+
+
+def _both(mask: Tensor | None, other: Tensor | None) -> Tensor | None:
+    return other if mask is None else mask if other is None else mask & other
+
+
+def _cut(scores: Tensor | None, keys: int) -> Tensor | None:
+    return None if scores is None else scores[..., :keys]
+
+
+def _as_kernels_take(module: torch.nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """A 16-bit model may widen Q, K or V on the way, and learned queries have no batch."""
+    q, k, v = tensors
+    if q.dtype == k.dtype == v.dtype and q.dtype in _HALVES and q.shape[0] == k.shape[0]:
+        return tensors
+    dtypes = [tensor.dtype for tensor in (v, *module.parameters())]
+    dtype = next((dtype for dtype in dtypes if dtype in _HALVES), v.dtype)
+    batch = max(q.shape[0], k.shape[0])
+    return tuple(tensor.to(dtype).expand(batch, -1, -1, -1) for tensor in tensors)
+
+
+def _refuse_unsupported(others: dict[str, Any]) -> None:
+    unsupported = [name for name in ("head_mask", "block_indices") if others.get(name) is not None]
+    if type(others.get("cache")).__name__ == "PagedAttentionCache":
+        unsupported.append("continuous batching's cache")
+    if unsupported:
+        raise NotImplementedError(
+            f'{NAME} does not support {unsupported[0]}: use attn_implementation="sdpa"'
+        )
+    if others.get("output_attentions"):
+        warnings.warn(f'{NAME} returns no attention weights; "eager" does', stacklevel=2)
