@@ -146,14 +146,17 @@ impl Config {
         }
         let space = Space::new(base, source.axes(&file, base)?)?;
         source.check_possible(&file, &space)?;
-        let rival = |name: &Spanned<String>| source.blame(name, shipped_name(name.get_ref()));
         Ok(Self {
             path: path.to_owned(),
             name: path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
             text: text.to_owned(),
             shape,
             seed: file.seed,
-            rivals: file.rivals.iter().map(rival).try_collect()?,
+            rivals: file
+                .rivals
+                .iter()
+                .filter_map(|name| source.rival(name).transpose())
+                .try_collect()?,
             budget: file.budget,
             trial: file.trial,
             base,
@@ -188,6 +191,18 @@ impl Source<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// The name of a shipped kernel. One that an earlier release may have shipped is left out.
+    fn rival(&self, name: &Spanned<String>) -> Result<Option<String>> {
+        let text = name.get_ref();
+        if variants::shipped().any(|variant| variant.to_string() == *text) {
+            return Ok(Some(text.clone()));
+        }
+        let error = self.error(name.span(), format!("no shipped kernel is called `{text}`"));
+        ensure!(text.split_once('_').is_some_and(|(family, _)| FAMILIES.contains(&family)), error);
+        eprintln!("warning: {error}, so that rival is left out");
+        Ok(None)
     }
 
     /// The axes, in the order of the file.
@@ -287,11 +302,6 @@ fn shipped_base(family: &str, Shape { sizes, dtype }: &Shape) -> Result<Variant>
     Ok(base)
 }
 
-fn shipped_name(name: &str) -> Result<String> {
-    let found = variants::shipped().map(|variant| variant.to_string()).find(|known| known == name);
-    found.with_context(|| format!("no shipped kernel is called `{name}`"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -356,6 +366,15 @@ vec_width = [4]
             let error = parse(&GOOD.replace(right, wrong)).err().expect(wrong).to_string();
             assert!(error.starts_with("my.toml, ") && error.contains(cause), "{error}");
         }
+    }
+
+    #[test]
+    fn a_rival_that_no_longer_ships_is_left_out() {
+        let shipped = variants::shipped().next().unwrap().to_string();
+        let config = parse(&format!("rivals = ['hopper_f16_d8_1x1', '{shipped}']\n{GOOD}"));
+        assert_eq!(config.unwrap().rivals, [shipped]);
+        let error = parse(&format!("rivals = ['cudnn']\n{GOOD}")).err().unwrap().to_string();
+        assert!(error.ends_with("line 1: no shipped kernel is called `cudnn`"), "{error}");
     }
 
     #[test]
