@@ -80,13 +80,13 @@ impl Options {
     }
 
     fn with_kernels(&self, device: Device) -> Result<Device> {
-        let device = match &self.tuning {
-            Some(table) => device.with_tuning(table)?,
+        let device = match &self.kernels {
+            // SAFETY: by naming the folder, the user asked for its code to be run.
+            Some(folder) => unsafe { device.with_kernels(folder) }?,
             None => device,
         };
-        let Some(folder) = &self.kernels else { return Ok(device) };
-        // SAFETY: by naming the folder, the user asked for its code to be run.
-        Ok(unsafe { device.with_kernels(folder) }?)
+        let Some(table) = &self.tuning else { return Ok(device) };
+        Ok(device.with_tuning(table)?)
     }
 }
 

@@ -86,10 +86,20 @@ impl Device {
     /// The same device and memory, with a tuning table that `flashcore tune --table` wrote.
     ///
     /// For shapes at or near those in the table, calls then use the kernels that it names. Its
-    /// entries go ahead of the library's own; those that name no known kernel are passed over.
+    /// entries go ahead of the library's own. An entry that is faulty, or that names no kernel
+    /// [loaded](Self::with_kernels) so far, gets a warning on standard error and stops nothing.
     pub fn with_tuning(&self, table: impl AsRef<Path>) -> Result<Self> {
-        let table = TuningTable::read(table.as_ref())?;
-        Ok(Self { kernels: Arc::new(self.kernels.with_tuning(table)), ..self.clone() })
+        let (device, warnings) = self.with_tuning_and_warnings(table.as_ref())?;
+        warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+        Ok(device)
+    }
+
+    pub(crate) fn with_tuning_and_warnings(&self, path: &Path) -> Result<(Self, Vec<String>)> {
+        let table = TuningTable::read(path)?;
+        let warnings = table.warnings(self.kernels.iter().map(|kernel| kernel.variant));
+        let located = warnings.iter().map(|warning| format!("{}: {warning}", path.display()));
+        let kernels = Arc::new(self.kernels.with_tuning(table));
+        Ok((Self { kernels, ..self.clone() }, located.collect()))
     }
 
     /// The device to [plan](crate::Attention::plan) with, for a launch on `stream`.

@@ -5,9 +5,9 @@ use std::io::Read;
 use std::path::Path;
 
 use flashcore_kernels::abi::MAX_ROWS;
-use flashcore_kernels::variants::Variant;
+use flashcore_kernels::variants::{self, Variant};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{Arch, Error, Result};
 
@@ -21,6 +21,16 @@ const FAMILIES: [&str; 2] = ["hopper", "ampere"];
 pub struct TuningTable {
     /// Of two that are equally near to a shape, the first counts.
     pub entries: Vec<TuningEntry>,
+    pub(crate) faulty: Vec<Faulty>,
+}
+
+/// An entry that cannot be used. It is kept, so that saving the table loses nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Faulty {
+    /// Its place in the file, counted from 1.
+    number: usize,
+    record: Value,
+    cause: String,
 }
 
 /// The fastest kernel for one shape on one kind of card.
@@ -72,7 +82,7 @@ impl TuningTable {
         Self::parse(include_str!("../tuning.json")).expect("a test reads the shipped table")
     }
 
-    /// Reads a file.
+    /// Reads a file. Only a fault outside its entries is an error; see [`warnings`](Self::warnings).
     pub fn read(path: &Path) -> Result<Self> {
         let mut text = String::new();
         File::open(path)
@@ -83,6 +93,21 @@ impl TuningTable {
                 argument: "tuning",
                 reason: format!("is {}: {cause}", path.display()),
             })
+    }
+
+    /// A line for each entry that is faulty, or that names none of these kernels.
+    pub(crate) fn warnings(&self, loaded: impl Iterator<Item = Variant>) -> Vec<String> {
+        let loaded: Vec<_> = loaded.filter_map(|variant| family_and_parameters(&variant)).collect();
+        let mut faulty = self.faulty.iter().peekable();
+        let mut entries = self.entries.iter();
+        let warning = |number| {
+            let cause = match faulty.next_if(|faulty| faulty.number == number) {
+                Some(faulty) => faulty.cause.clone(),
+                None => entries.next()?.check_among(&loaded).err()?,
+            };
+            Some(format!("entry {number} is passed over: {cause}"))
+        };
+        (1..=self.entries.len() + self.faulty.len()).filter_map(warning).collect()
     }
 
     /// Adds an entry, in place of any for the same shape and kind of card.
@@ -97,7 +122,11 @@ impl TuningTable {
     /// The text of its file, with one entry on each line.
     pub fn to_json(&self) -> String {
         let line = |entry| serde_json::to_string(entry).expect("an entry is plain data");
-        let lines: Vec<_> = self.entries.iter().map(|entry| format!("\n{}", line(entry))).collect();
+        let mut lines: Vec<_> =
+            self.entries.iter().map(|entry| format!("\n{}", line(entry))).collect();
+        for Faulty { number, record, .. } in &self.faulty {
+            lines.insert(lines.len().min(number - 1), format!("\n{record}"));
+        }
         format!("{{\"format\":{FORMAT},\"entries\":[{}\n]}}\n", lines.join(","))
     }
 
@@ -111,7 +140,7 @@ impl TuningTable {
         struct Body {
             #[serde(rename = "format")]
             _format: u32,
-            entries: Vec<TuningEntry>,
+            entries: Vec<Value>,
         }
         if text.len() as u64 > MOST_BYTES {
             return Err(format!("a table may have at most {MOST_BYTES} bytes"));
@@ -122,10 +151,14 @@ impl TuningTable {
             return Err(format!("it has format {format}, and this library reads format {FORMAT}"));
         }
         let Body { entries, .. } = serde_json::from_str(text).map_err(|error| error.to_string())?;
-        for (number, entry) in (1..).zip(&entries) {
-            entry.check().map_err(|cause| format!("in entry {number}, {cause}"))?;
+        let mut table = Self::default();
+        for (number, record) in (1..).zip(entries) {
+            match TuningEntry::parse(&record) {
+                Ok(entry) => table.entries.push(entry),
+                Err(cause) => table.faulty.push(Faulty { number, record, cause }),
+            }
         }
-        Ok(Self { entries })
+        Ok(table)
     }
 }
 
@@ -134,6 +167,37 @@ impl TuningEntry {
     pub(crate) fn names(&self, (family, parameters): &(String, Map<String, Value>)) -> bool {
         *family == self.family
             && self.parameters.iter().all(|(name, value)| parameters.get(name) == Some(value))
+    }
+
+    fn parse(record: &Value) -> Result<Self, String> {
+        let entry = Self::deserialize(record).map_err(|error| error.to_string())?;
+        entry.check().map(|()| entry)
+    }
+
+    /// Says why it names none of the `loaded` kernels, if that is so.
+    fn check_among(&self, loaded: &[(String, Map<String, Value>)]) -> Result<(), String> {
+        if loaded.iter().any(|kernel| self.names(kernel)) {
+            return Ok(());
+        }
+        let Self { family, parameters, .. } = self;
+        let (_, example) =
+            loaded.iter().find(|(known, _)| known == family).ok_or("its family is not loaded")?;
+        for (name, value) in parameters {
+            let mut changed = example.clone();
+            if changed.insert(name.clone(), value.clone()).is_none() {
+                let names: Vec<_> = example.keys().map(String::as_str).collect();
+                return Err(format!(
+                    "`{family}` has no parameter `{name}`; it has {}",
+                    names.join(", ")
+                ));
+            }
+            variants::Kernel::deserialize(json!({ family: changed }))
+                .map_err(|error| format!("`{name}` cannot be {value}: {error}"))?;
+        }
+        Err(format!(
+            "no `{family}` kernel loaded so far has {}; load its folder first",
+            json!(parameters)
+        ))
     }
 
     fn check(&self) -> Result<(), String> {
@@ -154,8 +218,6 @@ impl TuningEntry {
 
 #[cfg(test)]
 mod tests {
-    use flashcore_kernels::variants;
-
     use super::*;
 
     const VERSION_1: &str = r#"{"format":1,"entries":[
@@ -172,14 +234,10 @@ mod tests {
     }
 
     #[test]
-    fn mistakes_are_named() {
+    fn a_file_that_is_no_table_is_refused() {
         for (right, wrong, cause) in [
             (r#"format":1"#, r#"format":2,"later":0"#, "has format 2"),
-            ("seq_q", "seqq", "unknown field `seqq`"),
-            ("sm_90a", "sm_70", "in entry 1, `arch` is \"sm_70\""),
-            ("hopper", "tiled", "use one of hopper, ampere"),
-            (r#"kv_heads":2"#, r#"kv_heads":0"#, "must be from 1"),
-            (r#"kv_heads":2"#, r#"kv_heads":3"#, "multiple of `kv_heads`"),
+            ("entries", "entrys", "unknown field `entrys`"),
             ("]}", "", "at line 4"),
         ] {
             let error = TuningTable::parse(&VERSION_1.replace(right, wrong)).unwrap_err();
@@ -188,12 +246,39 @@ mod tests {
     }
 
     #[test]
-    fn every_shipped_entry_names_a_shipped_kernel() {
-        let shipped: Vec<_> =
-            variants::shipped().filter_map(|variant| family_and_parameters(&variant)).collect();
-        for entry in TuningTable::shipped().entries {
-            let is_current = shipped.iter().any(|kernel| entry.names(kernel));
-            assert!(is_current, "remove or measure again: {entry:?}");
+    fn a_bad_entry_gets_a_warning_and_costs_neither_its_neighbours_nor_its_own_text() {
+        let good = VERSION_1.lines().nth(1).unwrap();
+        for (right, wrong, cause) in [
+            ("block_m", "blok_m", "`hopper` has no parameter `blok_m`; it has "),
+            (":128", r#":"128""#, r#"`block_m` cannot be "128": invalid type"#),
+            (":128", ":127", r#"no `hopper` kernel loaded so far has {"block_m":127}"#),
+            (":132", r#":"132""#, r#"invalid type: string "132", expected u32"#),
+            ("seq_q", "seqq", "unknown field `seqq`"),
+            (r#""dim":64,"#, "", "missing field `dim`"),
+            ("sm_90a", "sm_70", "`arch` is \"sm_70\""),
+            ("hopper", "tiled", "use one of hopper, ampere"),
+            (r#"kv_heads":2"#, r#"kv_heads":0"#, "must be from 1"),
+            (r#"kv_heads":2"#, r#"kv_heads":3"#, "multiple of `kv_heads`"),
+            (good, "null", "invalid type: null"),
+        ] {
+            let bad = good.replace(right, wrong);
+            let text = VERSION_1.replace(good, &[good, &bad, good, &bad].join(","));
+            let table = TuningTable::parse(&text).unwrap();
+            let warnings = table.warnings(variants::shipped());
+            assert_eq!(warnings.len(), 2, "{wrong}: {warnings:?}");
+            for (warning, start) in warnings.iter().zip(["entry 2 ", "entry 4 "]) {
+                assert!(warning.starts_with(start) && warning.contains(cause), "{warning}");
+            }
+            let good = &TuningTable::parse(VERSION_1).unwrap().entries[0];
+            assert_eq!(table.entries.iter().filter(|entry| *entry == good).count(), 2);
+            let content = |text: &str| serde_json::from_str::<Value>(text).unwrap();
+            assert_eq!(content(&table.to_json()), content(&text));
         }
+    }
+
+    #[test]
+    fn every_shipped_entry_names_a_shipped_kernel() {
+        let warnings = TuningTable::shipped().warnings(variants::shipped());
+        assert!(warnings.is_empty(), "remove or measure again: {warnings:#?}");
     }
 }

@@ -185,9 +185,12 @@ fn a_tuning_table_changes_which_kernel_runs() {
         "arch": "sm_90a", "sm_count": untuned["sm_count"], "shape": shape,
         "family": "hopper", "parameters": { "dim_qk": 128 },
     });
-    let table = json!({ "format": 1, "entries": [entry] });
+    let table = json!({ "format": 1, "entries": [{ "blok_m": "128" }, entry] });
     fs::write(folder.path().join("table.json"), table.to_string()).unwrap();
     let kernel = |report: serde_json::Value| report["results"][0]["kernel"].to_string();
     assert!(kernel(untuned).contains("_d64_"));
     assert!(kernel(bench("--tuning table.json")).contains("_d128_"));
+    let check =
+        flashcore_in(folder.path(), "check --device sim --tuning table.json faults/diagonal");
+    assert!(check.exits_with(0).stderr.contains("table.json: entry 1 is passed over"));
 }

@@ -326,7 +326,10 @@ fn short_tiles() -> Kernels {
     };
     let tall_tiles = entry(TunedShape { batch: 4, seq_q: 128, ..shape }, 128);
     let no_such_kernel = entry(TunedShape { seq_k: 64, ..shape }, 7);
-    KERNELS.with_tuning(TuningTable { entries: vec![entry(shape, 64), tall_tiles, no_such_kernel] })
+    KERNELS.with_tuning(TuningTable {
+        entries: vec![entry(shape, 64), tall_tiles, no_such_kernel],
+        faulty: vec![],
+    })
 }
 
 #[test]
@@ -370,7 +373,7 @@ fn a_remembered_kernel_is_not_given_an_option_that_it_lacks() {
     let (x, table) = (f16(&[16, 2048, 32, 64]), i32(&[16, 1]));
     let mut entry = short_tiles().tuned().next().unwrap().entry.clone();
     entry.family = "tiled".into();
-    let kernels = KERNELS.with_tuning(TuningTable { entries: vec![entry] });
+    let kernels = KERNELS.with_tuning(TuningTable { entries: vec![entry], faulty: vec![] });
     let name = |call: Attention<RawTensor>| {
         let plan = ForwardPlan::new(validate::forward(&call).unwrap(), H100, &kernels, None);
         plan.unwrap().choice().unwrap().kernel.name.clone()

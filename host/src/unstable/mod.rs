@@ -36,6 +36,11 @@ pub fn with_sm_count(device: &Device, sm_count: u32) -> Device {
     device
 }
 
+/// As [`Device::with_tuning`], but the caller shows the warnings.
+pub fn with_tuning(device: &Device, table: &std::path::Path) -> Result<(Device, Vec<String>)> {
+    device.with_tuning_and_warnings(table)
+}
+
 /// A contiguous tensor whose memory has not been touched.
 pub fn unwritten(device: &Device, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     Tensor::unwritten(device, dtype, shape)
