@@ -45,8 +45,12 @@ impl Device {
         Ok(Self { inner, ..self.clone() })
     }
 
-    fn with_tuning(&self, table: PathBuf) -> PyResult<Self> {
-        Ok(Self { inner: self.inner.with_tuning(table).or_raise()?, ..self.clone() })
+    fn with_tuning(&self, py: Python, table: PathBuf) -> PyResult<Self> {
+        let (inner, warnings) = flashcore::unstable::with_tuning(&self.inner, &table).or_raise()?;
+        for warning in warnings {
+            py.import("warnings")?.call_method1("warn", (warning,))?;
+        }
+        Ok(Self { inner, ..self.clone() })
     }
 
     fn forcing(&self, kernel: Option<String>, backward_kernel: Option<String>) -> Self {
