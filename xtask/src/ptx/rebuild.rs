@@ -54,7 +54,7 @@ fn free_name(manifest: &Path) -> PathBuf {
 mod tests {
     use super::*;
 
-    const RELEASED: &str = include_str!("../../../.ci/released/manifest.jsonl");
+    const RELEASED: &str = include_str!("../../../.ci/released/kernels/manifest.jsonl");
 
     #[test]
     fn every_released_record_is_read_as_a_variant_of_the_same_name() {
