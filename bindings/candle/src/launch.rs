@@ -22,8 +22,15 @@ impl<'a> Launch<'a> {
         Self { device, stream, uses: Vec::new() }
     }
 
-    /// The library's device for this GPU. It is kept for good, and with it the compiled kernels.
+    /// The library's device, with the SMs that this stream can use.
     pub fn gpu(&self) -> Result<Device> {
+        let whole = self.whole_gpu()?;
+        // SAFETY: the stream is live while it is borrowed.
+        Ok(unsafe { whole.for_stream(self.raw_stream()) }.map_err(Error::wrap)?.into_owned())
+    }
+
+    /// It is kept for good, and with it the compiled kernels.
+    fn whole_gpu(&self) -> Result<Device> {
         static OPENED: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
         let ordinal = self.stream.context().ordinal();
         let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);

@@ -68,7 +68,8 @@ pub fn backward<'py>(
     if torch::IS_DETERMINISTIC.get(q.py())?.call0()?.extract()? {
         call = call.deterministic(true);
     }
-    let plan = call.plan_backward(&device.inner, &out, &lse, &dout).or_raise()?;
+    let gpu = tensors.for_stream(device)?;
+    let plan = call.plan_backward(&gpu, &out, &lse, &dout).or_raise()?;
     let workspace = tensors.allocate_workspace(plan.workspace_bytes())?;
     let gradients = Gradients::new(raw_dq, raw_dk, raw_dv, raw_dsinks);
     // SAFETY: as for the forward pass.

@@ -44,7 +44,8 @@ pub fn forward<'py>(
         call = append.apply(call);
         overwritten.extend([k, v]);
     }
-    let plan = call.plan(&device.inner).or_raise()?;
+    let gpu = tensors.for_stream(device)?;
+    let plan = call.plan(&gpu).or_raise()?;
 
     let (out, given_out) = match out {
         Some(out) => (out.clone(), tensors.read_rows("out", out)?),

@@ -1,5 +1,6 @@
 //! Reads PyTorch's tensors as the library's, and allocates the results.
 
+use std::borrow::Cow;
 use std::ffi::c_void;
 
 use flashcore::{DType, RawTensor, Workspace};
@@ -27,6 +28,8 @@ pub struct Tensors<'a, 'py> {
     first_view: View,
     element: DType,
     device: Bound<'py, Device>,
+    /// PyTorch's current stream on that device.
+    stream: usize,
     /// The call has not been through PyTorch's dispatcher, so what needs that is refused.
     is_direct: bool,
     is_recording: bool,
@@ -56,6 +59,12 @@ impl<'a, 'py> Tensors<'a, 'py> {
             needs_gradient: false,
             mirror: is_simulated.then(|| Mirror::new(inner.clone())),
             workspace: None,
+            stream: match view.place {
+                Place::Cpu => 0,
+                Place::Gpu(index) => {
+                    torch::CURRENT_STREAM.get(first.py())?.call1((index,))?.extract()?
+                }
+            },
             device,
         })
     }
@@ -118,6 +127,12 @@ impl<'a, 'py> Tensors<'a, 'py> {
         Ok(Workspace::new(raw.address(), bytes))
     }
 
+    /// What to plan for: `device`, with the SMs that the current stream can use.
+    pub fn for_stream<'d>(&self, device: &'d Device) -> PyResult<Cow<'d, flashcore::Device>> {
+        // SAFETY: PyTorch's current stream is live.
+        unsafe { device.inner.for_stream(self.stream as *mut c_void) }.or_raise()
+    }
+
     /// Runs `launch` with PyTorch's current stream on the tensors' device, and so ends the call.
     /// `overwritten` are the tensors that it writes and that the caller gave.
     pub fn launch(
@@ -125,11 +140,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
         overwritten: Vec<&Tensor<'py>>,
         launch: impl FnOnce(*mut c_void) -> flashcore::Result<()> + Send,
     ) -> PyResult<()> {
-        let py = self.first.py();
-        let stream: usize = match self.first_view.place {
-            Place::Cpu => 0,
-            Place::Gpu(index) => torch::CURRENT_STREAM.get(py)?.call1((index,))?.extract()?,
-        };
+        let (py, stream) = (self.first.py(), self.stream);
         // A launch can wait for the driver's compiler or for room in the queue, so other threads run.
         py.detach(|| launch(stream as *mut c_void)).or_raise()?;
         if !overwritten.is_empty() {
