@@ -46,8 +46,9 @@ def flash_attn_func(
     Returns:
         (batch, seq_q, heads, dim_v).
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options["dropout"], options["deterministic"] = dropout_p, deterministic
+    options = score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic
+    )
     if return_attn_probs:
         return *attend(q, k, v, options, True), None
     return attend(q, k, v, options)
@@ -89,8 +90,9 @@ def flash_attn_varlen_func(
     """
     require_rank("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
     require_rank("cu_seqlens_k", cu_seqlens_k, ("batch + 1",))
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options["dropout"], options["deterministic"] = dropout_p, deterministic
+    options = score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic
+    )
     options["max_seqlen_q"], options["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
     options["cu_seqlens_q"] = cu_seqlens_q
     if block_table is None:
@@ -108,20 +110,29 @@ def score_options(
     window_size: tuple[int, int],
     softcap: float,
     alibi_slopes: Tensor | None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
 ) -> Options:
-    """The arguments that all of flash-attn's functions have."""
-    left: int | None
-    right: int | None
+    """What flash-attn's functions have in common. Defaults are left out, which saves reading them."""
+    options: Options = {"scale": softmax_scale, "causal": causal}
+    if type(window_size) is not tuple or window_size != (-1, -1):
+        options["window"] = _window(window_size)
+    if softcap:
+        options["softcap"] = softcap
+    if alibi_slopes is not None:
+        options["alibi_slopes"] = alibi_slopes
+    if dropout_p:
+        options["dropout"] = dropout_p
+    if deterministic:
+        options["deterministic"] = True
+    return options
+
+
+def _window(window_size: Any) -> tuple[int, int]:
     try:
         left, right = window_size
     except (TypeError, ValueError):
         left = right = None
     if left is None or right is None:
         raise ValueError(f"window_size must be two integers, such as (-1, 0), not {window_size!r}")
-    return {
-        "scale": softmax_scale,
-        "causal": causal,
-        "window": (left, right),
-        "softcap": softcap or None,
-        "alibi_slopes": alibi_slopes,
-    }
+    return left, right

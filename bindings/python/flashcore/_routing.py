@@ -20,9 +20,9 @@ PACKED = ("total", "heads", "dim")
 PAGED = ("pages", "page_size", "heads", "dim")
 
 
-def is_watched() -> bool:
+def is_watched() -> object:
     """Whether a compiler, a tracer, a mode or a transform needs to see the call."""
-    return bool(
+    return (
         is_dynamo_compiling()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()

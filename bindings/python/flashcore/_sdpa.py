@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from ._attention import attend
+from ._native import needs_no_broadcast
 from ._options import Options, require_tensor
 
 
@@ -40,17 +42,17 @@ def scaled_dot_product_attention(
         (..., heads, seq_q, dim_v).
     """
     leading = None
-    if not _has_native_shape(query, key, value, enable_gqa):
+    if is_dynamo_compiling() or not needs_no_broadcast(query, key, value, enable_gqa):
         leading, query, key, value = _to_native_shape(query, key, value, enable_gqa)
     if _is_any_autocast_enabled():
         query, key, value = autocast(query, key, value)
-    options: Options = {
-        "scale": scale,
-        "causal": is_causal,
-        "alignment": "top_left",
-        "heads_first": True,
-        "dropout": dropout_p,
-    }
+    options: Options = {"heads_first": True}
+    if scale is not None:
+        options["scale"] = scale
+    if dropout_p:
+        options["dropout"] = dropout_p
+    if is_causal:
+        options["causal"], options["alignment"] = True, "top_left"
     if attn_mask is None:
         pass
     elif type(attn_mask).__name__ != "CausalBias":
@@ -58,9 +60,8 @@ def scaled_dot_product_attention(
     elif is_causal:
         raise ValueError("is_causal cannot be combined with a CausalBias as attn_mask")
     else:
-        options["causal"] = True
-        if attn_mask.variant.name != "UPPER_LEFT":  # type: ignore[attr-defined]
-            options["alignment"] = "bottom_right"
+        is_top_left = attn_mask.variant.name == "UPPER_LEFT"  # type: ignore[attr-defined]
+        options["causal"], options["alignment"] = True, "top_left" if is_top_left else None
     out: Tensor = attend(query, key, value, options)
     return out if leading is None else out.reshape(*leading, *out.shape[-2:])
 
@@ -109,26 +110,16 @@ def _require_matrices(**tensors: Tensor) -> None:
             )
 
 
-def _has_native_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
-    if not (type(query) is type(key) is type(value) is Tensor) or query.is_nested:
-        return False
-    q, k, v = query.shape, key.shape, value.shape
-    return (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1]
-        and (enable_gqa or q[1] == k[1])
-    )
-
-
 def _to_native_shape(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor]:
     """The output's dims before `seq`, and the tensors as (batch, heads, seq, dim)."""
     _require_matrices(query=query, key=key, value=value)
     if enable_gqa and min(query.ndim, key.ndim, value.ndim) > 2:
-        kv_heads = math.lcm(key.shape[-3], value.shape[-3])
-        key, value = (_repeat_heads(tensor, kv_heads) for tensor in (key, value))
+        kv_heads = key.shape[-3]
+        if value.shape[-3] != kv_heads:
+            kv_heads = math.lcm(kv_heads, value.shape[-3])
+            key, value = (_repeat_heads(tensor, kv_heads) for tensor in (key, value))
         heads = query.shape[-3]
         leading = (*_broadcast(query, key, value, kept_dims=3), heads)
     else:
@@ -160,4 +151,6 @@ def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
 
 def _in_one_batch_dim(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
     inner = (heads, *tensor.shape[-2:])
+    if len(batch) == 1 and tensor.shape == (*batch, *inner):
+        return tensor
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)

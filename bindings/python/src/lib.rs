@@ -14,6 +14,7 @@ mod forward;
 mod merge;
 mod mirror;
 mod options;
+mod sdpa;
 mod tensors;
 mod torch;
 mod view;
@@ -32,6 +33,8 @@ mod _native {
     use crate::merge::merge;
     #[pymodule_export]
     use crate::options::option_names;
+    #[pymodule_export]
+    use crate::sdpa::needs_no_broadcast;
     #[pymodule_export]
     use crate::tensors::has_aligned_rows;
 
