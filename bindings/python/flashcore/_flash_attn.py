@@ -113,7 +113,7 @@ def score_options(
     dropout_p: float = 0.0,
     deterministic: bool = False,
 ) -> Options:
-    """What flash-attn's functions have in common. Defaults are left out, which saves reading them."""
+    """What flash-attn's functions share. Defaults are left out, which saves reading them."""
     options: Options = {"scale": softmax_scale, "causal": causal}
     if type(window_size) is not tuple or window_size != (-1, -1):
         options["window"] = _window(window_size)
