@@ -53,16 +53,16 @@ class Merge(Function):
     @staticmethod
     def forward(ctx: Any, results: Results, *parts: Tensor) -> Results:
         """`parts` are the outputs, and then the LSEs."""
-        ctx.save_for_backward(results[1], *parts)
+        ctx.save_for_backward(*parts)
         return results
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> Results:
-        merged_lse, *parts = ctx.saved_tensors
+        parts = ctx.saved_tensors
         outs, lses = parts[: len(parts) // 2], torch.stack(parts[len(parts) // 2 :])
-        # A part that saw no key has no weight, whatever its output and the incoming gradients hold.
+        # A part that saw no key has no weight, whatever its output and `dlse` hold.
         is_empty = lses == -torch.inf
-        weights = (lses - merged_lse.masked_fill(merged_lse == -torch.inf, 0)).exp()
+        weights = lses.clamp(min=torch.finfo(lses.dtype).min).softmax(0).masked_fill(is_empty, 0)
         wide_dout = dout.float()
         pulls = torch.stack([(wide_dout * out).sum(-1).mT for out in outs]).masked_fill(is_empty, 0)
         dlses = (weights * (pulls - (weights * pulls).sum(0) + dlse)).masked_fill(is_empty, 0)

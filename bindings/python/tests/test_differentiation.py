@@ -68,6 +68,16 @@ def test_rows_that_see_no_key_pass_on_no_gradient():
     same(gradients(merged, inputs, dout), expected)
 
 
+def test_merging_shares_a_gradient_out_however_low_the_scores():
+    outs, lses, dout = (
+        normal(2, 3, 2, 8),
+        torch.full((2, 2, 3), -1e9, device=DEVICE),
+        normal(3, 2, 8),
+    )
+    (douts,) = gradients(lambda outs: merge_attention_states(outs, lses)[0], [outs], dout)
+    same(douts, dout.expand_as(outs) / 2)
+
+
 def loss(q, k, v, **options):
     out, lse = attention(q, k, v, return_lse=True, **options)
     merged, _ = merge_attention_states([out, 2 * out], [lse, 2 * lse])
