@@ -104,7 +104,8 @@ impl Problem {
         let mut sink_shares = Vec::new();
         for &row in rows {
             let index = self.query_index(row);
-            let (query, dout, keys) = (self.q.row(index), dout.row(index), self.visible_keys(row));
+            let (query, dout) = (self.q.row(index), dout.row(index));
+            let keys = self.visible_keys(row, self.window(row));
             let dweights: Vec<f64> = keys.iter().map(|key| dot(dout, key.value)).collect();
             let dlse = f64::from(dlse.row(index)[0]);
             let exact = self.shares(row, &keys, &dweights, dlse, |exact| exact);

@@ -1,6 +1,6 @@
-//! Appending to a KV cache, with rotary embedding.
+//! Writing to a KV cache: by appending, with rotary embedding, or to numbered slots.
 
-use crate::{Element, Problem, Row, Tensor};
+use crate::{Element, Problem, Row, Sequences, Serving, Tensor};
 
 /// New keys and values, to be written after the used part of each sequence's cache.
 #[derive(Clone, Debug)]
@@ -48,26 +48,43 @@ impl Problem {
     /// A new row is dropped if its sequence's used length, its entry, its slot or its page is out
     /// of range.
     pub fn after(&self, append: &Append) -> Self {
-        let used = self.keys.used.as_ref().expect("appending needs the used lengths");
-        let mut next = self.clone();
-        next.keys.used =
-            Some(used.iter().map(|used| used.saturating_add(append.k.shape()[1] as i32)).collect());
+        self.after_in(&Serving::default(), append)
+    }
 
-        for source @ [sequence, new, kv_head] in append.k.row_indices() {
-            let Ok(first) = usize::try_from(used[sequence]) else { continue };
-            let Some([entry, row]) = self.cache_row(sequence, first + new) else { continue };
-            let target = [entry, row, kv_head];
-            next.k.row_mut(target).copy_from_slice(append.k.row(source));
-            next.v.row_mut(target).copy_from_slice(append.v.row(source));
+    /// As [`after`](Self::after), in a serving step. Chunks count as a window.
+    pub fn after_in(&self, serving: &Serving, append: &Append) -> Self {
+        let used = self.keys.used.as_ref().expect("appending needs the used lengths");
+        let new_rows = Sequences { starts: serving.new_starts.clone(), ..Sequences::default() };
+        let rotate = |vector: &mut [f32], sequence: usize, offset: usize| {
+            let first = serving.rotary_starts.as_ref().unwrap_or(used)[sequence].max(0) as usize;
             if let Some(rotary) = &append.rotary {
-                rotary.rotate(next.k.row_mut(target), first + new, self.element);
+                rotary.rotate(vector, first + offset, self.element);
+            }
+        };
+        let (mut next, mut grown) = (self.clone(), used.clone());
+        for sequence in 0..self.batch() {
+            let (source, rows) = new_rows.locate(sequence, append.k.shape()[1]);
+            grown[sequence] = used[sequence].saturating_add(rows.len() as i32);
+            let Ok(first) = usize::try_from(used[sequence]) else { continue };
+            for (new, source_row) in rows.enumerate() {
+                let Some([entry, row]) = self.cache_row(sequence, first + new) else { continue };
+                for kv_head in 0..self.k.shape()[2] {
+                    let (from, to) = ([source, source_row, kv_head], [entry, row, kv_head]);
+                    next.k.row_mut(to).copy_from_slice(append.k.row(from));
+                    next.v.row_mut(to).copy_from_slice(append.v.row(from));
+                    rotate(next.k.row_mut(to), sequence, new);
+                }
             }
         }
-        if let Some(rotary) = &append.rotary {
-            let ordered = self.window_left.is_some() || self.window_right.is_some();
+        next.keys.used = Some(grown);
+        if append.rotary.is_some() {
+            let ordered = self.window_left.or(self.window_right).or(serving.chunk).is_some();
             for row @ Row { sequence, query, .. } in self.rows() {
-                let position = used[sequence].max(0) as usize + if ordered { query } else { 0 };
-                rotary.rotate(next.q.row_mut(self.query_index(row)), position, self.element);
+                rotate(
+                    next.q.row_mut(self.query_index(row)),
+                    sequence,
+                    if ordered { query } else { 0 },
+                );
             }
         }
         next
@@ -84,5 +101,20 @@ impl Problem {
         };
         let entry = usize::try_from(entry).ok()?;
         (entry < entries && row < rows).then_some([entry, row])
+    }
+}
+
+/// Copies each token of `new`, `[1, tokens, kv_heads, dim]`, to its slot of a `cache` of
+/// `[pages, page_size, kv_heads, dim]`. A token whose slot is out of range is skipped.
+pub fn write_cache(cache: &mut Tensor, new: &Tensor, slots: &[i64]) {
+    let [pages, page_size, ..] = cache.shape();
+    for source @ [_, token, kv_head] in new.row_indices() {
+        if let Some(slot) =
+            usize::try_from(slots[token]).ok().filter(|&slot| slot < pages * page_size)
+        {
+            cache
+                .row_mut([slot / page_size, slot % page_size, kv_head])
+                .copy_from_slice(new.row(source));
+        }
     }
 }

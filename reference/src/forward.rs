@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use crate::{Problem, Row};
+use crate::{Problem, Row, Serving};
 
 /// What one row of the result should be.
 #[derive(Clone, Debug)]
@@ -32,7 +32,12 @@ pub(crate) struct Visible<'a> {
 impl Problem {
     /// Computes one row.
     pub fn expect(&self, row: Row) -> Expected {
-        let keys = self.visible_keys(row);
+        self.expect_in(&Serving::default(), row)
+    }
+
+    /// Computes one row of a serving step.
+    pub fn expect_in(&self, serving: &Serving, row: Row) -> Expected {
+        let keys = self.visible_keys(row, serving.keys(self, row));
         let (out, lse) = self.attend(row, &keys, |exact| exact);
         let (unfused, _) = self.attend(row, &keys, |exact| self.element.round(exact));
         let largest = keys.iter().map(|key| key.product.abs()).fold(0.0, f64::max);
@@ -52,7 +57,12 @@ impl Problem {
         row.head / (self.heads() / self.k.shape()[2])
     }
 
-    pub(crate) fn visible_keys(&self, row: Row) -> Vec<Visible<'_>> {
+    /// Those of `keys` that the mask leaves.
+    pub(crate) fn visible_keys(
+        &self,
+        row: Row,
+        keys: impl Iterator<Item = usize>,
+    ) -> Vec<Visible<'_>> {
         let query = self.q.row(self.query_index(row));
         let kv_head = self.kv_head(row);
         let is_shown = |&key: &usize| {
@@ -64,7 +74,7 @@ impl Problem {
             let (product, kept) = (dot(query, vector), self.dropout_factor(row, key));
             Visible { key, vector, value, product, kept }
         };
-        self.window(row).filter(is_shown).map(visit).collect()
+        keys.filter(is_shown).map(visit).collect()
     }
 
     /// The output and the LSE, with `round` applied wherever unfused code would store a tensor.

@@ -22,13 +22,15 @@ mod dropout;
 mod element;
 mod forward;
 mod problem;
+mod serving;
 mod tensor;
 
 pub use accuracy::{Accuracy, Actual, Bound, Mismatch, Place};
 pub use backward::{ExpectedGradients, GradientRow};
-pub use cache::{Append, Rotary};
+pub use cache::{Append, Rotary, write_cache};
 pub use dropout::Dropout;
 pub use element::Element;
 pub use forward::Expected;
 pub use problem::{Alignment, Problem, Row, Sequences};
+pub use serving::Serving;
 pub use tensor::Tensor;

@@ -79,7 +79,7 @@ pub struct Row {
 
 impl Sequences {
     /// The entry that holds `sequence`, and its rows there, for entries of `capacity` rows.
-    fn locate(&self, sequence: usize, capacity: usize) -> (usize, Range<usize>) {
+    pub(crate) fn locate(&self, sequence: usize, capacity: usize) -> (usize, Range<usize>) {
         let read = |array: &Option<Vec<i32>>, index: usize, most: usize| {
             array.as_ref().map(|array| (array[index].max(0) as usize).min(most))
         };

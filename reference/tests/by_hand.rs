@@ -1,7 +1,8 @@
 //! The reference against values that can be worked out on paper.
 
 use flashcore_reference::{
-    Actual, Alignment, Append, Bound, Element, Expected, Place, Problem, Rotary, Row, Tensor,
+    Actual, Alignment, Append, Bound, Element, Expected, Place, Problem, Rotary, Row, Serving,
+    Tensor, write_cache,
 };
 
 /// All scores are 0 and each value is its key's number, so an output is the mean visible key.
@@ -148,6 +149,59 @@ fn a_new_row_with_no_place_in_the_cache_is_dropped() {
         let written: Vec<f32> = v.row_indices().map(|index| v.row(index)[0]).collect();
         assert_eq!(written, values, "{used} used of entry {entry}, on {pages:?}");
     }
+}
+
+/// The mean and the number of the keys that each query sees in a step.
+fn seen(problem: &Problem, serving: &Serving) -> Vec<(f64, f64)> {
+    let rows = problem.rows().map(|row| problem.expect_in(serving, row));
+    rows.map(|row| ((row.out[0] * 1e6).round() / 1e6, row.lse.exp().round())).collect()
+}
+
+#[test]
+fn a_query_sees_only_the_chunk_of_its_position() {
+    let mut serving = Serving::default();
+    serving.chunk = Some(3);
+    assert_eq!(seen(&counting(3, 5), &serving), [(1.0, 3.0), (3.5, 2.0), (3.5, 2.0)]);
+    let causal = Problem { window_right: Some(0), ..counting(3, 5) };
+    assert_eq!(seen(&causal, &serving), [(1.0, 3.0), (3.0, 1.0), (3.5, 2.0)]);
+    assert_eq!(seen(&counting(3, 2), &serving), [(0.0, 0.0), (0.5, 2.0), (0.5, 2.0)]);
+}
+
+#[test]
+fn a_tree_mask_covers_the_keys_of_the_used_queries() {
+    let mut serving = Serving::default();
+    serving.tree_mask = Some(Tensor::new([1, 1, 2, 2], vec![1.0, 0.0, 0.0, 1.0]));
+    let mut problem = counting(3, 5);
+    assert_eq!(seen(&problem, &serving), [(1.75, 4.0), (2.0, 4.0), (2.0, 5.0)]);
+    problem.queries.used = Some(vec![2]);
+    assert_eq!(seen(&problem, &serving), [(1.5, 4.0), (1.75, 4.0)]);
+}
+
+#[test]
+fn packed_rows_go_to_their_own_caches_and_turn_from_their_own_positions() {
+    let ones = |entries, rows| Tensor::filled([entries, rows, 1, 2], 1.0);
+    let mut problem = Problem::new(Element::F16, ones(2, 1), ones(2, 3), ones(2, 3));
+    problem.keys.used = Some(vec![1, 0]);
+    // Position `p` multiplies by `p`.
+    let cos = Tensor::from_fn([1, 1, 9, 1], |[_, _, position, _]| position as f32);
+    let rotary = Some(Rotary { sin: cos.map(|_| 0.0), cos, interleaved: false });
+    let mut serving = Serving::default();
+    (serving.new_starts, serving.rotary_starts) = (Some(vec![0, 1, 3]), Some(vec![4, 7]));
+    let v = Tensor::from_fn([1, 3, 1, 2], |[_, row, _, _]| 10.0 + row as f32);
+    let next = problem.after_in(&serving, &Append { k: ones(1, 3), v, rotary });
+    let first_column =
+        |of: &Tensor| of.row_indices().map(|index| of.row(index)[0]).collect::<Vec<_>>();
+    assert_eq!(first_column(&next.v), [1.0, 10.0, 1.0, 11.0, 12.0, 1.0]);
+    assert_eq!(first_column(&next.k), [1.0, 4.0, 1.0, 7.0, 8.0, 1.0]);
+    assert_eq!(first_column(&next.q), [4.0, 7.0]);
+    assert_eq!(next.keys.used, Some(vec![2, 2]));
+}
+
+#[test]
+fn tokens_go_to_their_slots_unless_those_are_out_of_range() {
+    let mut cache = Tensor::filled([2, 2, 1, 1], 0.0);
+    write_cache(&mut cache, &Tensor::new([1, 4, 1, 1], vec![5.0, 6.0, 7.0, 8.0]), &[2, -1, 4, 1]);
+    assert_eq!(cache.period(), [0.0, 8.0, 5.0, 0.0]);
 }
 
 #[test]
