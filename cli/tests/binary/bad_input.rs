@@ -89,7 +89,7 @@ fn lengths_and_page_numbers_out_of_range() {
         (good().integers("seqused_k", &[2], &[7, 8]), "`seqused_k[1]` is 8"),
         (good().integers("seqused_k", &[2], &[-1, 7]), "`seqused_k[0]` is -1"),
         (paged(16).integers("block_table", &[1, 2], &[0, 3]), "`block_table[0, 1]` is 3"),
-        (paged(10).zeros("block_table", I32, &[1, 2]), "multiple of 16"),
+        (paged(0).zeros("block_table", I32, &[1, 2]), "pages of 0 rows"),
     ] {
         assert_refused(&input.bytes(), "", &[cause]);
     }

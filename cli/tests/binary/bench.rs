@@ -59,7 +59,6 @@ fn bad_shapes_are_refused() {
         ("--dim 20", "multiple of 8"),
         ("--dim 100000000", "--dim"),
         ("--heads 8 --kv-heads 3", "3 heads"),
-        ("--page-size 10", "multiple of 16"),
         ("--batch 500000000 --seq 500000000", "limit"),
         ("--suite grid --dim 96", "no shape"),
         ("--kernel hopper_f16_d96 --dim 128", "cannot run"),
