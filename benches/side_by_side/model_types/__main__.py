@@ -77,6 +77,8 @@ def judge_all(
             if worker not in idle:
                 worker.end()
             yield worker.model_type, record
+    for worker in idle:
+        worker.end()
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -80,6 +80,7 @@ def _compare(cls: Any, config: Any, eager: Any, variants: Record) -> Record:
         record: Record = {"errors": errors, "seed": seed}
         if not calls:
             return {"verdict": "unaffected"} | record
+        record["dense_mask"] = any(calls)
         inputs = list(variants.values())[-1]
         with _wrapping_attention(_with_wrong_mask):
             control = _run(eager, inputs)
@@ -114,10 +115,13 @@ def _runnable_variants(eager: Any) -> Record:
 
 
 def _error(eager: Any, ours: Any, inputs: Record, calls: list[bool]) -> float:
+    """Adds to `calls`, for each one of FlashCore, whether it was given a dense mask."""
+
     def in_half(attend: Wrapper, module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
         if module.config._attn_implementation != NAME:
             return attend(module, *args, **kwargs)
-        calls.append(True)
+        mask = _bound(module, *args, **kwargs)[1]
+        calls.append(mask is not None and getattr(mask, "filled", mask) is not None)
         with torch.autocast(ours.device.type, torch.float16):
             return attend(module, *args, **kwargs)[0].float(), None
 

@@ -80,9 +80,13 @@ def test_the_first_document_goes_on_from_a_cache(compiled):
 
 
 @pytest.mark.parametrize("given", [["positions"], ["lengths"]], ids=str)
-def test_padding_after_the_documents(given):
+@pytest.mark.parametrize(
+    ("hidden", "reads_a_mask"), [([6, 7], False), ([0, 1], False), ([5], True)]
+)
+def test_padding_beside_the_documents(hidden, reads_a_mask, given):
     inputs, lengths = packed([[3, 5], [2, 4, 2]], given)
-    kept = torch.arange(8, device=DEVICE) < integers([[8], [6]])
+    kept = torch.ones(2, 8, dtype=torch.bool, device=DEVICE)
+    kept[1, hidden] = False
     trio = models("llama")
 
     def logits(model):
@@ -90,7 +94,9 @@ def test_padding_after_the_documents(given):
             return alone(model, inputs, lengths)[kept.flatten()]
         return model(**inputs, attention_mask=kept).logits[kept]
 
-    assert_as_eager(logits, *trio)
+    with recording_calls() as calls:
+        assert_as_eager(logits, *trio)
+    assert all(("mask" in call) == reads_a_mask for call in calls)
 
 
 def test_tokens_past_the_last_length_form_a_document():

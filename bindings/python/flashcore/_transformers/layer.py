@@ -193,14 +193,20 @@ def _with_documents(
     # Finding them waits for the device. The layer that did so does it again in the next pass.
     lazy = None if torch.compiler.is_dynamo_compiling() else lazy
     if lazy is not None and lazy.found and lazy.found[0] is not module and lazy.found[1] is source:
-        return pattern._replace(documents=lazy.found[2])
+        return lazy.found[2]
+    kept: Any = _kept_queries(pattern)
     if lengths is None:
-        documents = Documents.of_positions(source.expand(batch, -1), _kept_queries(pattern))
+        documents = Documents.of_positions(source.expand(batch, -1), kept)
     else:
         documents = Documents.of_lengths(source, batch, pattern.queries)
+    pattern = pattern._replace(documents=documents)
+    if documents is not None and pattern.span is not None and pattern.starts_at_first_key():
+        # Padding at an end is then one more document, and needs no mask.
+        restarts = documents.starts[:, 1:] | kept.diff()
+        pattern = pattern._replace(kept=None, span=None, documents=Documents.starting_at(restarts))
     if lazy is not None:
-        lazy.found = (module, source, documents)
-    return pattern._replace(documents=documents)
+        lazy.found = (module, source, pattern)
+    return pattern
 
 
 def _fits(positions: object, batch: int, pattern: Pattern) -> bool:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .documents import Documents
 from .pattern import Pattern
 
 # What can be answered without the elements. Much of it is what `torch.compile` asks of an input.
@@ -29,8 +28,8 @@ class LazyMask(Tensor):
 
     pattern: Pattern
     filled: Tensor | None
-    found: tuple[object, Tensor, Documents | None] | None
-    """A layer, the `position_ids` or `cu_seq_lens_q` that it was given, and their documents."""
+    found: tuple[object, Tensor, Pattern] | None
+    """A layer, the `position_ids` or `cu_seq_lens_q` that it was given, and what they made."""
 
     @classmethod
     def __torch_function__(
