@@ -9,8 +9,8 @@ use super::cases::{Case, Trial};
 use super::{gradients, verify};
 use crate::kernels;
 use crate::workload::{
-    Call, GradientOracle, GradientOutputs, Inputs, Layout, Operands, Oracle, Outputs, Results,
-    Workload,
+    Call, Distribution, GradientOracle, GradientOutputs, Inputs, Layout, Operands, Oracle, Outputs,
+    Results, Workload,
 };
 
 /// A case whose float64 answer takes more multiplications than this is checked on a sample of rows.
@@ -48,7 +48,9 @@ impl<'a> Prepared<'a> {
         if let Trial::OutOfRange(spoil) = case.trial {
             spoil(&mut inputs.problem);
         }
-        let gradients = GradientOracle::new(&oracle.problem, &mut inputs, MULTIPLICATIONS);
+        // On other values a few rows have most of the error, and a small sample holds too few.
+        let effort = if workload.values == Distribution::Normal { 1 } else { 16 };
+        let gradients = GradientOracle::new(&oracle.problem, &mut inputs, effort * MULTIPLICATIONS);
         Self { case, oracle, inputs, gradients }
     }
 
