@@ -89,7 +89,7 @@ def attend(
     out: Tensor | None = None,
 ) -> Any:
     """`attention`, for callers that have the options in a dict already."""
-    if options.get("dropout") and options.get("dropout_state") is None:
+    if "dropout" in options and options["dropout"] and options.get("dropout_state") is None:
         options = seeded(q, k, v, options)
     if not is_watched():
         try:
@@ -100,7 +100,7 @@ def attend(
             pass
         else:
             if needs_gradient:
-                result, lse = _autograd.record_attention((result, lse), q, k, v, options)
+                return _autograd.record_attention(result, lse, return_lse, q, k, v, options)
             return (result, lse) if return_lse else result
     result, lse = _call_operator(q, k, v, options, append, out)
     return (result, lse) if return_lse else result

@@ -15,7 +15,14 @@ from torch.autograd import Function
 
 from . import _operators
 from ._backward import differentiate
-from ._options import PUBLIC_NAMES, Options, from_arguments, refuse_tangents, without_gradient
+from ._options import (
+    PUBLIC_NAMES,
+    TENSOR_OPTIONS,
+    Options,
+    from_arguments,
+    refuse_tangents,
+    without_gradient,
+)
 
 Results = tuple[Any, ...]
 
@@ -26,27 +33,31 @@ def _single_level(function: type[Function]) -> Callable[..., Results]:
 
 
 class Attention(Function):
-    @staticmethod
-    def forward(
-        ctx: Any, results: Results, scalars: Options, names: list[str], *inputs: Tensor
-    ) -> Results:
-        """`inputs` are Q, K, V and the options in `names`."""
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*results, *inputs)
-        ctx.scalars, ctx.names = scalars, names
-        return results
+    """An eager step of a small model spends more time here than on the GPU, so little is done for
+    what a call lacks."""
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Results:
-        for name, is_wanted in zip(ctx.names, ctx.needs_input_grad[6:], strict=True):
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> Any:
+        """`inputs` are Q, K, V and the options in `ctx.names`, which `ctx.options` lacks."""
+        out, lse, return_lse, ctx.options, ctx.names = call
+        ctx.save_for_backward(out, lse, *inputs)
+        if not return_lse:
+            return out
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Results:
+        out, lse, q, k, v, *tensors = ctx.saved_tensors
+        inputs = q, k, v, out, lse, out.new_zeros(()).expand_as(out) if dout is None else dout
+        if not tensors:
+            return None, *differentiate(inputs, dlse, ctx.options)[:3]
+        for name, is_wanted in zip(ctx.names, ctx.needs_input_grad[4:], strict=True):
             if is_wanted and name != "sinks":
                 raise NotImplementedError(without_gradient(PUBLIC_NAMES[name]))
-        out, lse, q, k, v, *tensors = ctx.saved_tensors
-        options = ctx.scalars | dict(zip(ctx.names, tensors, strict=True))
-        dout = out.new_zeros(()).expand_as(out) if dout is None else dout
-        dq, dk, dv, dsinks = differentiate((q, k, v, out, lse, dout), dlse, options)
-        others = [dsinks if name == "sinks" else None for name in ctx.names]
-        return None, None, None, dq, dk, dv, *others
+        options = ctx.options | dict(zip(ctx.names, tensors, strict=True))
+        dq, dk, dv, dsinks = differentiate(inputs, dlse, options)
+        return None, dq, dk, dv, *[dsinks if name == "sinks" else None for name in ctx.names]
 
 
 class Merge(Function):
@@ -84,12 +95,22 @@ _apply_attention, _apply_merge = _single_level(Attention), _single_level(Merge)
 
 
 def record_attention(
-    results: Results, q: Tensor, k: Tensor, v: Tensor, options: Options
-) -> Results:
-    scalars = dict(options)
-    # In one order, since a checkpoint's second pass may take the other way to a launch.
-    names = sorted([name for name, value in scalars.items() if isinstance(value, Tensor)])
-    return _apply_attention(results, scalars, names, q, k, v, *map(scalars.pop, names))
+    out: Tensor,
+    lse: Tensor | None,
+    return_lse: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+) -> Any:
+    """Returns what `attention` does. Keeps `options`, which must not change afterwards."""
+    if TENSOR_OPTIONS.isdisjoint(options):
+        return _apply_attention((out, lse, return_lse, options, ()), q, k, v)
+    # Tensors are saved as such, for PyTorch's hooks and its check that they are unchanged. Their
+    # order is fixed, since a checkpoint's second pass may take the other way to a launch.
+    rest = dict(options)
+    names = sorted([name for name in TENSOR_OPTIONS.intersection(rest) if rest[name] is not None])
+    return _apply_attention((out, lse, return_lse, rest, names), q, k, v, *map(rest.pop, names))
 
 
 def _register(operator: OpOverload, record: Callable[..., Results] | str) -> None:
@@ -112,10 +133,12 @@ def _register(operator: OpOverload, record: Callable[..., Results] | str) -> Non
     _operators.library.impl(operator, kernel, "Autograd", with_keyset=True)
 
 
-_register(
-    _operators.attention,
-    lambda results, q, k, v, *rest: record_attention(results, q, k, v, from_arguments(rest)),
-)
+def _record_operator(results: Results, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    out, lse = results
+    return record_attention(out, lse, True, q, k, v, from_arguments(rest))
+
+
+_register(_operators.attention, _record_operator)
 _register(
     _operators.append_and_attend, "appending to a cache has no backward pass: use torch.no_grad()"
 )

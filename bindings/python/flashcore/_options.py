@@ -144,6 +144,7 @@ if _unmatched := set(_DECLARED) ^ set(_native.option_names()):
 # Inductor passes an operator's keywords through a function that has a `kernel` of its own.
 _ARGUMENTS = {name: name for name in _DECLARED} | {"kernel": "forward_kernel"}
 SCHEMA = ", ".join(f"{kind}? {_ARGUMENTS[name]}=None" for name, (kind, _) in _DECLARED.items())
+TENSOR_OPTIONS = frozenset(name for name, (kind, _) in _DECLARED.items() if kind == "Tensor")
 PUBLIC_NAMES = {name: _native.public_name(name) for name in _DECLARED}
 _CONVERSIONS = {name: convert for name, (_, convert) in _DECLARED.items()}
 

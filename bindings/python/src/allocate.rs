@@ -1,33 +1,45 @@
 //! Results from PyTorch's allocator, by the quickest way that there is to it.
 
-use flashcore::RawTensor;
+use flashcore::{DType, RawTensor};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyTuple};
 
+use crate::errors::OrRaise;
 use crate::torch;
-use crate::view::{Place, torch_type};
+use crate::view::{Place, View, torch_type};
 
-/// What `torch.empty_like` gives for `tensor`, which is at `place` and is laid out as `layout`.
+/// What `torch.empty_like` gives for `tensor`, which `view` and `dtype` describe.
 pub fn empty_like<'py>(
     tensor: &Bound<'py, PyAny>,
-    place: Place,
-    layout: &RawTensor,
+    view: &View,
+    dtype: DType,
 ) -> PyResult<Bound<'py, PyAny>> {
-    if is_dense(layout.shape(), layout.strides()) {
-        return empty(tensor.py(), place, layout);
+    if is_dense(view.shape(), view.strides()) {
+        return empty(tensor.py(), view.place, dtype, view.shape(), view.strides());
     }
-    torch::EMPTY_LIKE.get(tensor.py())?.call1((tensor,))
+    torch::EMPTY_LIKE.call(tensor)
 }
 
-/// A tensor with the type, the shape and the strides of `layout`.
-pub fn empty<'py>(
+pub fn contiguous<'py>(
     py: Python<'py>,
     place: Place,
-    layout: &RawTensor,
+    dtype: DType,
+    shape: &[usize],
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (shape, strides) = (PyTuple::new(py, layout.shape())?, PyTuple::new(py, layout.strides())?);
-    let dtype = torch_type(py, layout.dtype())?;
+    let layout = RawTensor::contiguous(0, dtype, shape).or_raise()?;
+    empty(py, place, dtype, shape, layout.strides())
+}
+
+fn empty<'py>(
+    py: Python<'py>,
+    place: Place,
+    dtype: DType,
+    shape: &[usize],
+    strides: &[usize],
+) -> PyResult<Bound<'py, PyAny>> {
+    let (shape, strides) = (PyTuple::new(py, shape)?, PyTuple::new(py, strides)?);
+    let dtype = torch_type(py, dtype)?;
     match place {
         Place::Cpu => torch::EMPTY_ON_CPU.get(py)?.call1((shape, strides, dtype)),
         Place::Gpu(index) if is_current(py, index)? => {

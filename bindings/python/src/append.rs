@@ -3,7 +3,7 @@
 use flashcore::{RawTensor, RotaryLayout};
 use pyo3::prelude::*;
 
-use crate::options::{Call, Options};
+use crate::options::Call;
 use crate::tensors::{Tensor, Tensors};
 
 /// Python's `Append`.
@@ -14,7 +14,7 @@ pub struct Append {
 }
 
 impl Append {
-    pub fn read(record: &Bound<PyAny>, options: &Options, tensors: &mut Tensors) -> PyResult<Self> {
+    pub fn read(record: &Bound<PyAny>, tensors: &mut Tensors) -> PyResult<Self> {
         let (k_new, v_new, cos, sin, is_interleaved): (Tensor, Tensor, Tensor, Tensor, bool) =
             record.extract()?;
         let element = [tensors.element()];
@@ -26,8 +26,8 @@ impl Append {
             Some((cos, tensors.read("rotary_sin", &sin, &element)?, layout))
         };
         Ok(Self {
-            k_new: options.in_library_order(tensors.read_rows("the new k", &k_new)?)?,
-            v_new: options.in_library_order(tensors.read_rows("the new v", &v_new)?)?,
+            k_new: tensors.read_rows("the new k", &k_new)?,
+            v_new: tensors.read_rows("the new v", &v_new)?,
             rotary,
         })
     }

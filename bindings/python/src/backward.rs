@@ -7,7 +7,7 @@ use pyo3::types::PyDict;
 
 use crate::errors::OrRaise;
 use crate::options::Options;
-use crate::tensors::{Tensor, Tensors};
+use crate::tensors::{Tensor, Tensors, dim_of};
 use crate::torch;
 
 type Inputs<'py> = (Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>);
@@ -33,13 +33,9 @@ pub fn backward<'py>(
         let raw = tensors.read_rows(name, input)?;
         let (gradient, raw_gradient) = match buffer {
             Some(buffer) => (buffer.clone(), tensors.read_rows(gradient_name, buffer)?),
-            None => tensors.allocate_like(input, &raw)?,
+            None => tensors.allocate_rows(input, dim_of(&raw))?,
         };
-        PyResult::Ok((
-            options.in_library_order(raw)?,
-            gradient,
-            options.in_library_order(raw_gradient)?,
-        ))
+        PyResult::Ok((raw, gradient, raw_gradient))
     };
     let [dq, dk, dv, dsinks] = &buffers;
     let (raw_q, dq, raw_dq) = with_gradient(["q", "dq"], q, dq)?;
@@ -51,8 +47,8 @@ pub fn backward<'py>(
         (None, None) => None,
     }
     .unzip();
-    let out = options.in_library_order(tensors.read_rows("out", out)?)?;
-    let dout = options.in_library_order(tensors.read("dout", dout, &[tensors.element()])?)?;
+    let out = tensors.read_rows("out", out)?;
+    let dout = tensors.read_loose_rows("dout", dout)?;
     let lse = tensors.read("lse", lse, &[DType::F32])?;
     let dlse = dlse.map(|dlse| tensors.read("dlse", dlse, &[DType::F32])).transpose()?;
     if tensors.needs_gradient() {
@@ -65,7 +61,7 @@ pub fn backward<'py>(
     let device = device.get();
     let call = Attention::new(&raw_q, &raw_k, &raw_v).dlse(&dlse);
     let mut call = options.apply(call.backward_kernel(device.forced_backward_kernel.as_deref()));
-    if torch::IS_DETERMINISTIC.get(q.py())?.call0()?.extract()? {
+    if torch::IS_DETERMINISTIC.get(q.py())?.call0()?.is_truthy()? {
         call = call.deterministic(true);
     }
     let gpu = tensors.for_stream(device)?;

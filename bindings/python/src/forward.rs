@@ -1,6 +1,6 @@
 //! The forward pass.
 
-use flashcore::{Attention, DType, RawTensor};
+use flashcore::{Attention, DType};
 use pyo3::exceptions::PyNotImplementedError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 use crate::append::Append;
 use crate::errors::OrRaise;
 use crate::options::Options;
-use crate::tensors::{Tensor, Tensors};
+use crate::tensors::{Tensor, Tensors, dim_of};
 
 /// Returns the output, the LSE if the caller or autograd needs it, and whether autograd has to
 /// record the call. A refusal comes before any launch.
@@ -29,11 +29,10 @@ pub fn forward<'py>(
     let mut tensors = Tensors::new(devices, is_direct, "q", q)?;
     let mut options = Options::default();
     options.read(keywords, &mut tensors)?;
-    let given_q = tensors.read_rows("q", q)?;
-    let raw_q = options.in_library_order(given_q)?;
-    let raw_k = options.in_library_order(tensors.read_rows("k", k)?)?;
-    let raw_v = options.in_library_order(tensors.read_rows("v", v)?)?;
-    let append = append.map(|append| Append::read(append, &options, &mut tensors)).transpose()?;
+    let raw_q = tensors.read_rows("q", q)?;
+    let raw_k = tensors.read_rows("k", k)?;
+    let raw_v = tensors.read_rows("v", v)?;
+    let append = append.map(|append| Append::read(append, &mut tensors)).transpose()?;
 
     let device = tensors.device();
     let device = device.get();
@@ -47,11 +46,10 @@ pub fn forward<'py>(
     let gpu = tensors.for_stream(device)?;
     let plan = call.plan(&gpu).or_raise()?;
 
-    let (out, given_out) = match out {
+    let (out, raw_out) = match out {
         Some(out) => (out.clone(), tensors.read_rows("out", out)?),
-        None => allocate_output(q, &given_q, &raw_v, &mut tensors)?,
+        None => tensors.allocate_rows(q, dim_of(&raw_v))?,
     };
-    let raw_out = options.in_library_order(given_out)?;
     let needs_gradient = tensors.needs_gradient();
     if needs_gradient && !overwritten.is_empty() {
         return Err(PyNotImplementedError::new_err("autograd cannot record a direct write"));
@@ -68,19 +66,4 @@ pub fn forward<'py>(
     })?;
     device.record(q.py(), plan.kernel_name())?;
     Ok((out, lse, needs_gradient))
-}
-
-/// Laid out as Q is, where it has Q's shape.
-fn allocate_output<'py>(
-    q: &Tensor<'py>,
-    raw_q: &RawTensor,
-    raw_v: &RawTensor,
-    tensors: &mut Tensors<'_, 'py>,
-) -> PyResult<(Tensor<'py>, RawTensor)> {
-    match (raw_q.shape(), raw_v.shape()) {
-        ([leading @ .., dim], [.., dim_v]) if dim != dim_v => {
-            tensors.allocate(raw_q.dtype(), &[leading, &[*dim_v]].concat())
-        }
-        _ => tensors.allocate_like(q, raw_q),
-    }
 }

@@ -5,10 +5,13 @@ use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyString};
 
-use crate::errors::{OrRaise, public_name};
+use crate::errors::public_name;
 use crate::tensors::Tensors;
 
 pub type Call<'a> = Attention<'a, RawTensor>;
+
+/// The one option that the builder lacks. It says how to read the rows, so options are read first.
+const HEADS_FIRST: &str = "heads_first";
 
 /// Makes the record, its reader, its way into the builder and the list that Python checks on import.
 ///
@@ -34,6 +37,7 @@ macro_rules! options {
                     $(stringify!($value) => self.$value = scalar(name, to)?,)*
                     $(stringify!($other) => self.$other = scalar(name, to)?,)*
                     $(stringify!($tensor) => self.$tensor = tensor(name, to, &$dtypes, tensors)?,)*
+                    HEADS_FIRST => tensors.heads_first = scalar(name, to)? == Some(true),
                     _ => return Err(PyTypeError::new_err(format!("there is no option {name}"))),
                 }
                 Ok(())
@@ -49,7 +53,7 @@ macro_rules! options {
 
         #[pyfunction]
         pub fn option_names() -> Vec<&'static str> {
-            vec![$(stringify!($value),)* $(stringify!($tensor),)* $(stringify!($other),)*]
+            vec![HEADS_FIRST, $(stringify!($value),)* $(stringify!($tensor),)* $(stringify!($other),)*]
         }
     };
 }
@@ -83,7 +87,6 @@ options! {
         dropout: f32 => call.dropout(*dropout, 0, 0),
         kernel: String => call.kernel(kernel.as_str()),
         backward_kernel: String => call.backward_kernel(backward_kernel.as_str()),
-        heads_first: bool => { let _ = heads_first; call }, // See `in_library_order`.
     }
 }
 
@@ -97,19 +100,6 @@ impl Options {
 
     pub fn sinks(&self) -> Option<&RawTensor> {
         self.sinks.as_ref()
-    }
-
-    /// Rows as `[batch, seq, heads, dim]`, or `[total, heads, dim]`.
-    pub fn in_library_order(&self, rows: RawTensor) -> PyResult<RawTensor> {
-        if self.heads_first != Some(true) {
-            return Ok(rows);
-        }
-        let (&[b, h, s, d], &[b_step, h_step, s_step, d_step]) = (rows.shape(), rows.strides())
-        else {
-            return Err(PyValueError::new_err("heads_first is for tensors of four dims"));
-        };
-        let strides = [b_step, s_step, h_step, d_step];
-        RawTensor::new(rows.address(), rows.dtype(), &[b, s, h, d], &strides).or_raise()
     }
 }
 

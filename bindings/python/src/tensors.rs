@@ -16,8 +16,6 @@ use crate::{allocate, torch};
 
 /// The types that Q, K, V and the output may have.
 const ELEMENTS: &[DType] = &[DType::F16, DType::Bf16];
-/// The bytes that kernels move at once.
-const VECTOR_BYTES: usize = 16;
 
 /// One of PyTorch's tensors.
 pub type Tensor<'py> = Bound<'py, PyAny>;
@@ -32,6 +30,8 @@ pub struct Tensors<'a, 'py> {
     stream: usize,
     /// The call has not been through PyTorch's dispatcher, so what needs that is refused.
     is_direct: bool,
+    /// Rows are given, and are returned, as `[batch, heads, seq, dim]`.
+    pub heads_first: bool,
     is_recording: bool,
     needs_gradient: bool,
     mirror: Option<Mirror>,
@@ -46,6 +46,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
         name: &str,
         first: &'a Tensor<'py>,
     ) -> PyResult<Self> {
+        let py = first.py();
         let view = view(name, first, is_direct)?;
         let device = devices.get_item(view.place.index())?.cast_into::<Device>()?;
         let Device { inner, is_simulated, .. } = device.get();
@@ -54,15 +55,15 @@ impl<'a, 'py> Tensors<'a, 'py> {
             first_view: view,
             element: view.dtype_among(name, first, ELEMENTS)?,
             is_direct,
-            is_recording: is_direct
-                && torch::IS_GRAD_ENABLED.get(first.py())?.call0()?.extract()?,
+            heads_first: false,
+            is_recording: is_direct && torch::IS_GRAD_ENABLED.get(py)?.call0()?.is_truthy()?,
             needs_gradient: false,
             mirror: is_simulated.then(|| Mirror::new(inner.clone())),
             workspace: None,
             stream: match view.place {
                 Place::Cpu => 0,
                 Place::Gpu(index) => {
-                    torch::CURRENT_STREAM.get(first.py())?.call1((index,))?.extract()?
+                    torch::CURRENT_STREAM.call(index.into_pyobject(py)?.as_any())?.extract()?
                 }
             },
             device,
@@ -85,25 +86,40 @@ impl<'a, 'py> Tensors<'a, 'py> {
 
     /// Describes a tensor that may have any of `dtypes`.
     pub fn read(&mut self, name: &str, tensor: &Tensor, dtypes: &[DType]) -> PyResult<RawTensor> {
-        let raw = self.describe(name, tensor, dtypes)?;
-        self.on_device(raw)
+        let (view, dtype) = self.describe(name, tensor, dtypes)?;
+        self.on_device(&view, dtype)
     }
 
-    /// Describes queries, keys, values or outputs, or raises [`LayoutError`].
+    /// Describes queries, keys, values or outputs in the library's order of axes, or raises
+    /// [`LayoutError`].
     pub fn read_rows(&mut self, name: &str, tensor: &Tensor) -> PyResult<RawTensor> {
-        let raw = self.describe(name, tensor, &[self.element])?;
-        self.on_device(aligned(name, raw)?)
+        let (view, _) = self.describe(name, tensor, &[self.element])?;
+        self.aligned_rows(name, view)
     }
 
-    /// A tensor for rows, laid out as `torch.empty_like` would for `model`, which was read as `raw`.
-    pub fn allocate_like(
+    /// As [`read_rows`](Self::read_rows), for rows that may have any strides.
+    pub fn read_loose_rows(&mut self, name: &str, tensor: &Tensor) -> PyResult<RawTensor> {
+        let (view, _) = self.describe(name, tensor, &[self.element])?;
+        self.rows(view)
+    }
+
+    /// Rows of length `dim` for each of those of `model`, which has been read. If they are as long
+    /// as its own, they are laid out as `torch.empty_like` does it.
+    pub fn allocate_rows(
         &mut self,
         model: &Tensor<'py>,
-        raw: &RawTensor,
+        dim: usize,
     ) -> PyResult<(Tensor<'py>, RawTensor)> {
-        let fresh = allocate::empty_like(model, self.first_view.place, raw)?;
-        let (tensor, raw) = self.adopt(fresh, raw.dtype())?;
-        Ok((tensor, aligned("a result", raw)?))
+        let view = if model.is(self.first) { self.first_view } else { View::of("rows", model)? };
+        let fresh = match view.shape() {
+            [leading @ .., own] if *own != dim => {
+                let shape = [leading, &[dim]].concat();
+                allocate::contiguous(model.py(), view.place, self.element, &shape)?
+            }
+            _ => allocate::empty_like(model, &view, self.element)?,
+        };
+        let raw = self.aligned_rows("a result", View::of("a result", &fresh)?)?;
+        Ok((fresh, raw))
     }
 
     /// A contiguous tensor.
@@ -112,8 +128,9 @@ impl<'a, 'py> Tensors<'a, 'py> {
         dtype: DType,
         shape: &[usize],
     ) -> PyResult<(Tensor<'py>, RawTensor)> {
-        let layout = RawTensor::contiguous(0, dtype, shape).or_raise()?;
-        self.adopt(allocate::empty(self.first.py(), self.first_view.place, &layout)?, dtype)
+        let fresh = allocate::contiguous(self.first.py(), self.first_view.place, dtype, shape)?;
+        let raw = self.on_device(&View::of("a result", &fresh)?, dtype)?;
+        Ok((fresh, raw))
     }
 
     /// PyTorch's allocator can have the workspace back as soon as the launch is queued, since it
@@ -150,7 +167,12 @@ impl<'a, 'py> Tensors<'a, 'py> {
         self.mirror.map_or(Ok(()), Mirror::write_back).or_raise()
     }
 
-    fn describe(&mut self, name: &str, tensor: &Tensor, dtypes: &[DType]) -> PyResult<RawTensor> {
+    fn describe(
+        &mut self,
+        name: &str,
+        tensor: &Tensor,
+        dtypes: &[DType],
+    ) -> PyResult<(View, DType)> {
         let is_first = tensor.is(self.first);
         let view = if is_first { self.first_view } else { view(name, tensor, self.is_direct)? };
         let dtype = view.dtype_among(name, tensor, dtypes)?;
@@ -162,17 +184,31 @@ impl<'a, 'py> Tensors<'a, 'py> {
         }
         if self.is_recording && !self.needs_gradient {
             self.needs_gradient =
-                tensor.getattr(intern!(tensor.py(), "requires_grad"))?.extract()?;
+                tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy()?;
         }
-        view.as_raw(dtype)
+        Ok((view, dtype))
     }
 
-    fn adopt(&mut self, fresh: Tensor<'py>, dtype: DType) -> PyResult<(Tensor<'py>, RawTensor)> {
-        let raw = self.on_device(View::of("a result", &fresh)?.as_raw(dtype)?)?;
-        Ok((fresh, raw))
+    fn aligned_rows(&mut self, name: &str, view: View) -> PyResult<RawTensor> {
+        if !view.has_aligned_rows(self.element) {
+            return Err(LayoutError::new_err(format!("{name} is not aligned")));
+        }
+        self.rows(view)
     }
 
-    fn on_device(&mut self, raw: RawTensor) -> PyResult<RawTensor> {
+    fn rows(&mut self, mut view: View) -> PyResult<RawTensor> {
+        if self.heads_first {
+            if view.rank != 4 {
+                return Err(PyValueError::new_err("heads_first is for tensors of four dims"));
+            }
+            view.shape.swap(1, 2);
+            view.strides.swap(1, 2);
+        }
+        self.on_device(&view, self.element)
+    }
+
+    fn on_device(&mut self, view: &View, dtype: DType) -> PyResult<RawTensor> {
+        let raw = view.as_raw(dtype)?;
         match &mut self.mirror {
             // SAFETY: only CPU tensors have a simulated device. The native function keeps its
             // arguments and its results alive until it returns, and `self` keeps the workspace.
@@ -182,6 +218,11 @@ impl<'a, 'py> Tensors<'a, 'py> {
     }
 }
 
+/// The length of a row.
+pub fn dim_of(rows: &RawTensor) -> usize {
+    rows.shape().last().copied().unwrap_or(0)
+}
+
 /// In a direct call, this refuses a tensor whose memory does not simply hold its values: a
 /// subclass, a lazy negation, or a wrapper that a transform has left behind.
 fn view(name: &str, tensor: &Tensor, is_direct: bool) -> PyResult<View> {
@@ -189,7 +230,7 @@ fn view(name: &str, tensor: &Tensor, is_direct: bool) -> PyResult<View> {
         return View::of(name, tensor);
     }
     let is_plain = (torch::TENSOR.is_class_of(tensor)? || torch::PARAMETER.is_class_of(tensor)?)
-        && !torch::IS_NEG.get(tensor.py())?.call1((tensor,))?.is_truthy()?;
+        && !torch::IS_NEG.call(tensor)?.is_truthy()?;
     let view = is_plain.then(|| View::of(name, tensor).ok()).flatten();
     view.ok_or_else(|| PyTypeError::new_err(format!("{name} is no plain tensor")))
 }
@@ -198,24 +239,5 @@ fn view(name: &str, tensor: &Tensor, is_direct: bool) -> PyResult<View> {
 #[pyfunction]
 pub fn has_aligned_rows(tensor: &Bound<PyAny>) -> PyResult<bool> {
     // Both element types have this size, and the launch refuses any other by the argument's name.
-    Ok(is_aligned(&View::of("an input", tensor)?.as_raw(DType::F16)?))
-}
-
-fn aligned(name: &str, raw: RawTensor) -> PyResult<RawTensor> {
-    if is_aligned(&raw) {
-        Ok(raw)
-    } else {
-        Err(LayoutError::new_err(format!("{name} is not aligned")))
-    }
-}
-
-fn is_aligned(raw: &RawTensor) -> bool {
-    let is_whole_vectors =
-        |elements: usize| (elements * raw.dtype().bytes()).is_multiple_of(VECTOR_BYTES);
-    let mut axes = raw.shape().iter().zip(raw.strides());
-    let Some((&dim, &dim_stride)) = axes.next_back() else { return false };
-    let rows_start_on_vectors = raw.address().is_multiple_of(VECTOR_BYTES as u64)
-        && axes.all(|(&size, &stride)| size == 1 || is_whole_vectors(stride));
-    is_whole_vectors(dim)
-        && (raw.shape().contains(&0) || (dim_stride == 1 && rows_start_on_vectors))
+    Ok(View::of("an input", tensor)?.has_aligned_rows(DType::F16))
 }

@@ -11,6 +11,8 @@ use crate::errors::{OrRaise, public_name};
 use crate::{dlpack, torch};
 
 pub const MAX_RANK: usize = 4;
+/// The bytes that kernels move at once.
+const VECTOR_BYTES: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Place {
@@ -44,9 +46,28 @@ impl View {
         dlpack::view(tensor).map_or_else(|| Self::from_attributes(public_name(name), tensor), Ok)
     }
 
+    pub fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank]
+    }
+
+    pub fn strides(&self) -> &[usize] {
+        &self.strides[..self.rank]
+    }
+
     pub fn as_raw(&self, dtype: DType) -> PyResult<RawTensor> {
-        let (shape, strides) = (&self.shape[..self.rank], &self.strides[..self.rank]);
-        RawTensor::new(self.address, dtype, shape, strides).or_raise()
+        RawTensor::new(self.address, dtype, self.shape(), self.strides()).or_raise()
+    }
+
+    /// Whether rows can be moved [`VECTOR_BYTES`] at a time.
+    pub fn has_aligned_rows(&self, dtype: DType) -> bool {
+        let is_whole_vectors =
+            |elements: usize| (elements * dtype.bytes()).is_multiple_of(VECTOR_BYTES);
+        let mut axes = self.shape().iter().zip(self.strides());
+        let Some((&dim, &dim_stride)) = axes.next_back() else { return false };
+        let rows_start_on_vectors = self.address.is_multiple_of(VECTOR_BYTES as u64)
+            && axes.all(|(&size, &stride)| size == 1 || is_whole_vectors(stride));
+        is_whole_vectors(dim)
+            && ((dim_stride == 1 && rows_start_on_vectors) || self.shape().contains(&0))
     }
 
     /// The type of `tensor`, which this describes, or an error that says how to convert it.
