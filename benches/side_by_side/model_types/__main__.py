@@ -7,6 +7,7 @@ Types that the file already has are skipped, so a run that was cut short can be 
 import argparse
 import collections
 import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -101,6 +102,7 @@ def main() -> int:
     options = parse_arguments()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     flashcore.register_transformers()
+    gc.freeze()
     options.out.mkdir(parents=True, exist_ok=True)
     path = options.out / f"model_types_{transformers.__version__}.json"
     records: dict[str, Any] = json.loads(path.read_text())["types"] if path.exists() else {}

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 BATCH, TOKENS, TARGET_TOKENS = 2, 11, 7
-MOST_WEIGHTS = 30_000_000
+MOST_WEIGHTS = 20_000_000
 
 Sizes = dict[str, int]
 
@@ -22,12 +22,12 @@ DEPTH: Sizes = {
     r"(num_|n_)?((hidden|encoder|decoder|transformer)_)?layers?|depth": 2,
     r"(sliding_window(_size)?|attention_chunk_size|local_attention)": 4,
     r"(n|num)_(local_|routed_)?experts|moe_num_experts": 4,
-    r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 2,
+    r"num_experts_per_tok(en)?|n_shared_experts|moe_(top_?)?k|top_k_experts": 2,
     r"n_group|topk_group|first_k_dense_replace": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size)(_mlp)?|d_ff|n_inner|dff": 64,
     r"(.*_)?vocab_size(_per_layer_input)?": 512,
-    r"index_topk": 6,
+    r"index_topk|prediction_length": 6,
     r"max_source_positions|max_length|block_size|num_queries|num_global_tokens": 24,
 }
 WIDTH: Sizes = {
@@ -42,12 +42,26 @@ WIDTH: Sizes = {
     r"n_groups|mamba_n_groups": 1,
 }
 IMAGES: Sizes = {r"(image|img)_size": 64, r"num_frames|frames_per_clip": 2}
-WIDE_HEADS: Sizes = {r"(.*_)?hidden_size|d_model": 256, r"(global_|v_)?head_dim": 128}
+TINY = DEPTH | WIDTH | IMAGES
+# Fields that get their tiny value even where a configuration leaves them `None`.
+FILLED = re.compile(
+    ".*key_value_heads|.*window|head_dim|.*experts(_per_tok)?|vocab_size|prediction_length"
+)
+# What has no default, and is no size.
+NEEDED = {"attn_layer_indices": [1], "vocabulary_map": {"<image>": 300}}
+
+
+def _with_heads_of(dim: int, kv_heads: int) -> Sizes:
+    wider = {r"(.*_)?hidden_size|d_model": 2 * dim, r"(global_|v_)?head_dim": dim}
+    return wider | {"num_key_value_heads": kv_heads} | TINY
+
+
 # Each is tried until a model both builds and runs.
 RECIPES: list[Sizes] = [
-    DEPTH | WIDTH | IMAGES,
-    WIDE_HEADS | DEPTH | WIDTH | IMAGES,
-    {key: size for key, size in (DEPTH | WIDTH | IMAGES).items() if "layers?" not in key},
+    TINY,
+    _with_heads_of(128, kv_heads=2),
+    _with_heads_of(64, kv_heads=1),
+    {key: size for key, size in TINY.items() if "layers?" not in key},
     DEPTH | IMAGES,
     DEPTH,
     {},
@@ -76,16 +90,18 @@ def model_class(model_type: str) -> Any:
 
 def shrunk(config: Any, sizes: Sizes) -> Any:
     """Only fields that change are given, so that the class derives the others anew."""
-    fields: dict[str, Any] = {}
+    fields = _given_fields(config)
     depth = getattr(config, "num_hidden_layers", None)
     for name, value in vars(config).items():
         size = next((size for key, size in sizes.items() if re.fullmatch(key, name)), None)
         if isinstance(value, transformers.PreTrainedConfig):
-            fields[name] = shrunk(value, sizes).to_dict()
+            fields[name] = shrunk(value, sizes)
         elif size is not None and type(value) is int:
             fields[name] = size if name.startswith("mamba") else min(size, value)
-        elif size is not None and value is None and re.search("key_value_heads|window$", name):
+        elif size is not None and value is None and FILLED.fullmatch(name):
             fields[name] = size
+        elif value is None and name in NEEDED:
+            fields[name] = NEEDED[name]
         elif re.search("token_(id|index)$", name) and type(value) is int and value >= 512 and sizes:
             fields[name] = 256 + value % 256
     new_depth = fields.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
@@ -93,11 +109,28 @@ def shrunk(config: Any, sizes: Sizes) -> Any:
         if new_depth and isinstance(value, list | tuple) and len(value) == depth != new_depth:
             # One layer of each kind, with attention's kinds first.
             kinds = sorted(dict.fromkeys(value), key=lambda kind: "attention" not in str(kind))
+            if kinds == ["linear_attention"]:
+                kinds.append("full_attention")
             fields[name] = [kinds[layer % len(kinds)] for layer in range(new_depth)]
     return type(config)(**fields)
 
 
-def build(cls: Any, config: Any, implementation: str) -> Any:
+def _given_fields(config: Any) -> dict[str, Any]:
+    """Those in which a part's configuration differs from the defaults of its class."""
+    try:
+        default = vars(type(config)())
+    except Exception:
+        default = {}
+    return {
+        name: value
+        for name, value in vars(config).items()
+        if name[0] != "_"
+        and not isinstance(value, transformers.PreTrainedConfig)
+        and value != default.get(name)
+    }
+
+
+def build(cls: Any, config: Any, implementation: str | None) -> Any:
     torch.manual_seed(0)
     return cls._from_config(
         copy.deepcopy(config),
@@ -119,10 +152,10 @@ def randomize(model: Any, seed: int) -> None:
     for weight in model.parameters():
         if not weight.is_floating_point() or not weight.numel():
             continue
-        if weight.squeeze().ndim > 1:
+        if weight.ndim == 2 or weight.squeeze().ndim > 1:
             inputs = weight.shape[-1] if weight.ndim == 3 and weight.shape[-1] > 31 else 0
             weight.normal_(std=(inputs or weight.numel() // max(len(weight), 1)) ** -0.5)
-        elif weight.abs().max() < 0.2:
+        elif weight.abs().max() < 0.015:
             weight.uniform_(0.1, 0.4)
 
 
@@ -157,7 +190,11 @@ def candidate_inputs(model: Any) -> Iterator[dict[str, Any]]:
         ("hidden_states", (TOKENS, width)),
     ]
     signals = [{name: torch.randn(BATCH, *shape)} for name, shape in shapes if name in accepted]
-    choices = [text | signal for signal in signals[:1]] + [text] if "input_ids" in accepted else []
+    choices = (
+        [text | signal for signal in signals[:1] if "inputs_embeds" not in signal] + [text]
+        if "input_ids" in accepted
+        else []
+    )
     if "grid_thw" in accepted:
         patch = 3 * _field(config, "temporal_patch_size", default=1) * config.patch_size**2
         first = next(iter(accepted))
@@ -183,10 +220,11 @@ def _field(config: Any, *names: str, default: Any) -> Any:
 
 
 def tensors_of(output: Any) -> list[Tensor]:
-    """Every float result, however it is nested."""
+    """Every float result, however it is nested, but for attention's weights."""
     if isinstance(output, Tensor):
         return [output.float().cpu()] if output.is_floating_point() and output.numel() else []
-    parts = output.values() if isinstance(output, dict) else output
-    if isinstance(output, dict | list | tuple):
-        return [tensor for part in parts for tensor in tensors_of(part)]
+    if isinstance(output, dict):
+        output = [part for name, part in output.items() if not str(name).endswith("attentions")]
+    if isinstance(output, list | tuple):
+        return [tensor for part in output for tensor in tensors_of(part)]
     return []

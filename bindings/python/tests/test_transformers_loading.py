@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import flashcore
-from oracle import DEVICE
+from oracle import DEVICE, assert_attention, qkv
 from tiny_models import DECODER, SIZES, assert_as_eager, batch, models, transformers
 
 
@@ -65,6 +65,34 @@ def test_heads_that_are_too_wide_are_refused_at_load_and_at_a_switch():
     with pytest.raises(ValueError, match=message):
         model.set_attn_implementation("rust_attention")
     assert model.config._attn_implementation == "sdpa"
+
+
+def test_a_side_part_that_is_too_wide_keeps_another_implementation():
+    vision = {"hidden_size": 512, "num_attention_heads": 1, "num_hidden_layers": 1}
+    with pytest.warns(UserWarning, match='CLIPAttention has heads of 512 dims.* uses "sdpa"'):
+        config = load("llava", text_config=dict(DECODER), vision_config=vision).config
+    assert config.vision_config._attn_implementation == "sdpa"
+    assert config.text_config._attn_implementation == "rust_attention"
+    with pytest.raises(ValueError, match="LlavaModel cannot use"):
+        load("llava", text_config=DECODER | {"head_dim": 512})
+
+
+def test_an_encoder_that_calls_itself_causal():
+    auto, images = transformers.Phi4MultimodalVisionModel, torch.randn(1, 3, 8, 8, device=DEVICE)
+    trio = models("phi4_multimodal_vision", auto, **SIZES, image_size=8, patch_size=2)
+    assert_as_eager(lambda model: model(images.to(model.dtype))[0], *trio)
+
+
+@pytest.mark.parametrize("has_flag", [False, True])
+def test_a_layer_of_ones_own_goes_by_its_flag(has_flag):
+    flashcore.register_transformers()
+    layer = torch.nn.Module()
+    if has_flag:
+        layer.is_causal = True
+    q, k, v = qkv(seq_q=9, seq_k=9)
+    attend = transformers.AttentionInterface()["rust_attention"]
+    out, _ = attend(layer, *(tensor.transpose(1, 2) for tensor in (q, k, v)), None)
+    assert_attention(out, q, k, v, causal=has_flag)
 
 
 def test_an_eager_function_that_takes_more_than_ours_is_refused(monkeypatch):

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from . import NAME
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+_MASKING = "transformers.masking_utils"
 _WIDEST_HEAD = 256
 _HEAD_DIMS = ("head_dim", "qk_head_dim", "v_head_dim", "attention_head_size")
 # What a model's eager function may depend on besides Q, K, V and the mask, since `layer.attend`
@@ -38,7 +39,7 @@ def watch_loading() -> None:
             for table in _layer_tables(type(model)):
                 table.setdefault(NAME, table["eager"])
             if not is_init_check:
-                _judge(model)
+                requested_attention = _judge(model)
         return choose(model, requested_attention, is_init_check)
 
     @functools.wraps(finish)
@@ -68,29 +69,56 @@ def _family_expects_back_ends(family: str) -> bool:
     )
 
 
-def _judge(model: Any) -> None:
-    calls = {cls: _interface_calls(cls) for cls in set(map(type, model.modules()))}
-    layers = [layer for layer in model.modules() if calls[type(layer)]]
-    for layer in layers:
+def _judge(model: Any) -> str:
+    """The implementation that the model goes on with."""
+    whole, chosen = _outermost(model), NAME
+    methods = {cls: _methods(cls) for cls in set(map(type, model.modules()))}
+    callers = {
+        cls: [m for m in own if _INTERFACE in m.__code__.co_names] for cls, own in methods.items()
+    }
+    for layer in model.modules():
+        if not callers[type(layer)]:
+            continue
         config = getattr(layer, "config", model.config)
-        uses_ours = config is model.config or config._attn_implementation == NAME
-        if uses_ours and (reason := _beyond_the_kernels(layer, calls[type(layer)])):
-            raise _refusal(model, f"{type(layer).__name__} {reason}")
-    own = [type(layer) for layer in model.modules() if "Attention" in type(layer).__name__]
-    if layers or not own or _is_part_of_another(model):
+        is_ours = chosen == NAME if config is model.config else config._attn_implementation == NAME
+        if is_ours and (need := _beyond_the_kernels(layer, callers[type(layer)])):
+            reason = f"{type(layer).__name__} {need}"
+            if config is whole.config or config is whole.config.get_text_config():
+                raise _refusal(whole, reason)
+            # A side part, such as an image tokenizer, does not keep the rest from FlashCore.
+            config._attn_implementation_internal = _alternative(model)
+            chosen = _alternative(model) if config is model.config else chosen
+            warnings.warn(f'{reason}, so it uses "{_alternative(model)}"', stacklevel=2)
+    if model is whole and not any(callers.values()):
+        _judge_own_code(model, methods)
+    return chosen
+
+
+def _judge_own_code(model: Any, methods: dict[Any, list[FunctionType]]) -> None:
+    """For a model in which no layer would call FlashCore."""
+    own = min((cls.__name__ for cls in methods if "Attention" in cls.__name__), default=None)
+    if own is None:
         return
-    reason = f"{own[0].__name__} computes attention by its own code"
-    if any(_follows_the_setting(cls) for cls in own):
-        raise _refusal(model, reason)
+    reason = f"{own} computes attention by its own code"
+    for cls, functions in methods.items():
+        used = [f.__globals__.get(name) for f in functions for name in f.__code__.co_names]
+        asks_for_masks = any(getattr(v, "__module__", None) == _MASKING for v in used)
+        if any(map(_is_layer_table, used)) or (
+            asks_for_masks and not expects_back_ends(cls.__module__)
+        ):
+            raise _refusal(model, reason)
     warnings.warn(f"{NAME} has no effect on {type(model).__name__}: {reason}", stacklevel=2)
 
 
 def _refusal(model: Any, reason: str) -> ValueError:
-    instead = "sdpa" if model._supports_sdpa else "eager"
     return ValueError(
         f'{type(model).__name__} cannot use attn_implementation="{NAME}": {reason}. '
-        f'Load it with attn_implementation="{instead}".'
+        f'Load it with attn_implementation="{_alternative(model)}".'
     )
+
+
+def _alternative(model: Any) -> str:
+    return "sdpa" if model._supports_sdpa else "eager"
 
 
 def _beyond_the_kernels(layer: torch.nn.Module, methods: list[FunctionType]) -> str | None:
@@ -114,41 +142,33 @@ def _keyword_names(code: CodeType) -> set[str]:
     return {name for group in groups for name in group if isinstance(name, str)}
 
 
-def _interface_calls(cls: type) -> list[FunctionType]:
-    """The methods of a layer that look up the chosen implementation."""
+def _methods(cls: type) -> list[FunctionType]:
     members = (member for base in _own_bases(cls) for member in vars(base).values())
     methods = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return [m for m in methods if inspect.isfunction(m) and _INTERFACE in m.__code__.co_names]
-
-
-def _follows_the_setting(cls: type) -> bool:
-    """Whether code beside this class asks for the implementation's masks, or picks layers by it."""
-    functions = (value for value in _globals(cls) if inspect.isfunction(value))
-    builds_masks = any(f.__module__ == "transformers.masking_utils" for f in functions)
-    return builds_masks or bool(_layer_tables(cls))
+    return [method for method in methods if inspect.isfunction(method)]
 
 
 def _layer_tables(cls: type) -> list[dict[str, type]]:
+    """Those in the files that define a class and its bases."""
+    files = (sys.modules.get(base.__module__) for base in _own_bases(cls))
+    values = (value for file in files if file for value in list(vars(file).values()))
+    return list(filter(_is_layer_table, values))
+
+
+def _is_layer_table(value: object) -> bool:
     """Older models pick a layer's class from a dict, in which our name would be a `KeyError`."""
-    tables = (value for value in _globals(cls) if type(value) is dict)
-    return [table for table in tables if isinstance(table.get("eager"), type)]
-
-
-def _globals(cls: type) -> Iterator[Any]:
-    """Those of the files that define a class and its bases."""
-    for base in _own_bases(cls):
-        if base.__module__ in sys.modules:
-            yield from list(vars(sys.modules[base.__module__]).values())
+    return type(value) is dict and isinstance(value.get("eager"), type)
 
 
 def _own_bases(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if base not in PreTrainedModel.__mro__]
 
 
-def _is_part_of_another(model: Any) -> bool:
-    """Whether another model is building this one, and will be judged with it."""
+def _outermost(model: Any) -> Any:
+    """The model that is building or switching this one as a part of itself, or else this one."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(isinstance(owner, PreTrainedModel) and owner is not model for owner in owners)
+    models = [each for each in owners if isinstance(each, PreTrainedModel)]
+    return [model, *(each for each in models if "config" in vars(each))][-1]
 
 
 def _family(source: str) -> str:

@@ -154,15 +154,22 @@ def _is_described(mask: LazyMask, q: Tensor, k: Tensor) -> bool:
 def _pattern_of_flags(
     module: torch.nn.Module, q: Tensor, k: Tensor, is_causal: bool | None, window: int | None
 ) -> Pattern:
-    """Eager attention hides nothing without a mask. Other back ends then go by a layer's flags,
-    so those can be trusted only in a model that was written for one."""
+    """Without a mask, eager attention hides nothing, and other back ends go by a layer's flags."""
     (batch, queries), keys = q.shape[:2], k.shape[1]
-    if is_causal is None and not expects_back_ends(type(module).__module__):
+    if is_causal is None and not _has_sound_flags(module):
         return Pattern(batch, queries, keys, queries)
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     # Several queries start at the first slot, even of a longer cache; a single one is last.
     end = keys if queries == 1 and causal else queries
     return Pattern(batch, queries, keys, end, causal, None if window is None else window - 1)
+
+
+def _has_sound_flags(module: torch.nn.Module) -> bool:
+    """Nothing tests the flags of a model that runs only on eager attention. And some encoders of
+    transformers were copied from decoders, `is_causal` and all; they have no place in a cache."""
+    source = type(module).__module__
+    is_encoder = source.startswith("transformers.") and not hasattr(module, "layer_idx")
+    return not is_encoder and expects_back_ends(source)
 
 
 def _is_self_attention(pattern: Pattern) -> bool:
