@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flashcore import _hooks
-from oracle import DEVICE, assert_within_bound
+from oracle import DEVICE, assert_within_bound, needs_gpu
 from tiny_models import assert_as_eager, batch, models, recording_calls, transformers
 
 
@@ -22,6 +22,19 @@ def test_position_bias_and_cross_attention():
     assert_as_eager(lambda model: model(**inputs)[0], *models("t5", transformers.AutoModel))
 
 
+def generated_logits(model, inputs, tokens, **options):
+    result = model.generate(
+        **inputs,
+        **options,
+        max_new_tokens=tokens,
+        # Every model then continues the same text, even where two logits nearly tie.
+        prefix_allowed_tokens_fn=lambda _, tokens: [len(tokens)],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.stack(result.logits)
+
+
 @pytest.mark.parametrize("padding", [0, 4])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -29,19 +42,23 @@ def test_generate(kind, cache, padding):
     inputs, _ = batch(padding)
 
     def logits(model):
-        result = model.generate(
-            **inputs,
-            max_new_tokens=3,
-            cache_implementation=cache,
-            disable_compile=True,
-            # Every model then continues the same text, even where two logits nearly tie.
-            prefix_allowed_tokens_fn=lambda _, tokens: [len(tokens)],
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
-        return torch.stack(result.logits)
+        return generated_logits(model, inputs, 3, cache_implementation=cache, disable_compile=True)
 
     assert_as_eager(logits, *models(kind))
+
+
+@needs_gpu
+def test_generate_compiles_its_steps_into_a_cuda_graph():
+    inputs, _ = batch(padding=4)
+    trio = models("llama", num_hidden_layers=1)
+    torch.compiler.reset()
+
+    def logits(model):
+        return generated_logits(
+            model, inputs, 6, cache_implementation="static", disable_compile=model is not trio[2]
+        )
+
+    assert_as_eager(logits, *trio)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])

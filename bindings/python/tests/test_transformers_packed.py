@@ -185,3 +185,19 @@ def test_a_cuda_graph_follows_the_documents(given):
         return output
 
     assert_apart(trio, *packed([[6, 2]], given), replay, reads_a_mask=True)
+
+
+@needs_gpu
+def test_the_compilers_cuda_graphs_follow_the_documents():
+    trio = models("llama", num_hidden_layers=1)
+    torch.compiler.reset()
+    compiled = torch.compile(trio[2], fullgraph=True, mode="reduce-overhead")
+    for rows in ([[3, 9]], [[12]], [[2, 9, 1]], [[4, 4, 2, 2]], [[6, 6]]):
+        inputs, lengths = packed(rows, ["positions"])
+
+        def logits(model, inputs=inputs, lengths=lengths):
+            if model is trio[2]:
+                return compiled(**inputs, use_cache=False).logits[0]
+            return alone(model, inputs, lengths)
+
+        assert_as_eager(logits, *trio)

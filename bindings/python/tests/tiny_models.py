@@ -89,6 +89,6 @@ def recording_calls():
 
     with (
         mock.patch("flashcore._transformers.layer.attention", record),
-        mock.patch("flashcore._transformers.documents.attention", record),
+        mock.patch("flashcore._transformers.varlen.attention", record),
     ):
         yield calls

@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 
 from .. import attention
 from .._sdpa import autocast, mask_or_bias
-from . import NAME
+from . import NAME, packing
 from .admission import expects_back_ends
-from .documents import Documents, number_tokens
+from .documents import number_tokens
 from .lazy import LazyMask
 from .pattern import Pattern
 
@@ -62,14 +62,14 @@ def attend(
         out = _attend_by_mask(q, k, v, mask, bias, others, keywords)
     else:
         has_lengths = others.get("cu_seq_lens_q") is not None
-        if has_lengths and mask is None and bias is None and _lengths_suffice(pattern, lazy):
+        if has_lengths and mask is None and bias is None and packing.lengths_suffice(pattern, lazy):
             used = pattern.keys if lazy is None else pattern.keys_in_use()
             out = _attend_by_lengths(q, k[:, :used], v[:, :used], pattern, others, keywords)
-        elif has_lengths and not _is_self_attention(pattern):
+        elif has_lengths and not packing.is_self_attention(pattern):
             mask = _both(mask, pattern.dense(q.device))
             out = _attend_by_mask(q, k, v, mask, bias, others, keywords)
         else:
-            pattern = _with_documents(pattern, len(q), module, lazy, others)
+            pattern = packing.with_documents(pattern, len(q), module, lazy, others)
             out = _attend_by_pattern(q, k, v, pattern, mask, bias, keywords)
     return out.to(value.dtype).contiguous(), None
 
@@ -105,7 +105,7 @@ def _attend_by_lengths(
     keywords: dict[str, Any],
 ) -> Tensor:
     batch, queries = q.shape[:2]
-    starts_q, starts_k = _lengths(others)
+    starts_q, starts_k = packing.given_lengths(others)
     # Tokens past the last document form one more, or their output would not be written.
     out = attention(
         q.flatten(0, 1),
@@ -133,7 +133,7 @@ def _attend_by_mask(
     """Whoever made the mask has said what `position_ids` mean, so only given lengths add to it."""
     (batch, queries), keys = q.shape[:2], k.shape[1]
     if others.get("cu_seq_lens_q") is not None:
-        starts_q, starts_k = _lengths(others)
+        starts_q, starts_k = packing.given_lengths(others)
         of_query = number_tokens(starts_q, batch, queries)
         of_key = number_tokens(starts_k, batch, keys)
         mask = _both(mask, of_query[:, None, :, None] == of_key[:, None, None])
@@ -170,71 +170,6 @@ def _has_sound_flags(module: torch.nn.Module) -> bool:
     source = type(module).__module__
     is_encoder = source.startswith("transformers.") and not hasattr(module, "layer_idx")
     return not is_encoder and expects_back_ends(source)
-
-
-def _is_self_attention(pattern: Pattern) -> bool:
-    return pattern.causal or pattern.keys == pattern.queries
-
-
-def _lengths_suffice(pattern: Pattern, lazy: LazyMask | None) -> bool:
-    """Whether `cu_seq_lens_k` counts the very keys that are given, and says all but the band."""
-    if lazy is None:
-        return True
-    return pattern.kept is None and (not pattern.causal or pattern.starts_at_first_key())
-
-
-def _with_documents(
-    pattern: Pattern,
-    batch: int,
-    module: torch.nn.Module,
-    lazy: LazyMask | None,
-    others: dict[str, Any],
-) -> Pattern:
-    """transformers looks for documents only if there is no cache and no `attention_mask`."""
-    lengths, positions = others.get("cu_seq_lens_q"), others.get("position_ids")
-    if pattern.queries < 2 or not _is_self_attention(pattern):
-        return pattern
-    if lengths is None and (pattern.documents is not None or not _fits(positions, batch, pattern)):
-        return pattern
-    source: Any = positions if lengths is None else lengths
-    # Finding them waits for the device. The layer that did so does it again in the next pass.
-    lazy = None if torch.compiler.is_dynamo_compiling() else lazy
-    if lazy is not None and lazy.found and lazy.found[0] is not module and lazy.found[1] is source:
-        return lazy.found[2]
-    kept: Any = _kept_queries(pattern)
-    if lengths is None:
-        documents = Documents.of_positions(source.expand(batch, -1), kept)
-    else:
-        documents = Documents.of_lengths(source, batch, pattern.queries)
-    pattern = pattern._replace(documents=documents)
-    if documents is not None and pattern.span is not None and pattern.starts_at_first_key():
-        # Padding at an end is then one more document, and needs no mask.
-        restarts = documents.starts[:, 1:] | kept.diff()
-        pattern = pattern._replace(kept=None, span=None, documents=Documents.starting_at(restarts))
-    if lazy is not None:
-        lazy.found = (module, source, pattern)
-    return pattern
-
-
-def _fits(positions: object, batch: int, pattern: Pattern) -> bool:
-    """Images have positions on a grid, and a part of a model may be given those of another."""
-    if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.is_floating_point():
-        return False
-    return positions.shape[1] == pattern.queries and len(positions) in (1, batch)
-
-
-def _kept_queries(pattern: Pattern) -> Tensor | None:
-    """(batch, queries): whether a query sees its own key, as padding does not."""
-    if pattern.kept is None:
-        return None
-    query = torch.arange(pattern.queries, device=pattern.kept.device)
-    own_key = (query + pattern.first_key()).clamp(0, pattern.keys - 1)
-    return pattern.kept.expand(-1, -1, pattern.queries, pattern.keys)[:, 0, query, own_key]
-
-
-def _lengths(others: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    starts_q, starts_k = others["cu_seq_lens_q"], others.get("cu_seq_lens_k")
-    return starts_q, starts_q if starts_k is None else starts_k
 
 
 def _selected(indices: Tensor, keys: int) -> Tensor:
