@@ -43,15 +43,11 @@ SIZES = {
 class Layers:
     """What a model does around attention: one mask for the pass, and one call in each layer."""
 
-    def __init__(self, implementation: str, device: torch.device) -> None:
-        self.config = transformers.LlamaConfig(
-            num_hidden_layers=1, attn_implementation=implementation
-        )
-        self.attend = transformers.AttentionInterface()[implementation]
+    def __init__(self, device: torch.device) -> None:
+        self.config = transformers.LlamaConfig(num_hidden_layers=1, attn_implementation=NAME)
+        self.attend = transformers.AttentionInterface()[NAME]
         self.device = device
-        self.layers: list[Any] = [torch.nn.Module() for _ in range(SIZES["layers"])]
-        for layer in self.layers:
-            layer.num_key_value_groups, layer.is_causal = SIZES["heads"] // SIZES["kv_heads"], True
+        self.layers = [torch.nn.Module() for _ in range(SIZES["layers"])]
 
     def mask(self, tokens: int, cache: Any, positions: Tensor | None = None) -> Any:
         embeddings = torch.empty(1, tokens, 0, dtype=torch.bfloat16, device=self.device)
@@ -84,13 +80,12 @@ def packed_calls(device: torch.device) -> dict[str, Call]:
         gradients = [torch.autograd.grad(out, qkv, dout, retain_graph=True) for out in outs]
         return outs[-1].detach(), *gradients[-1]
 
-    ours, sdpa = (partial(Layers(name, device).forward, qkv) for name in (NAME, "sdpa"))
+    ours = partial(Layers(device).forward, qkv)
     forwards: dict[str, Callable[[], list[Tensor]]] = {
         "flash_attn_varlen_func": direct,
         "cu_seq_lens and position_ids": partial(ours, use_cache=False, **lengths, **positions),
         "position_ids": partial(ours, use_cache=False, **positions),
         "position_ids, use_cache": partial(ours, use_cache=True, **positions),
-        "sdpa": partial(sdpa, use_cache=False, **positions),
     }
     return {name: partial(both_passes, forward) for name, forward in forwards.items()}
 
@@ -98,15 +93,15 @@ def packed_calls(device: torch.device) -> dict[str, Call]:
 def decode_calls(device: torch.device) -> dict[str, Call]:
     """Each is one layer's step, under a mask that is already made. The first is the direct call."""
     q = _normal(device, 1, 1, SIZES["heads"])
-    cache = transformers.StaticCache(Layers(NAME, device).config, SIZES["slots"])
+    model = Layers(device)
+    cache = transformers.StaticCache(model.config, SIZES["slots"])
 
     def append(tokens: int) -> Any:
         rows = (_normal(device, 1, tokens, SIZES["kv_heads"]).transpose(1, 2) for _ in "kv")
         return cache.update(*rows, 0)
 
     append(SIZES["used_slots"] - 1)
-    models = {name: Layers(name, device) for name in (NAME, "sdpa")}
-    masks = {name: model.mask(1, cache) for name, model in models.items()}
+    given, own = model.mask(1, cache), model.mask(1, cache).clone()
     k, v = append(1)
     used = torch.tensor([SIZES["used_slots"]], dtype=torch.int32, device=device)
 
@@ -114,14 +109,13 @@ def decode_calls(device: torch.device) -> dict[str, Call]:
         caches = k.transpose(1, 2), v.transpose(1, 2)
         return (flashcore.flash_attn_with_kvcache(q, *caches, cache_seqlens=used),)
 
-    def step(model: Layers, mask: Tensor) -> Results:
+    def step(mask: Tensor) -> Results:
         return (model.attend(model.layers[0], q.transpose(1, 2), k, v, mask)[0],)
 
     return {
         "flash_attn_with_kvcache": direct,
-        "transformers' mask": partial(step, models[NAME], masks[NAME]),
-        "a bool mask of the caller's": partial(step, models[NAME], masks["sdpa"]),
-        "sdpa": partial(step, models["sdpa"], masks["sdpa"]),
+        "transformers' mask": partial(step, given),
+        "a bool mask of the caller's": partial(step, own),
     }
 
 

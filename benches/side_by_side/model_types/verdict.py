@@ -68,17 +68,17 @@ def judge(model_type: str, device: str) -> Record:
 def _compare(cls: Any, config: Any, eager: Any, variants: Record) -> Record:
     try:
         ours = tiny.build(cls, config, NAME).to(eager.device)
-        for seed in range(SEEDS):
-            if seed:
-                tiny.randomize(eager, seed)
-            ours.load_state_dict(eager.state_dict())
-            calls: list[bool] = []
-            errors = {name: _error(eager, ours, inputs, calls) for name, inputs in variants.items()}
-            if max(errors.values()) <= TOLERANCE:
-                break
-        else:
-            return {"verdict": _against_the_default(cls, config, ours, variants), "errors": errors}
-        record: Record = {"errors": errors, "seed": seed}
+        calls: list[bool] = []
+        record = _best_of_seeds(eager, ours, variants, calls)
+        if max(record["errors"].values()) > TOLERANCE:
+            # In a few models it is eager attention that is at fault, and differs from the default.
+            default = tiny.build(cls, config, None).to(eager.device)
+            tiny.randomize(default, seed=0)
+            errors = _best_of_seeds(default, ours, variants, [])["errors"]
+            verdict = (
+                "wrong" if max(errors.values()) > TOLERANCE else "matches sdpa, as eager does not"
+            )
+            return {"verdict": verdict, "errors": record["errors"], "errors_from_sdpa": errors}
         if not calls:
             return {"verdict": "unaffected"} | record
         record["dense_mask"] = any(calls)
@@ -93,12 +93,15 @@ def _compare(cls: Any, config: Any, eager: Any, variants: Record) -> Record:
     return {"verdict": "matches" if record["control"] > 2 * TOLERANCE else "inconclusive"} | record
 
 
-def _against_the_default(cls: Any, config: Any, ours: Any, variants: Record) -> str:
-    """In a few models it is eager attention that is at fault, and differs from the default."""
-    default = tiny.build(cls, config, None).to(ours.device)
-    default.load_state_dict(ours.state_dict())
-    errors = (_error(default, ours, inputs, []) for inputs in variants.values())
-    return "matches sdpa, as eager does not" if max(errors) <= TOLERANCE else "wrong"
+def _best_of_seeds(reference: Any, ours: Any, variants: Record, calls: list[bool]) -> Record:
+    for seed in range(SEEDS):
+        if seed:
+            tiny.randomize(reference, seed)
+        ours.load_state_dict(reference.state_dict())
+        errors = {name: _error(reference, ours, inputs, calls) for name, inputs in variants.items()}
+        if max(errors.values()) <= TOLERANCE:
+            break
+    return {"errors": errors, "seed": seed}
 
 
 def _refusal(error: Exception) -> Record | None:

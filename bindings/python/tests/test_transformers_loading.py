@@ -95,6 +95,14 @@ def test_a_layer_of_ones_own_goes_by_its_flag(has_flag):
     assert_attention(out, q, k, v, causal=has_flag)
 
 
+def test_a_pair_of_window_widths_is_left_to_the_mask_as_in_eager_attention():
+    flashcore.register_transformers()
+    q, k, v = qkv(seq_q=9, seq_k=9)
+    attend = transformers.AttentionInterface()["rust_attention"]
+    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    assert_attention(attend(None, *heads_first, None, sliding_window=(3, 1))[0], q, k, v)
+
+
 def test_an_eager_function_that_takes_more_than_ours_is_refused(monkeypatch):
     def eager(module, query, key, value, attention_mask, scaling, gate=None, **others):
         raise AssertionError

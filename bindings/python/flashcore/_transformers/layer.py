@@ -161,7 +161,9 @@ def _pattern_of_flags(
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     # Several queries start at the first slot, even of a longer cache; a single one is last.
     end = keys if queries == 1 and causal else queries
-    return Pattern(batch, queries, keys, end, causal, None if window is None else window - 1)
+    # An encoder may give a pair of widths that only flash attention follows, and eager does not.
+    reach = None if window is None or isinstance(window, tuple | list) else window - 1
+    return Pattern(batch, queries, keys, end, causal, reach)
 
 
 def _has_sound_flags(module: torch.nn.Module) -> bool:
