@@ -130,6 +130,8 @@ fn acquire_phase(step: &mut Step, address: u32, phase: u32) -> Checked<bool> {
 }
 
 /// `cp.async.mbarrier.arrive`: the phase also waits for the warp's copies so far.
+///
+/// `wgmma` may then read their bytes with no proxy fence, as it does in FlashAttention-3's paged loads.
 pub fn arrive_after_copies(d: &mut Decoder) -> Decoded {
     for modifier in ["async", "mbarrier", "arrive", "b64"] {
         d.require(&[modifier])?;
@@ -141,7 +143,7 @@ pub fn arrive_after_copies(d: &mut Decoder) -> Decoded {
         step.block.events += 1;
         step.for_each_lane(|step, lane| {
             let (mbarrier, warp) = step.mbarrier(space.shared_address(addresses[lane])?)?;
-            mbarrier.gathered.advance(warp.copies.timeline, epoch);
+            mbarrier.gathered.advance_fenced(warp.copies.timeline, epoch);
             mbarrier.arrive(arrivals)
         })
     })

@@ -46,6 +46,13 @@ impl Clock {
         *seen = epoch.max(*seen);
     }
 
+    /// [`advance`](Self::advance), for the async proxy too.
+    pub fn advance_fenced(&mut self, timeline: Timeline, epoch: u32) {
+        self.advance(timeline, epoch);
+        let fenced = &mut self.block(timeline.block.into()).fenced[usize::from(timeline.unit)];
+        *fenced = epoch.max(*fenced);
+    }
+
     pub fn join(&mut self, other: &Self) {
         for (index, theirs) in other.0.iter().enumerate() {
             let ours = self.block(index);

@@ -51,6 +51,23 @@ fn an_mbarrier_can_wait_for_async_copies() {
 }
 
 #[test]
+fn async_copies_that_report_to_an_mbarrier_need_no_proxy_fence() {
+    let test = Test::new(
+        "mad.lo.u32 %r0, %t, 16, %s; mad.wide.u32 %d0, %t, 16, %in;
+        @%first mbarrier.init.shared.b64 [%s+1024], 32; bar.sync 0;
+        cp.async.cg.shared.global [%r0], [%d0], 16;
+        cp.async.mbarrier.arrive.noinc.shared.b64 [%s+1024];
+        again: mbarrier.try_wait.parity.shared.b64 %p0, [%s+1024], 0; @!%p0 bra again;
+        @%first cp.async.bulk.global.shared::cta.bulk_group [%out], [%s], 128;
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;",
+    )
+    .input(0..128);
+    test.gives(|t| t);
+    let by_waiting = "cp.async.wait_all; mbarrier.arrive.shared.b64 _,";
+    test.with("cp.async.mbarrier.arrive.noinc.shared.b64", by_waiting).fails(Race);
+}
+
+#[test]
 fn an_async_copy_fills_with_zeros_and_reads_no_further() {
     let test = Test::with_result(
         "mad.lo.u32 %r0, %t, 16, %s; mad.wide.u32 %d0, %t, 16, %in; selp.b32 %r1, 6, 0, %first;
