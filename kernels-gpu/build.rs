@@ -13,6 +13,8 @@ const AGREED: &[&str] = &[
     "variants",
     // The workspace, which a folder's kernel shares with shipped kernels that run before and after it.
     "attention/partial.rs",
+    "attention/item.rs",
+    "attention/shares.rs",
     "attention/statistics.rs",
     "backward/finish.rs",
     "backward/prepare.rs",

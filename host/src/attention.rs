@@ -31,11 +31,13 @@ pub(crate) struct Settings<'a> {
     pub alignment: Alignment,
     pub window_left: Option<usize>,
     pub window_right: Option<usize>,
+    pub attention_chunk: Option<usize>,
     pub softcap: Option<f32>,
     pub max_seqlen_q: Option<usize>,
     pub max_seqlen_k: Option<usize>,
     pub rotary_layout: Option<RotaryLayout>,
     pub splits: Option<usize>,
+    pub sm_margin: Option<usize>,
     pub kernel: Option<&'a str>,
     pub backward_kernel: Option<&'a str>,
     pub dropout: Dropout,
@@ -74,7 +76,8 @@ macro_rules! optional_tensors {
 
 optional_tensors! {
     alibi_slopes, sinks, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
-    cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin, dropout_state, dlse
+    cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin, dropout_state, dlse,
+    seqused_q, tree_mask, cu_seqlens_k_new, rotary_seqlens
 }
 
 /// One attention call: `softmax(scale * Q Kᵀ) V`, and the options that alter it.
@@ -143,6 +146,9 @@ impl<'a, T> Attention<'a, T> {
         /// What products of a query and a key are multiplied by: any finite number. By default,
         /// `1 / sqrt(dim)`.
         settings.scale: f32;
+        /// Cuts the positions into chunks of this many, as Llama 4 does. A query sees only keys in
+        /// the chunk of its own [position](Self::alignment). There is no backward pass.
+        settings.attention_chunk: usize;
         /// Replaces each score by `softcap * tanh(score / softcap)`. It must be positive.
         settings.softcap: f32;
         /// Subtracts `slope * |position - key|` from each score: `f32`, `[heads]` or
@@ -155,6 +161,11 @@ impl<'a, T> Attention<'a, T> {
         /// Queries and keys count from the start of their sequence. Packed and paged sequences
         /// must be no longer than the mask: what lies beyond it is left out.
         optional.mask: &'a T;
+        /// Verifies a tree of speculated tokens: `bool`, `[n, n]` or `[batch, n, n]`. Where `[i, j]` is
+        /// false, query `i` does not see the key at the [position](Self::alignment) of query `j`.
+        ///
+        /// Other keys, and queries from `n` on, are not affected. There is no backward pass.
+        optional.tree_mask: &'a T;
         /// Is added to the scores: `f32` or the type of `q`, shaped as a [`mask`](Self::mask) is.
         optional.bias: &'a T;
         /// Packs the queries: `q` and the output are `[total_q, heads, dim]`, the LSE is
@@ -167,12 +178,14 @@ impl<'a, T> Attention<'a, T> {
         settings.max_seqlen_q: usize;
         /// The most keys in any sequence. It guides the choice of kernel, and cuts nothing.
         settings.max_seqlen_k: usize;
+        /// How many queries of each sequence are in use: `i32`, `[batch]`. The other rows of the
+        /// results are not written.
+        optional.seqused_q: &'a T;
         /// How many keys of each sequence are in use, left padding included: `i32`, `[batch]`.
         /// What the rest of the cache holds has no effect.
         optional.seqused_k: &'a T;
-        /// Makes `k` and `v` a paged cache, `[pages, page_size, kv_heads, dim]`, with a page size
-        /// that is a multiple of 16. Each row of this `i32` `[batch, pages_per_sequence]` lists
-        /// one sequence's pages in order.
+        /// Makes `k` and `v` a paged cache, `[pages, page_size, kv_heads, dim]`, with any page size.
+        /// Each row of this `i32` `[batch, pages_per_sequence]` lists one sequence's pages in order.
         optional.block_table: &'a T;
         /// For each sequence, the entry of `k` and `v`, or the row of the block table, that holds
         /// its keys: `i32`, `[batch]`.
@@ -181,8 +194,17 @@ impl<'a, T> Attention<'a, T> {
         optional.left_padding: &'a T;
         /// Splits the keys of each query into this many parts, from 1 to 256, which run side by
         /// side. A sequence's result then does not depend on the rest of its batch, to the last
-        /// bit. By default keys are split when the GPU would otherwise be idle.
+        /// bit. By default keys are split when the GPU would otherwise be idle: by each sequence's
+        /// real length, where a batch's lengths are on the device.
         settings.splits: usize;
+        /// Leaves this many SMs free while attention runs, for communication. It needs Hopper, and
+        /// there is no backward pass.
+        settings.sm_margin: usize;
+        /// Packs the [appended](Self::append) keys and values, as `[total_new, kv_heads, dim]`:
+        /// `i32`, `[batch + 1]`.
+        optional.cu_seqlens_k_new: &'a T;
+        /// Takes the place of `seqused_k` in the [rotary](Self::rotary) positions: `i32`, `[batch]`.
+        optional.rotary_seqlens: &'a T;
         /// Runs the kernel of this [name](crate::Device::kernel_names), not the one that looks
         /// fastest.
         settings.kernel: &'a str;
@@ -225,7 +247,7 @@ impl<'a, T> Attention<'a, T> {
     /// [appended](Self::append) keys. `cos` and `sin` have the type of `q`, and a row of
     /// `rotary_dim / 2` for each row of the cache.
     ///
-    /// New key `i` is at `seqused_k + i`. So is query `i` under a causal mask or a window;
+    /// New key `i` is at `seqused_k + i`. So is query `i` under a causal mask, a window or chunks;
     /// otherwise every query is at `seqused_k`. `q` itself is left as it was.
     pub fn rotary(mut self, cos: &'a T, sin: &'a T, layout: RotaryLayout) -> Self {
         (self.optional.rotary_cos, self.optional.rotary_sin) = (Some(cos), Some(sin));

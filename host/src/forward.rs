@@ -20,7 +20,7 @@ impl Attention<'_, Tensor> {
     /// Allocates the result, and queues its computation on the device of `q`.
     pub fn forward(&self) -> Result<Output> {
         let plan = self.plan_on_own_device()?;
-        let has_unwritten_rows = self.optional.cu_seqlens_q.is_some();
+        let has_unwritten_rows = plan.forward.request.problem.queries.may_leave_rows_out();
         let allocate = if has_unwritten_rows { Tensor::zeros } else { Tensor::unwritten };
         let out = allocate(plan.device, self.q.dtype(), plan.out_shape())?;
         let lse = allocate(plan.device, DType::F32, plan.lse_shape())?;
@@ -80,7 +80,7 @@ impl<'d> Plan<'d> {
         &self.forward.request.results.lse_shape
     }
 
-    /// The workspace that a launch needs: at most 16 bytes, unless keys are split or rotated.
+    /// The workspace that a launch needs: at most 16 bytes, unless keys may be split or are rotated.
     pub fn workspace_bytes(&self) -> usize {
         self.forward.workspace_bytes()
     }
@@ -90,7 +90,8 @@ impl<'d> Plan<'d> {
         self.forward.choice().map(|choice| &*choice.kernel.name)
     }
 
-    /// The number of parts that each query's keys are split into.
+    /// The number of parts that each query's keys are split into. Where the device splits each
+    /// sequence by its real length, this is what the host would choose for the longest possible.
     pub fn splits(&self) -> usize {
         self.forward.choice().map_or(1, |choice| choice.splits as usize)
     }

@@ -34,6 +34,7 @@
 mod arch;
 mod attention;
 mod backward;
+mod cache_write;
 mod catalog;
 mod device;
 mod dtype;
@@ -58,6 +59,7 @@ pub use half::{bf16, f16};
 pub use arch::Arch;
 pub use attention::{Alignment, Attention, RotaryLayout};
 pub use backward::{BackwardPlan, Gradients};
+pub use cache_write::CacheWrite;
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};

@@ -2,8 +2,8 @@
 
 use flashcore::DType::{Bf16, Bool, F16, F32, I32};
 use flashcore::{
-    Arch, Attention, DType, Device, Error, Gradients, Merge, RawTensor, RotaryLayout, Tensor,
-    Workspace,
+    Arch, Attention, CacheWrite, DType, Device, Error, Gradients, Merge, RawTensor, RotaryLayout,
+    Tensor, Workspace,
 };
 
 const ADDRESS: u64 = 1 << 40;
@@ -78,7 +78,6 @@ fn bad_options() {
     refused(call().mask(&raw(Bool, &[7, 5])), "`mask` has shape [7, 5], which does not broadcast");
     refused(call().bias(&raw(Bf16, &[5, 7])), "`bias` is bf16; convert it to f32 or f16");
     refused(call().seqused_k(&raw(I32, &[3])), "`seqused_k` has shape [3]");
-    refused(call().block_table(&raw(I32, &[2, 3])), "`k` has pages of 7 rows");
     refused(
         call().cu_seqlens_q(&raw(I32, &[3])),
         "`q` has shape [2, 5, 4, 64]; it must be [total,",
@@ -219,4 +218,52 @@ fn bad_devices() {
     let empty = tempfile::tempdir().unwrap();
     // SAFETY: the folder holds no code.
     says(unsafe { simulator().with_kernels(empty.path()) }, "cannot load the kernels in");
+}
+
+#[test]
+fn serving_options() {
+    let (x, used, starts) = (raw(F16, &[2, 4, 2, 64]), raw(I32, &[2]), raw(I32, &[3]));
+    let (tree, no_rows) = (raw(Bool, &[4, 4]), raw(F16, &[2, 0, 2, 64]));
+    let call = || Attention::new(&x, &x, &x);
+    refused(call().attention_chunk(0), "`attention_chunk` is 0");
+    refused(call().seqused_q(&starts), "`seqused_q` has shape [3]");
+    refused(call().tree_mask(&raw(Bool, &[2, 4, 5])), "`tree_mask` has shape [2, 4, 5]");
+    refused(call().tree_mask(&raw(I32, &[4, 4])), "`tree_mask` is i32");
+    refused(call().sm_margin(132), "`sm_margin` is 132, which leaves none");
+    refused(call().cu_seqlens_k_new(&starts), "`cu_seqlens_k_new` applies to new keys");
+    let appending = || call().seqused_k(&used).append(&x, &x);
+    refused(appending().rotary_seqlens(&used), "`rotary_seqlens` gives positions");
+    refused(appending().cu_seqlens_k_new(&starts), "`k_new` has shape [2, 4, 2, 64]");
+    let table = raw(I32, &[2, 3]);
+    refused(Attention::new(&x, &no_rows, &no_rows).block_table(&table), "`k` has pages of 0 rows");
+
+    let error = call().sm_margin(8).plan(&Device::simulator(Arch::Sm80)).unwrap_err();
+    assert!(error.to_string().contains("`sm_margin`"), "{error}");
+    let lse = raw(F32, &[2, 2, 4]);
+    for (call, start) in [
+        (call().attention_chunk(2), "`attention_chunk` is for inference"),
+        (call().tree_mask(&tree), "`tree_mask` is for inference"),
+        (call().sm_margin(1), "`sm_margin` is for inference"),
+    ] {
+        says(call.plan_backward(&simulator(), &x, &lse, &x), start);
+    }
+}
+
+#[test]
+fn cache_writes() {
+    let (new, cache, slots) = (raw(F16, &[3, 2, 64]), raw(F16, &[5, 4, 2, 64]), raw(I32, &[3]));
+    let write = |[k, v, k_cache, v_cache, slots]: [&RawTensor; 5], start| {
+        let write = CacheWrite::new(k, v, k_cache, v_cache, slots);
+        // SAFETY: the call is refused before any launch.
+        says(unsafe { write.run_raw(&simulator(), std::ptr::null_mut()) }, start);
+    };
+    let (shared, fewer) =
+        (strided(ADDRESS, &[5, 4, 2, 64], &[0, 128, 64, 1]), raw(F16, &[4, 4, 2, 64]));
+    let huge = raw(F16, &[1 << 16, 1 << 15, 2, 64]);
+    write([&new, &new, &cache, &cache, &raw(F32, &[3])], "`slots` is f32");
+    write([&new, &new, &cache, &cache, &raw(I32, &[4])], "`k` has shape [3, 2, 64]");
+    write([&new, &raw(Bf16, &[3, 2, 64]), &cache, &cache, &slots], "`v` is bf16");
+    write([&new, &new, &cache, &fewer, &slots], "`v_cache` has shape [4, 4, 2, 64]");
+    write([&new, &new, &shared, &cache, &slots], "`k_cache` is written to, but overlaps itself");
+    write([&new, &new, &huge, &huge, &slots], "`k_cache` has 2^31 slots");
 }

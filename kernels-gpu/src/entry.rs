@@ -125,12 +125,22 @@ macro_rules! entry {
     };
 
     (@Clear $name:ident) => {
-        const _: () = assert!(<E as $crate::isa::Half>::ELEMENT as u8 == CLEAR.element as u8);
+        const _: () = assert!(<E as $crate::isa::Half>::ELEMENT as u8 == UNTYPED as u8);
 
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::Clear) {
             // SAFETY: the host launches this with the parameters and resources that it planned.
             unsafe { forward::clear::run(&params) }
+        }
+    };
+
+    (@Balance $name:ident) => {
+        const _: () = assert!(<E as $crate::isa::Half>::ELEMENT as u8 == UNTYPED as u8);
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::Balance) {
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { forward::balance::run(&params) }
         }
     };
 

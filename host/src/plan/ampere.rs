@@ -1,6 +1,6 @@
 //! What is particular to the `ampere` family: its speed, and how many of its blocks share an SM.
 
-use flashcore_kernels::variants::Ampere;
+use flashcore_kernels::variants::{Ampere, ROW_GROUP, Scores};
 
 use super::family::{Family, Grid, Tile};
 use super::needs::{Needs, Uses};
@@ -28,6 +28,7 @@ impl Family for Ampere {
             scores,
             block_m,
             block_n,
+            most_heads: ROW_GROUP,
             grid: Grid::OnePerItem,
             items_per_sm,
             sms_per_item: 1,
@@ -38,14 +39,24 @@ impl Family for Ampere {
 
     fn refusal(&self, needs: &Needs) -> Option<&'static str> {
         let Uses {
+            attention_chunk,
             softcap: _,
             alibi_slopes: _,
             bias: _,
             mask: _,
+            tree_mask: _,
             dropout: _,
             block_table: _,
+            small_pages: _,
+            sm_margin,
             scale_above_one: _,
         } = needs.uses;
-        None
+        if sm_margin {
+            Some("it takes no `sm_margin`, since its CTAs go to any free SM")
+        } else if attention_chunk && self.scores == Scores::Plain {
+            Some("only its general kernels take `attention_chunk`")
+        } else {
+            None
+        }
     }
 }

@@ -24,6 +24,6 @@ pub(super) fn queries(Append { problem, queries, .. }: &Append, address: u64) ->
     super::contiguous(address, queries.rows.get(), queries.heads.get(), head_bytes)
 }
 
-pub(super) fn launch<'d>(kernel: &'d Kernel, append: &Append, q_rotated: View) -> Launch<'d> {
-    Launch::of_threads(kernel, threads(append), Parameters::Append(Append { q_rotated, ..*append }))
+pub(crate) fn launch(kernel: &Kernel, append: Append) -> Launch<'_> {
+    Launch::of_threads(kernel, threads(&append), Parameters::Append(append))
 }

@@ -1,66 +1,94 @@
 //! The partial results of split keys, and the launch that finishes them.
 
-use flashcore_kernels::abi::{Combine, Output, Sweep};
+use flashcore_kernels::abi::{Combine, Forward, Partials, Sweep};
 use flashcore_kernels::variants::Scores;
 
+use super::Machine;
 use super::launch::{Launch, Parameters};
 use crate::Result;
+use crate::error::require;
 use crate::kernels::Kernel;
 use crate::validate::{ALIGNMENT, Request, sweep};
 
-/// A reference score and a sum.
-const TOTAL_BYTES: u64 = 8;
-const WARP_LANES: u32 = 32;
+const WARP_LANES: u64 = 32;
+const MAX_PARTIAL_HEADS: u32 = 1 << 31;
+/// Where the device chooses the splits, the grid has a warp for this many heads of the workspace,
+/// which is seldom full. A larger one would keep the next kernel off the SMs.
+const HEADS_PER_WARP: u64 = 4;
+const MOST_WARPS_PER_SM: u64 = 24;
 
 pub(super) struct CombinePlan<'d> {
     kernel: &'d Kernel,
-    splits: u32,
     sweep: Sweep,
+    partial_rows: u32,
+    warps: u64,
 }
 
 impl<'d> CombinePlan<'d> {
-    pub fn new(kernel: &'d Kernel, request: &Request, splits: u32) -> Result<Self> {
-        let (problem, queries) = (&request.problem, &request.problem.queries);
-        let shape = [queries.entries, queries.rows, problem.heads, problem.dim_v / Combine::VECTOR];
-        Ok(Self { kernel, splits, sweep: sweep("q", shape)? })
+    /// For the same `splits` of every row.
+    pub fn of_all_rows(kernel: &'d Kernel, request: &Request, splits: u32) -> Result<Self> {
+        let (sweep, queries) = (vectors(request)?, &request.problem.queries);
+        let partial_rows = (queries.entries * queries.rows).saturating_mul(splits);
+        require!(
+            partial_rows.saturating_mul(request.problem.heads) <= MAX_PARTIAL_HEADS,
+            Unsupported("q"),
+            "has too many rows for {splits} splits; cut the batch"
+        );
+        Ok(Self { kernel, sweep, partial_rows, warps: Combine::warps(sweep.count, splits).into() })
+    }
+
+    /// For whichever sequences the device splits, within so many rows.
+    pub fn of_shares(
+        kernel: &'d Kernel,
+        request: &Request,
+        partial_rows: u32,
+        machine: Machine,
+    ) -> Result<Self> {
+        let heads = u64::from(partial_rows) * u64::from(request.problem.heads);
+        let warps =
+            (heads / HEADS_PER_WARP).clamp(1, MOST_WARPS_PER_SM * u64::from(machine.sm_count));
+        Ok(Self { kernel, sweep: vectors(request)?, partial_rows, warps })
     }
 
     pub fn workspace_bytes(&self) -> u64 {
-        (self.partial_rows() * (self.row_bytes() + TOTAL_BYTES)).next_multiple_of(ALIGNMENT)
+        (self.partial_heads() * (self.head_bytes() + u64::from(Partials::TOTAL_BYTES)))
+            .next_multiple_of(ALIGNMENT)
     }
 
-    /// Lays out the rows, and then their totals, from `address` on. A row's splits are adjacent.
-    pub fn partial(&self, address: u64) -> Output {
-        let view = |address, bytes: u64| {
-            let (rows, heads) = (self.sweep.rows.get(), self.sweep.heads.get());
-            super::contiguous(address, rows, heads, bytes * u64::from(self.splits))
+    /// Lays out the rows, and then their totals, from `address` on.
+    pub fn partial(&self, address: u64) -> Partials {
+        Partials {
+            outs: address,
+            totals: address + self.partial_heads() * self.head_bytes(),
+            heads: self.sweep.heads.get(),
+            out_bytes: self.head_bytes() as u32,
+        }
+    }
+
+    pub fn launch(&self, forward: &Forward, scores: Scores) -> Launch<'d> {
+        let Forward { problem, output, partial, schedule } = *forward;
+        let combine = Combine {
+            problem,
+            partial,
+            output,
+            sweep: self.sweep,
+            shares: schedule.shares,
+            splits: schedule.splits.get(),
+            unit: if scores == Scores::Plain { problem.scale } else { 1.0 },
         };
-        let totals = address + self.partial_rows() * self.row_bytes();
-        let (out, lse) = (view(address, self.row_bytes()), view(totals, TOTAL_BYTES));
-        Output { out, lse, out_split_stride: self.row_bytes(), lse_split_stride: TOTAL_BYTES }
+        Launch::of_threads(self.kernel, self.warps * WARP_LANES, Parameters::Combine(combine))
     }
 
-    pub fn launch(&self, request: &Request, partial: Output, output: Output) -> Launch<'d> {
-        let Self { kernel, splits, sweep } = *self;
-        let problem = request.problem;
-        // Enough lanes that each waits for memory only once.
-        let team = splits.div_ceil(Combine::SPLITS_AT_ONCE).next_power_of_two().min(WARP_LANES);
-        let unit = if request.scores == Scores::Plain { problem.scale } else { 1.0 };
-        let team_bits = team.ilog2();
-        let combine =
-            Combine { problem, partial, output, sweep, splits, team_bits, unit, unused: 0 };
-        Launch::of_threads(
-            kernel,
-            u64::from(sweep.count) << team_bits,
-            Parameters::Combine(combine),
-        )
+    fn partial_heads(&self) -> u64 {
+        u64::from(self.partial_rows) * u64::from(self.sweep.heads.get())
     }
 
-    fn partial_rows(&self) -> u64 {
-        u64::from(self.sweep.vectors.quotient(self.sweep.count)) * u64::from(self.splits)
-    }
-
-    fn row_bytes(&self) -> u64 {
+    fn head_bytes(&self) -> u64 {
         u64::from(self.sweep.vectors.get() * Combine::VECTOR) * size_of::<f32>() as u64
     }
+}
+
+fn vectors(Request { problem, .. }: &Request) -> Result<Sweep> {
+    let queries = &problem.queries;
+    sweep("q", [queries.entries, queries.rows, problem.heads, problem.dim_v / Combine::VECTOR])
 }

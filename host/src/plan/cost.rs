@@ -1,14 +1,13 @@
 //! How long a forward kernel should take, and so how many parts its keys are best split into.
 
+use flashcore_kernels::abi::{MAX_SPLITS, Schedule};
+
 use super::Machine;
 use super::family::Tile;
 use super::workload::{Workload, queries_per_tile};
-use crate::validate::MAX_SPLITS;
 
 /// Keys are split only while the waves of tiles would fill less than this share of the SMs.
 const FULL_ENOUGH: f32 = 0.8;
-/// A split with fewer key blocks than this would be mostly overhead.
-const MIN_BLOCKS_PER_SPLIT: u32 = 3;
 /// The latency of the kernel that combines splits.
 const COMBINE_CYCLES: f32 = 3000.0;
 /// The partial results that one SM writes and reads back in a cycle.
@@ -72,7 +71,7 @@ impl Model {
 
     /// Tries no split, and the splits that just fill as many waves or a few more.
     pub fn best_splits(&self) -> u32 {
-        let most = (self.most_blocks / MIN_BLOCKS_PER_SPLIT).min(MAX_SPLITS);
+        let most = (self.most_blocks / Schedule::MIN_BLOCKS_PER_SPLIT).min(MAX_SPLITS);
         let waves = self.tiles as f32 / self.slots as f32;
         if most <= 1 || waves >= FULL_ENOUGH * waves.ceil() {
             return 1;

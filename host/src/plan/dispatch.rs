@@ -2,7 +2,7 @@
 //! shape near it, or else whatever a small [model](Model) of their cost expects to finish first.
 
 use arrayvec::ArrayVec;
-use flashcore_kernels::variants::{ROW_GROUP, Scores};
+use flashcore_kernels::variants::Scores;
 
 use super::cost::Model;
 use super::family::{Family, Grid, Tile, family_of};
@@ -55,9 +55,11 @@ fn choose_default<'d>(
 ) -> Result<Choice<'d>> {
     let candidates = candidates(needs, kernels);
     let modelled = fastest(needs, load, candidates.iter().copied());
-    let modelled = modelled.ok_or_else(|| Error::Unsupported {
-        argument: "device",
-        reason: format!("is {}, for which no kernel runs this problem", needs.machine.arch),
+    let modelled = modelled.ok_or_else(|| {
+        let lack = defaults(needs, kernels).find_map(|kernel| family_of(kernel)?.refusal(needs));
+        let (arch, lack) = (needs.machine.arch, lack.unwrap_or("none fits"));
+        let reason = format!("is {arch}, whose kernel cannot run this problem: {lack}");
+        Error::Unsupported { argument: "device", reason }
     })?;
 
     // With fixed splits the load is a ragged stand-in, for which no table speaks.
@@ -93,7 +95,7 @@ fn estimate<'d>(
         let choice = Choice { kernel, tile, heads_per_tile: 1, splits: 1 };
         return Estimate { choice, cycles: f32::INFINITY };
     }
-    let heads_per_tile = heads_per_tile(load, tile.block_m);
+    let heads_per_tile = heads_per_tile(load, &tile);
     let model = Model::new(load, tile, heads_per_tile, needs.machine);
     let splits = needs.splits.unwrap_or_else(|| model.best_splits());
     Estimate {
@@ -135,15 +137,23 @@ pub(super) fn admits(
     Needs::of(request, machine).admit(kernel, dims, scores)
 }
 
-/// For each tile height, the default kernels of the smallest dim bucket that fits.
-fn candidates<'d>(needs: &Needs, kernels: &'d Kernels) -> ArrayVec<(&'d Kernel, Tile), 16> {
+fn defaults<'d>(needs: &Needs, kernels: &'d Kernels) -> impl Iterator<Item = &'d Kernel> {
     let target = needs.machine.arch.target();
-    let is_default = |kernel: &&Kernel| kernel.is_default && kernel.variant.target == target;
+    kernels.iter().filter(move |kernel| kernel.is_default && kernel.variant.target == target)
+}
+
+/// For each tile height, the default kernels of the smallest dim bucket that fits. General
+/// scores come in only where plain ones will not do.
+fn candidates<'d>(needs: &Needs, kernels: &'d Kernels) -> ArrayVec<(&'d Kernel, Tile), 16> {
     let mut best = ArrayVec::<(_, Tile), _>::new();
-    for kernel in kernels.iter().filter(is_default) {
+    for kernel in defaults(needs, kernels) {
         let Ok(tile) = fit(kernel, needs) else { continue };
         // The stand-in for any batch is long, and a cluster would idle an SM on each short sequence.
-        if needs.splits.is_some() && tile.sms_per_item > 1 {
+        // Nor can it share a load that TMA does not make, or fit one SM.
+        let is_lone = needs.splits.is_some()
+            || needs.uses.small_pages
+            || needs.machine.sm_count < tile.sms_per_item;
+        if is_lone && tile.sms_per_item > 1 {
             continue;
         }
         let beats =
@@ -153,19 +163,28 @@ fn candidates<'d>(needs: &Needs, kernels: &'d Kernels) -> ArrayVec<(&'d Kernel, 
             best.push((kernel, tile));
         }
     }
+    if best.is_empty() && needs.scores == Scores::Plain {
+        return candidates(&Needs { scores: Scores::General, ..*needs }, kernels);
+    }
     best
 }
 
-/// The divisor of the head ratio that gives the fewest tiles. Among equals, more heads mean fewer
-/// queries, whose keys differ less under a mask; with no mask one head reads Q in longer runs.
-fn heads_per_tile(load: &Workload, block_m: u32) -> u32 {
-    let divisors =
-        (1..=load.head_ratio.min(ROW_GROUP)).filter(|&n| load.head_ratio.is_multiple_of(n));
-    let tiles = |&heads: &u32| load.tiles(block_m, heads);
-    let best = if load.is_uneven() {
-        divisors.rev().min_by_key(tiles)
-    } else {
-        divisors.min_by_key(tiles)
+/// The heads that give the fewest tiles. Among equals, a divisor of the head ratio repeats no head.
+/// More heads then mean fewer queries, whose keys differ less under a mask; with no mask one head
+/// reads Q in longer runs.
+fn heads_per_tile(load: &Workload, &Tile { block_m, most_heads, .. }: &Tile) -> u32 {
+    let ratio = load.head_ratio;
+    let cost = |&heads: &u32| {
+        let mut tiles = load.tiles(block_m, heads);
+        if load.has_packed_queries {
+            // Whatever the mean length, any sequence may be a decode that takes a tile in each column.
+            tiles = tiles.saturating_add(load.columns(heads));
+        }
+        (tiles, !ratio.is_multiple_of(heads))
     };
+    let options =
+        (1..=ratio.min(most_heads)).filter(|&heads| heads == ratio.div_ceil(ratio.div_ceil(heads)));
+    let best =
+        if load.is_uneven() { options.rev().min_by_key(cost) } else { options.min_by_key(cost) };
     best.unwrap_or(1)
 }

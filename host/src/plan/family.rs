@@ -32,7 +32,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         Hopper(config) => Some(config),
         Ampere(config) => Some(config),
         Tiled(config) => Some(config),
-        Clear | Combine | Merge | Append => None,
+        Clear | Balance | Combine | Merge | Append => None,
         HopperBackward(_) | AmpereBackward(_) | BackwardPrepare | BackwardFinish => None,
     }
 }
@@ -46,6 +46,8 @@ pub(crate) struct Tile {
     /// The query rows of a work item, over all its SMs.
     pub block_m: u32,
     pub block_n: u32,
+    /// The most query heads that can share a tile.
+    pub most_heads: u32,
     pub grid: Grid,
     /// The work items that share an SM at any time.
     pub items_per_sm: u32,

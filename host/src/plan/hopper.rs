@@ -1,6 +1,8 @@
 //! What is particular to the `hopper` family: its speed and its tensor maps.
 
-use flashcore_kernels::abi::{Backward, Divisor, Forward, PANEL_COLUMNS, Problem, Sequences, View};
+use flashcore_kernels::abi::{
+    Backward, Divisor, Forward, PANEL_COLUMNS, Pages, Problem, Sequences, View,
+};
 use flashcore_kernels::variants::{BackwardTile, Element, Hopper};
 
 use super::family::{Family, Grid, Tile};
@@ -32,6 +34,7 @@ impl Family for Hopper {
             scores,
             block_m: self.tile_rows(),
             block_n,
+            most_heads: self.tile_rows(),
             grid: Grid::Persistent,
             items_per_sm: 1,
             sms_per_item: cluster_blocks,
@@ -42,12 +45,16 @@ impl Family for Hopper {
 
     fn refusal(&self, needs: &Needs) -> Option<&'static str> {
         let Uses {
+            attention_chunk: _,
             softcap: _,
             alibi_slopes: _,
             bias: _,
             mask: _,
+            tree_mask: _,
             dropout: _,
             block_table: _,
+            small_pages: _,
+            sm_margin: _,
             scale_above_one: _,
         } = needs.uses;
         None
@@ -55,9 +62,12 @@ impl Family for Hopper {
 
     /// Sets the rows of one copy of K or V.
     fn prepare(&self, Problem { pages, .. }: &mut Problem) {
-        let is_paged = pages.table != 0;
         let share = self.block_n / self.cluster_blocks;
-        let chunk = if is_paged { gcd(share, pages.rows.get()) } else { share };
+        let chunk = match pages.rows.get() {
+            _ if pages.table == 0 => share,
+            rows if rows.is_multiple_of(Pages::TMA_ROWS) => gcd(share, rows),
+            _ => 1,
+        };
         pages.chunk_rows = Divisor::new(chunk);
     }
 
@@ -119,7 +129,7 @@ fn query_map(element: Element, Forward { problem, schedule, .. }: &Forward) -> T
     let q = &problem.q;
     let axes = [
         axis(problem.dim_qk, 2, PANEL_COLUMNS),
-        axis(problem.heads, q.head_stride, schedule.heads_per_tile.get()),
+        axis(problem.heads, q.head_stride, schedule.heads_per_group()),
         axis(problem.queries.rows, q.row_stride, schedule.queries_per_group),
         axis(problem.queries.entries, q.batch_stride, 1),
     ];

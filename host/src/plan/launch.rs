@@ -1,7 +1,7 @@
 //! What a plan tells an executor to do.
 
 use flashcore_kernels::abi::{
-    Append, Backward, Clear, Combine, Forward, HopperBackward, HopperForward, Merge,
+    Append, Backward, Balance, Clear, Combine, Forward, HopperBackward, HopperForward, Merge,
 };
 use flashcore_kernels::variants::Element;
 
@@ -30,6 +30,7 @@ pub(crate) enum Parameters {
     Hopper { maps: [TensorMapLayout; 3], forward: Forward },
     Forward(Forward),
     Clear(Clear),
+    Balance(Balance),
     Combine(Combine),
     Merge(Merge),
     Append(Append),
@@ -62,6 +63,7 @@ impl Parameters {
             Self::Hopper { maps, forward } => (maps, bytemuck::bytes_of(forward)),
             Self::Forward(forward) => (&[], bytemuck::bytes_of(forward)),
             Self::Clear(clear) => (&[], bytemuck::bytes_of(clear)),
+            Self::Balance(balance) => (&[], bytemuck::bytes_of(balance)),
             Self::Combine(combine) => (&[], bytemuck::bytes_of(combine)),
             Self::Merge(merge) => (&[], bytemuck::bytes_of(merge)),
             Self::Append(append) => (&[], bytemuck::bytes_of(append)),

@@ -2,7 +2,9 @@
 
 mod ampere;
 mod append;
+mod attend;
 mod backward;
+mod balance;
 mod combine;
 mod cost;
 mod dispatch;
@@ -19,20 +21,20 @@ mod tuned;
 mod workload;
 
 use arrayvec::ArrayVec;
-use flashcore_kernels::abi::{Clear, Forward, Output, Schedule, View};
-use flashcore_kernels::variants::{self, CLEAR, Element};
+use flashcore_kernels::abi::{Append, Output, View};
+use flashcore_kernels::variants::{self, Element};
 
+pub(crate) use self::append::launch as append_launch;
+use self::attend::Attend;
 pub(crate) use self::backward::{BackwardPlan, tile_of as backward_tile};
-use self::combine::CombinePlan;
 use self::dispatch::Choice;
-use self::family::Grid;
 pub(crate) use self::family::family_of;
 pub(crate) use self::launch::{Launch, Parameters, TensorMapLayout};
 use self::needs::Needs;
 pub(crate) use self::recent::Recent;
-use self::workload::Workload;
+use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
-use crate::validate::{ALIGNMENT, Request};
+use crate::validate::Request;
 use crate::{Arch, Error, Result};
 
 /// What planning knows of a device.
@@ -64,22 +66,12 @@ impl Machine {
 
 /// A forward pass, all but the addresses of its outputs and its workspace.
 ///
-/// The workspace holds the rotated queries, the partial results and the counter, in that order.
+/// The workspace holds the rotated queries, the partial results, the counter and the shares, in that order.
 pub(crate) struct ForwardPlan<'d> {
     pub request: Request,
     append: Option<&'d Kernel>,
     /// None if there is no query.
     attend: Option<Attend<'d>>,
-}
-
-/// The attention kernel's launch, and what it needs before and after.
-struct Attend<'d> {
-    choice: Choice<'d>,
-    schedule: Schedule,
-    blocks: u32,
-    /// The kernel that zeroes the counter, if items are drawn from one.
-    clear: Option<&'d Kernel>,
-    combine: Option<CombinePlan<'d>>,
 }
 
 impl<'d> ForwardPlan<'d> {
@@ -89,6 +81,13 @@ impl<'d> ForwardPlan<'d> {
         kernels: &'d Kernels,
         forced: Option<&'d Kernel>,
     ) -> Result<Self> {
+        let (margin, sms) = (request.sm_margin, machine.sm_count);
+        require!(
+            margin < sms as usize,
+            "sm_margin",
+            "is {margin}, which leaves none of the {sms} SMs"
+        );
+        let machine = Machine { sm_count: sms - margin as u32, ..machine };
         let has_new_rows =
             request.append.as_ref().is_some_and(|append| append::threads(append) > 0);
         let append =
@@ -116,74 +115,18 @@ impl<'d> ForwardPlan<'d> {
     pub fn launches(&self, output: Output, workspace: u64) -> ArrayVec<Launch<'d>, 4> {
         let mut launches = ArrayVec::new();
         let mut problem = self.request.problem;
-        let scratch = workspace + self.rotated_bytes();
         if let (Some(kernel), Some(append)) = (self.append, &self.request.append) {
             problem.q = append::queries(append, workspace);
-            launches.push(append::launch(kernel, append, problem.q));
+            launches.push(append::launch(kernel, Append { q_rotated: problem.q, ..*append }));
         }
         if let Some(attend) = &self.attend {
-            let mut schedule = attend.schedule;
-            if let Some(kernel) = attend.clear {
-                schedule.counter = scratch + attend.partial_bytes();
-                let parameters = Parameters::Clear(Clear { counter: schedule.counter });
-                launches.push(Launch::of_threads(kernel, 1, parameters));
-            }
-            let partial =
-                attend.combine.as_ref().map_or(output, |combine| combine.partial(scratch));
-            launches.push(attend.launch(Forward { problem, output: partial, schedule }));
-            if let Some(combine) = &attend.combine {
-                launches.push(combine.launch(&self.request, partial, output));
-            }
+            launches.extend(attend.launches(problem, output, workspace + self.rotated_bytes()));
         }
         launches
     }
 
     fn rotated_bytes(&self) -> u64 {
         self.request.append.as_ref().map_or(0, append::workspace_bytes)
-    }
-}
-
-impl<'d> Attend<'d> {
-    /// Also adapts the request to the chosen kernel.
-    fn new(
-        request: &mut Request,
-        choice: Choice<'d>,
-        machine: Machine,
-        kernels: &'d Kernels,
-    ) -> Result<Self> {
-        request.scores = choice.tile.scores;
-        let load = Workload::of(request);
-        let schedule = schedule::number_items(request, &load, &choice)?;
-        choice.family().prepare(&mut request.problem);
-        let (blocks, has_counter) = match choice.tile.grid {
-            Grid::Persistent => {
-                let clusters = choice.tile.slots(machine);
-                let has_counter = schedule::needs_counter(&load, &schedule, clusters);
-                (schedule.items.min(clusters) * choice.tile.sms_per_item, has_counter)
-            }
-            Grid::OnePerItem | Grid::OnePerWholeTile => (schedule.items, false),
-        };
-        let clear = has_counter.then(|| machine.find(kernels, CLEAR.kernel, CLEAR.element));
-        let combine = (choice.splits > 1).then(|| {
-            let kernel = machine.find(kernels, variants::Kernel::Combine, request.element)?;
-            CombinePlan::new(kernel, request, choice.splits)
-        });
-        let (clear, combine) = (clear.transpose()?, combine.transpose()?);
-        Ok(Self { choice, schedule, blocks, clear, combine })
-    }
-
-    fn partial_bytes(&self) -> u64 {
-        self.combine.as_ref().map_or(0, CombinePlan::workspace_bytes)
-    }
-
-    fn workspace_bytes(&self) -> u64 {
-        self.partial_bytes() + if self.clear.is_some() { ALIGNMENT } else { 0 }
-    }
-
-    fn launch(&self, forward: Forward) -> Launch<'d> {
-        let kernel = self.choice.kernel;
-        let parameters = self.choice.family().parameters(kernel.variant.element, forward);
-        Launch { kernel, blocks: self.blocks, parameters }
     }
 }
 

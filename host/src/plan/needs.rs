@@ -3,7 +3,7 @@
 //! Dispatch sees this and the [`Workload`](super::workload::Workload), and never the request. The
 //! two are thus a complete key for its [memo](super::recent).
 
-use flashcore_kernels::abi::{Modifiers, Problem};
+use flashcore_kernels::abi::{Modifiers, Pages, Problem, Window};
 use flashcore_kernels::variants::{Element, Scores};
 
 use super::Machine;
@@ -24,12 +24,17 @@ pub(crate) struct Needs {
 /// Which of the options that some family lacks the call uses.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Uses {
+    pub attention_chunk: bool,
     pub softcap: bool,
     pub alibi_slopes: bool,
     pub bias: bool,
     pub mask: bool,
+    pub tree_mask: bool,
     pub dropout: bool,
     pub block_table: bool,
+    /// Pages that TMA cannot copy.
+    pub small_pages: bool,
+    pub sm_margin: bool,
     pub scale_above_one: bool,
 }
 
@@ -42,6 +47,7 @@ impl Needs {
             element,
             scores,
             splits,
+            sm_margin,
             results: _,
             max_queries: _,
             max_keys: _,
@@ -49,7 +55,7 @@ impl Needs {
         } = *request;
         let Problem {
             pages,
-            modifiers: Modifiers { softcap, bias_type: _, slopes, bias, mask, dropout },
+            modifiers: Modifiers { softcap, bias_type: _, slopes, bias, mask, tree, dropout },
             dim_qk,
             dim_v,
             scale,
@@ -59,17 +65,21 @@ impl Needs {
             queries: _,
             keys: _,
             sinks: _,
-            window: _,
+            window,
             head_ratio: _,
             batch: _,
             heads: _,
             unused: _,
         } = *problem;
         let uses = Uses {
+            attention_chunk: window.chunk != Window::ALL.chunk,
             softcap: softcap != 0.0,
             alibi_slopes: slopes.address != 0,
             bias: bias.rows.address != 0,
             mask: mask.rows.address != 0,
+            tree_mask: tree.size != 0,
+            small_pages: pages.table != 0 && !pages.rows.get().is_multiple_of(Pages::TMA_ROWS),
+            sm_margin: sm_margin > 0,
             dropout: dropout.threshold != 0,
             block_table: pages.table != 0,
             scale_above_one: scale.abs() > 1.0,

@@ -1,6 +1,6 @@
 //! The order in which a persistent grid works through its items.
 
-use flashcore_kernels::abi::{Divisor, Order, Schedule};
+use flashcore_kernels::abi::{Divisor, Order, Problem, Schedule};
 use flashcore_kernels::variants::ROW_GROUP;
 
 use super::dispatch::Choice;
@@ -11,7 +11,7 @@ use crate::validate::Request;
 
 const MAX_ITEMS: u32 = 1 << 30;
 /// What stays in L2 while a section is worked on.
-const SECTION_BYTES: u64 = 16 << 20;
+pub(super) const SECTION_BYTES: u64 = 16 << 20;
 /// With no more waves of items than this, a fixed order balances well enough to save clearing a counter.
 const DEALT_WAVES: u32 = 4;
 
@@ -25,18 +25,23 @@ pub(super) fn number_items(
     let (queries, heads_per_tile) = (&problem.queries, choice.heads_per_tile);
     let queries_per_tile = queries_per_tile(choice.tile.block_m, heads_per_tile);
     let tiles_per_column = queries.tiles_per_entry(problem.batch, queries_per_tile);
-    let columns_per_entry = problem.heads / heads_per_tile;
+    let columns_per_kv_head = problem.head_ratio.get().div_ceil(heads_per_tile);
+    let columns_per_entry = problem.head_ratio.quotient(problem.heads) * columns_per_kv_head;
     let columns = columns_per_entry.saturating_mul(queries.entries);
     let items = columns.saturating_mul(tiles_per_column).saturating_mul(choice.splits);
     require!(items <= MAX_ITEMS, Unsupported("q"), "makes over {MAX_ITEMS} tiles; cut the batch");
 
     let section_columns =
-        if load.is_uneven() { columns_in_l2(request, heads_per_tile, columns) } else { 1 };
+        if load.is_uneven() { columns_in_l2(request, columns_per_kv_head, columns) } else { 1 };
     Ok(Schedule {
         items,
+        items_by_host: items,
+        columns_per_kv_head: Divisor::new(columns_per_kv_head),
         splits: Divisor::new(choice.splits),
         heads_per_tile: Divisor::new(heads_per_tile),
-        queries_per_group: ROW_GROUP / heads_per_tile,
+        queries_per_group: (ROW_GROUP / heads_per_tile).max(1),
+        query_step: ROW_GROUP / heads_per_tile,
+        head_step: if heads_per_tile > ROW_GROUP { ROW_GROUP } else { 0 },
         queries_per_tile: Divisor::new(queries_per_tile),
         columns_per_entry: Divisor::new(columns_per_entry),
         order: Order::new(columns, tiles_per_column, section_columns),
@@ -45,12 +50,14 @@ pub(super) fn number_items(
 }
 
 /// The columns of a section: whole KV heads.
-fn columns_in_l2(request: &Request, heads_per_tile: u32, columns: u32) -> u32 {
-    let problem = &request.problem;
-    let columns_per_kv_head = problem.head_ratio.get() / heads_per_tile;
-    let kv_heads = columns / columns_per_kv_head;
-    let kv_head_bytes = u64::from(request.max_keys) * u64::from(problem.dim_qk + problem.dim_v) * 2;
-    fitting_l2(kv_heads, kv_head_bytes) * columns_per_kv_head
+fn columns_in_l2(request: &Request, columns_per_kv_head: u32, columns: u32) -> u32 {
+    let kv_head_bytes = u64::from(request.max_keys) * key_bytes(&request.problem);
+    fitting_l2(columns / columns_per_kv_head, kv_head_bytes) * columns_per_kv_head
+}
+
+/// The size of a key and its value in one head.
+pub(super) fn key_bytes(problem: &Problem) -> u64 {
+    2 * u64::from(problem.dim_qk + problem.dim_v)
 }
 
 /// How many of `count` things of this size a section holds, shared out evenly among the fewest.

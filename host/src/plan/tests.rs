@@ -1,6 +1,6 @@
 use std::sync::LazyLock;
 
-use flashcore_kernels::abi::Order;
+use flashcore_kernels::abi::{Clear, Forward, Order};
 
 use super::*;
 use crate::catalog::Catalog;
@@ -126,7 +126,13 @@ fn heads_share_a_tile_when_that_saves_tiles_or_masked_work() {
     assert_eq!(heads_per_tile(4096, 16, true), 4);
     assert_eq!(heads_per_tile(4096, 28, true), 1);
     assert_eq!(heads_per_tile(1, 28, true), 7);
-    assert_eq!(heads_per_tile(1, 512, true), 64);
+    assert_eq!(heads_per_tile(1, 512, true), 128);
+    assert_eq!(heads_per_tile(1, 4 * 71, true), 71);
+    assert_eq!(heads_per_tile(1, 4 * 257, true), 129);
+
+    // Among the chunks of a packed batch there may be decodes.
+    let (q, k, starts) = (f16(&[2000, 28, 128]), f16(&[40, 4096, 4, 128]), i32(&[41]));
+    assert_eq!(choice(&Attention::new(&q, &k, &k).cu_seqlens_q(&starts)).heads_per_tile, 7);
 }
 
 #[test]
@@ -225,6 +231,32 @@ fn a_few_waves_of_causal_tiles_are_dealt_out_only_if_they_make_one_section() {
 }
 
 #[test]
+fn the_device_makes_the_schedule_only_where_lengths_may_be_lopsided() {
+    let is_balanced = |call: Attention<RawTensor>| hopper(&call).1.schedule.shares.address != 0;
+    let with = |batch, queries, keys, change: fn(Attention<RawTensor>) -> Attention<RawTensor>| {
+        let (q, k) = (f16(&[batch, queries, 32, 128]), f16(&[batch, keys, 8, 128]));
+        is_balanced(change(Attention::new(&q, &k, &k).seqused_k(&i32(&[batch]))))
+    };
+    assert!(with(48, 1, 131_072, |call| call));
+    assert!(!with(48, 1, 131_072, |call| call.seqused_k(None)));
+    assert!(!with(48, 1, 131_072, |call| call.splits(4)));
+    assert!(!with(48, 1, 131_072, |call| call.window(512, 0)));
+    assert!(!with(48, 1, 512, |call| call));
+    assert!(!with(1, 1, 131_072, |call| call));
+    assert!(!with(4, 8192, 8192, |call| call));
+    let (x, starts) = (f16(&[32_768, 8, 128]), i32(&[9]));
+    assert!(!is_balanced(Attention::new(&x, &x, &x).cu_seqlens_q(&starts).cu_seqlens_k(&starts)));
+}
+
+#[test]
+fn a_margin_keeps_the_grid_off_that_many_sms() {
+    let x = f16(&[4, 2048, 16, 64]);
+    let blocks =
+        |margin| plan(&Attention::new(&x, &x, &x).sm_margin(margin)).attend.unwrap().blocks;
+    assert_eq!([0, 12, 131].map(blocks), [132, 120, 1]);
+}
+
+#[test]
 fn a_paged_map_copies_chunks_that_straddle_no_page() {
     let (q, k, table) = (f16(&[2, 1, 4, 64]), f16(&[9, 48, 2, 64]), i32(&[2, 3]));
     let ([_, map, _], forward) = hopper(&Attention::new(&q, &k, &k).block_table(&table));
@@ -250,12 +282,12 @@ fn the_parts_of_the_workspace_follow_each_other() {
     let (used, angles) = (i32(&[99]), f16(&[512, 16]));
     let call = Attention::new(&q, &k, &k).seqused_k(&used).append(&new, &new).splits(3);
     let call = call.rotary(&angles, &angles, crate::RotaryLayout::Halves);
-    let Forward { problem, output, schedule } = hopper(&call).1;
+    let Forward { problem, partial, schedule, .. } = hopper(&call).1;
     let rows = 99 * 9;
     assert_eq!(problem.q.address, WORKSPACE);
-    assert_eq!(output.out.address, problem.q.address + rows * 64 * 2);
-    assert_eq!(output.lse.address, output.out.address + rows * 3 * 64 * 4);
-    assert_eq!(schedule.counter, (output.lse.address + rows * 3 * 8).next_multiple_of(16));
+    assert_eq!(partial.outs, problem.q.address + rows * 64 * 2);
+    assert_eq!(partial.totals, partial.outs + rows * 3 * 64 * 4);
+    assert_eq!(schedule.counter, (partial.totals + rows * 3 * 8).next_multiple_of(16));
     assert_eq!(plan(&call).workspace_bytes() as u64, schedule.counter + 16 - WORKSPACE);
 }
 
@@ -290,12 +322,15 @@ fn the_tiled_kernel_runs_only_by_name_and_names_what_it_lacks() {
     for call in [call(), call().scale(-1.0)] {
         assert!(choice(&call).kernel.name.starts_with("hopper"));
     }
+    let tree = RawTensor::contiguous(ADDRESS, DType::Bool, &[4, 4]).unwrap();
     let wide = KERNELS.named("tiled_f16_d64_wide").ok();
     for (call, option) in [
         (call().softcap(30.0), "`softcap`"),
         (call().dropout(0.1, 0, 0), "`dropout`"),
         (call().block_table(&table), "`block_table`"),
         (call().splits(2), "`splits`"),
+        (call().tree_mask(&tree), "`tree_mask`"),
+        (call().sm_margin(4), "`sm_margin`"),
         (call().scale(-2.0), "`scale`"),
     ] {
         let plan = ForwardPlan::new(validate::forward(&call).unwrap(), H100, &KERNELS, wide);

@@ -14,6 +14,7 @@ impl Family for Tiled {
             scores: Scores::General,
             block_m: self.block_m,
             block_n: self.block_n,
+            most_heads: 1,
             grid: Grid::OnePerWholeTile,
             items_per_sm: 1,
             sms_per_item: 1,
@@ -23,13 +24,26 @@ impl Family for Tiled {
     }
 
     fn refusal(&self, needs: &Needs) -> Option<&'static str> {
-        let Uses { softcap, alibi_slopes, bias, mask, dropout, block_table, scale_above_one } =
-            needs.uses;
+        let Uses {
+            attention_chunk: _,
+            softcap,
+            alibi_slopes,
+            bias,
+            mask,
+            tree_mask,
+            dropout,
+            block_table,
+            small_pages: _,
+            sm_margin,
+            scale_above_one,
+        } = needs.uses;
         let options = [
             (softcap, "it takes no `softcap`"),
             (alibi_slopes, "it takes no `alibi_slopes`"),
             (bias, "it takes no `bias`"),
             (mask, "it takes no `mask`"),
+            (tree_mask, "it takes no `tree_mask`"),
+            (sm_margin, "it takes no `sm_margin`"),
             (dropout, "it takes no `dropout`"),
             (block_table, "it takes no `block_table`"),
             (needs.splits > Some(1), "it takes no `splits` above 1"),

@@ -43,8 +43,9 @@ fn workload(shape: &TunedShape) -> Workload {
         head_ratio: shape.heads / shape.kv_heads,
         queries: shape.seq_q,
         keys: shape.seq_k,
-        window: Window { left: Window::UNBOUNDED, right, bottom_right: 1 },
+        window: Window { right, ..Window::ALL },
         is_ragged: false,
+        has_packed_queries: false,
     }
 }
 

@@ -16,6 +16,7 @@ pub(super) struct Workload {
     pub window: Window,
     /// Whether the real sequences may differ in length.
     pub is_ragged: bool,
+    pub has_packed_queries: bool,
 }
 
 impl Workload {
@@ -33,7 +34,9 @@ impl Workload {
             queries: typical(queries.starts, queries.rows, request.max_queries).max(1),
             keys: typical(keys.starts, keys.rows, request.max_keys),
             window: problem.window,
-            is_ragged: queries.starts | keys.starts | keys.used | keys.left_padding != 0,
+            is_ragged: queries.starts | queries.used | keys.starts | keys.used | keys.left_padding
+                != 0,
+            has_packed_queries: queries.starts != 0,
         }
     }
 
@@ -57,7 +60,8 @@ impl Workload {
     }
 
     pub fn columns(&self, heads_per_tile: u32) -> u64 {
-        u64::from(self.sequences) * u64::from(self.heads / heads_per_tile)
+        let of_sequence = self.heads / self.head_ratio * self.head_ratio.div_ceil(heads_per_tile);
+        u64::from(self.sequences) * u64::from(of_sequence)
     }
 
     pub fn tiles(&self, block_m: u32, heads_per_tile: u32) -> u64 {
@@ -85,5 +89,5 @@ impl Workload {
 
 pub(super) fn queries_per_tile(block_m: u32, heads_per_tile: u32) -> u32 {
     // A tile of one head need not be whole row groups.
-    ROW_GROUP / heads_per_tile * block_m / ROW_GROUP
+    (ROW_GROUP / heads_per_tile * block_m / ROW_GROUP).max(1)
 }

@@ -1,10 +1,11 @@
 //! New keys and values for a cache, and their rotary embedding.
 
-use flashcore_kernels::abi::{Append, Problem, Rotary, Window};
+use flashcore_kernels::abi::{Append, Problem, Rotary, Sequences, Window};
 
+use super::sequences::whole;
 use super::{Argument, Call, Rows, sweep};
 use crate::error::require;
-use crate::{Result, RotaryLayout};
+use crate::{DType, Result, RotaryLayout};
 
 /// A rotary dim is a multiple of this, so that each half is made of whole 16-byte vectors.
 const ROTARY_DIM_UNIT: u32 = 16;
@@ -12,44 +13,70 @@ const ROTARY_DIM_UNIT: u32 = 16;
 /// Describes the append, but for where rotated queries go, and counts its rows in the problem.
 pub(super) fn check(call: &Call, problem: &mut Problem, k: &Rows) -> Result<Option<Append>> {
     let given = &call.optional;
+    require!(
+        given.rotary_seqlens.is_none() || given.rotary_cos.is_some(),
+        "rotary_seqlens",
+        "gives positions to rotate by; call `rotary` too"
+    );
     let (Some(k_new), Some(v_new)) = (given.k_new, given.v_new) else {
-        require!(given.rotary_cos.is_none(), "rotary", "applies to new keys; call `append` too");
+        for (name, tensor) in
+            [("rotary", given.rotary_cos), ("cu_seqlens_k_new", given.cu_seqlens_k_new)]
+        {
+            require!(tensor.is_none(), name, "applies to new keys; call `append` too");
+        }
         return Ok(None);
     };
     require!(given.seqused_k.is_some(), "seqused_k", "is needed to say where new keys go");
     require!(
-        given.cu_seqlens_q.is_none() && given.cu_seqlens_k.is_none(),
+        given.cu_seqlens_k.is_none(),
         Unsupported("append"),
-        "cannot be combined with `cu_seqlens_q` or `cu_seqlens_k`"
+        "cannot be combined with `cu_seqlens_k`"
     );
     Argument::new("k", call.k).writable()?;
     Argument::new("v", call.v).writable()?;
 
-    let [_, new_rows, ..] = Argument::new("k_new", k_new).sizes::<4>(NEW_SHAPE)?;
-    let new_view = |name, tensor, dim| -> Result<_> {
-        let shape = [problem.batch, new_rows, k.heads, dim].map(|size| size as usize);
-        Ok(Argument::new(name, tensor).shaped(NEW_SHAPE, &shape)?.rows(call.q.dtype(), false)?.view)
+    let (batch, is_packed) = (problem.batch, given.cu_seqlens_k_new.is_some());
+    let starts = Argument::vector(
+        "cu_seqlens_k_new",
+        given.cu_seqlens_k_new,
+        DType::I32,
+        "[batch + 1]",
+        batch + 1,
+    )?;
+    let (k_new, v_new) = (Argument::new("k_new", k_new), Argument::new("v_new", v_new));
+    let (meaning, entries, rows) = if is_packed {
+        (PACKED_SHAPE, batch.min(1), k_new.sizes::<3>(PACKED_SHAPE)?[0])
+    } else {
+        (DENSE_SHAPE, batch, k_new.sizes::<4>(DENSE_SHAPE)?[1])
     };
-    let k_new = new_view("k_new", k_new, problem.dim_qk)?;
-    let v_new = new_view("v_new", v_new, problem.dim_v)?;
-    problem.keys.appended = new_rows;
+    let view = |new: Argument, dim| -> Result<_> {
+        let shape = [batch, rows, k.heads, dim].map(|size| size as usize);
+        let new = new.shaped(meaning, &shape[usize::from(is_packed)..])?;
+        Ok(new.rows(call.q.dtype(), is_packed)?.view)
+    };
+    let (k_new, v_new) = (view(k_new, problem.dim_qk)?, view(v_new, problem.dim_v)?);
+    (problem.keys.appended, problem.keys.appended_starts) = (rows, starts);
     let rotary = rotary(call, problem)?;
-    let rotated_rows = if rotary.dim == 0 { 0 } else { problem.queries.rows };
-    let vectors =
-        |name, rows, heads, dim| sweep(name, [problem.batch, rows, heads, dim / Append::VECTOR]);
+    let rotated_rows = if rotary.dim == 0 || batch == 0 { 0 } else { problem.queries.rows };
+    let new_vectors = |name, dim| sweep(name, [entries, rows, k.heads, dim / Append::VECTOR]);
+    let queries =
+        [problem.queries.entries, rotated_rows, problem.heads, problem.dim_qk / Append::VECTOR];
     Ok(Some(Append {
         problem: *problem,
         k_new,
         v_new,
+        new_rows: Sequences { starts, ..whole(entries, rows) },
+        slots: Default::default(),
         q_rotated: Default::default(),
         rotary,
-        keys: vectors("k_new", new_rows, k.heads, problem.dim_qk)?,
-        values: vectors("v_new", new_rows, k.heads, problem.dim_v)?,
-        queries: vectors("q", rotated_rows, problem.heads, problem.dim_qk)?,
+        keys: new_vectors("k_new", problem.dim_qk)?,
+        values: new_vectors("v_new", problem.dim_v)?,
+        queries: sweep("q", queries)?,
     }))
 }
 
-const NEW_SHAPE: &str = "[batch, seq_new, kv_heads, dim]";
+const DENSE_SHAPE: &str = "[batch, seq_new, kv_heads, dim]";
+const PACKED_SHAPE: &str = "[total_new, kv_heads, dim], given cu_seqlens_k_new";
 
 fn rotary(call: &Call, problem: &Problem) -> Result<Rotary> {
     const SHAPE: &str = "[positions, rotary_dim / 2]";
@@ -74,7 +101,11 @@ fn rotary(call: &Call, problem: &Problem) -> Result<Rotary> {
     let [.., cos_stride, _] = cos.with_aligned_rows()?.strides_bytes();
     let [.., sin_stride, _] = sin.with_aligned_rows()?.strides_bytes();
     let Window { left, right, .. } = problem.window;
+    let own_positions = call.optional.rotary_seqlens;
+    let own_positions =
+        Argument::vector("rotary_seqlens", own_positions, DType::I32, "[batch]", problem.batch)?;
     Ok(Rotary {
+        first_positions: if own_positions == 0 { problem.keys.used } else { own_positions },
         cos: cos.tensor.address(),
         cos_stride,
         sin: sin.tensor.address(),

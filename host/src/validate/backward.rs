@@ -3,6 +3,7 @@
 use flashcore_kernels::abi::{self, LooseView, View};
 
 use super::{Argument, Call, Request, not_in_place};
+use crate::attention::{Optional, Settings};
 use crate::error::require;
 use crate::{DType, Gradients, RawTensor, Result};
 
@@ -23,13 +24,60 @@ pub(crate) struct BackwardRequest {
 }
 
 pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result<BackwardRequest> {
-    let given = &call.optional;
-    for (name, tensor) in [
-        ("block_table", given.block_table),
-        ("cache_batch_idx", given.cache_batch_idx),
-        ("k_new", given.k_new),
+    // Every option is named, so that a new one does not compile until this pass takes or refuses it.
+    let Optional {
+        block_table,
+        cache_batch_idx,
+        k_new,
+        tree_mask,
+        dlse,
+        // These come only with `k_new`.
+        v_new: _,
+        cu_seqlens_k_new: _,
+        rotary_cos: _,
+        rotary_sin: _,
+        rotary_seqlens: _,
+        // The kernels find these in the forward pass's problem.
+        alibi_slopes: _,
+        sinks: _,
+        mask: _,
+        bias: _,
+        cu_seqlens_q: _,
+        cu_seqlens_k: _,
+        seqused_q: _,
+        seqused_k: _,
+        left_padding: _,
+        dropout_state: _,
+    } = call.optional;
+    let Settings {
+        attention_chunk,
+        sm_margin,
+        deterministic,
+        // As above.
+        rotary_layout: _,
+        scale: _,
+        causal: _,
+        alignment: _,
+        window_left: _,
+        window_right: _,
+        softcap: _,
+        dropout: _,
+        // These change no result.
+        max_seqlen_q: _,
+        max_seqlen_k: _,
+        splits: _,
+        kernel: _,
+        backward_kernel: _,
+    } = call.settings;
+    for (name, is_given) in [
+        ("block_table", block_table.is_some()),
+        ("cache_batch_idx", cache_batch_idx.is_some()),
+        ("k_new", k_new.is_some()),
+        ("tree_mask", tree_mask.is_some()),
+        ("attention_chunk", attention_chunk.is_some()),
+        ("sm_margin", sm_margin > Some(0)),
     ] {
-        require!(tensor.is_none(), Unsupported(name), "is for inference; it has no backward pass");
+        require!(!is_given, Unsupported(name), "is for inference; it has no backward pass");
     }
     let forward = super::forward(call)?;
     let results = &forward.results;
@@ -40,11 +88,11 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
     Ok(BackwardRequest {
         out: results.out_view(Argument::new("out", out))?,
         lse: results.lse_view(Argument::new("lse", lse))?,
-        dlse: given.dlse.map(|dlse| results.lse_view(Argument::new("dlse", dlse))).transpose()?,
+        dlse: dlse.map(|dlse| results.lse_view(Argument::new("dlse", dlse))).transpose()?,
         dout: LooseView { rows, element_stride },
         dout_is_aligned: dout.with_aligned_rows().is_ok(),
         kv_heads: call.k.shape()[call.k.shape().len() - 2] as u32,
-        deterministic: call.settings.deterministic,
+        deterministic,
         inputs: [*call.q, *call.k, *call.v],
         forward,
     })

@@ -8,7 +8,7 @@ mod modifiers;
 mod results;
 mod sequences;
 
-use flashcore_kernels::abi::{Divisor, Problem, Sweep, View, Window};
+use flashcore_kernels::abi::{Divisor, MAX_ROWS, MAX_SPLITS, Problem, Sweep, View, Window};
 use flashcore_kernels::variants::{Element, Scores};
 
 pub(crate) use self::argument::{ALIGNMENT, Argument, Rows};
@@ -17,8 +17,6 @@ pub(crate) use self::results::{Results, not_in_place};
 use crate::attention::{Optional, Settings};
 use crate::error::require;
 use crate::{Alignment, Attention, DType, Error, RawTensor, Result, Workspace};
-
-pub(crate) const MAX_SPLITS: u32 = 256;
 
 type Call<'a> = Attention<'a, RawTensor>;
 
@@ -35,6 +33,7 @@ pub(crate) struct Request {
     /// The most keys in one sequence, as far as the host can tell.
     pub max_keys: u32,
     pub splits: Option<u32>,
+    pub sm_margin: usize,
     pub append: Option<flashcore_kernels::abi::Append>,
 }
 
@@ -45,6 +44,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         // For `sequences`.
         cu_seqlens_q: _,
         cu_seqlens_k: _,
+        seqused_q: _,
         seqused_k: _,
         block_table: _,
         cache_batch_idx: _,
@@ -52,11 +52,14 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         // For `modifiers`.
         alibi_slopes: _,
         mask: _,
+        tree_mask: _,
         bias: _,
         dropout_state: _,
         // For `append`.
         k_new: _,
         v_new: _,
+        cu_seqlens_k_new: _,
+        rotary_seqlens: _,
         rotary_cos: _,
         rotary_sin: _,
         // For `backward`.
@@ -68,6 +71,8 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         alignment,
         window_left,
         window_right,
+        attention_chunk,
+        sm_margin,
         max_seqlen_q,
         max_seqlen_k,
         splits,
@@ -92,7 +97,11 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         queries: layout.queries,
         keys: layout.keys,
         pages: layout.pages,
-        window: window(window_left, if causal { Some(0) } else { window_right }, alignment),
+        window: window(
+            [window_left, if causal { Some(0) } else { window_right }],
+            attention_chunk,
+            alignment,
+        )?,
         head_ratio: Divisor::new((q.heads / k.heads.max(1)).max(1)),
         batch: layout.batch,
         heads: q.heads,
@@ -119,6 +128,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         max_queries: hinted(max_seqlen_q, problem.queries.longest) as u32,
         max_keys: hinted(max_seqlen_k, problem.keys.longest) as u32,
         splits: splits.map(split_count).transpose()?,
+        sm_margin: sm_margin.unwrap_or(0),
         append: append::check(call, &mut problem, &k)?,
         problem,
     })
@@ -150,13 +160,13 @@ fn inputs(call: &Call) -> Result<[Rows; 3]> {
     Ok([q, k, v])
 }
 
-fn window(left: Option<usize>, right: Option<usize>, alignment: Alignment) -> Window {
-    let reach = |side: Option<usize>| side.unwrap_or(usize::MAX).min(Window::UNBOUNDED as usize);
-    Window {
-        left: reach(left) as u32,
-        right: reach(right) as u32,
-        bottom_right: (alignment == Alignment::BottomRight).into(),
-    }
+fn window(sides: [Option<usize>; 2], chunk: Option<usize>, alignment: Alignment) -> Result<Window> {
+    require!(chunk != Some(0), "attention_chunk", "is 0; leave it out, or use 1 or more");
+    let widest =
+        chunk.map_or(Window::ALL, |size| Window::of_chunks(size.min(MAX_ROWS as usize) as u32));
+    let [left, right] =
+        sides.map(|side| side.unwrap_or(usize::MAX).min(widest.left as usize) as u32);
+    Ok(Window { left, right, bottom_right: (alignment == Alignment::BottomRight).into(), ..widest })
 }
 
 fn split_count(count: usize) -> Result<u32> {

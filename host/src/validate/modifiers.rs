@@ -1,6 +1,6 @@
 //! Softcap, ALiBi, biases, masks and dropout.
 
-use flashcore_kernels::abi::{BiasType, Dropout, Problem, ScoreView, View};
+use flashcore_kernels::abi::{BiasType, Dropout, MAX_ROWS, Problem, ScoreView, TreeMask, View};
 
 use super::{Argument, Call};
 use crate::error::require;
@@ -28,6 +28,9 @@ pub(super) fn apply(call: &Call, problem: &mut Problem) -> Result<()> {
         let mask = Argument::new("mask", mask).typed(DType::Bool)?;
         problem.modifiers.mask = score_view(mask, call, problem)?;
     }
+    if let Some(mask) = call.optional.tree_mask {
+        problem.modifiers.tree = tree_mask(mask, problem.batch)?;
+    }
     problem.modifiers.dropout = dropout(call)?;
     Ok(())
 }
@@ -45,6 +48,20 @@ fn dropout(call: &Call) -> Result<Dropout> {
     let dropout =
         Dropout { seed, offset, state, threshold, keep_scale: (1.0 - probability).recip() };
     Ok(if threshold == 0 { Dropout::default() } else { dropout })
+}
+
+fn tree_mask(mask: &RawTensor, batch: u32) -> Result<TreeMask> {
+    let argument = Argument::new("tree_mask", mask).typed(DType::Bool)?;
+    let shape = mask.shape();
+    let size = shape.last().copied().unwrap_or(0);
+    require!(
+        shape == [size, size] || shape == [batch as usize, size, size],
+        "tree_mask",
+        "has shape {shape:?}; it must be [n, n] or [batch, n, n] = [{batch}, n, n]"
+    );
+    let [_, batch_stride, row_stride, key_stride] = argument.strides_bytes();
+    let size = size.min(MAX_ROWS as usize) as u32;
+    Ok(TreeMask { address: mask.address(), batch_stride, row_stride, key_stride, size, unused: 0 })
 }
 
 fn slope_view(slopes: &RawTensor, problem: &Problem) -> Result<View> {

@@ -32,7 +32,7 @@ impl Results {
         let lse =
             lse.map(|lse| self.lse_view(Argument::new("lse", lse).writable()?)).transpose()?;
         let out = self.out_view(Argument::new("out", out).writable()?)?;
-        Ok(Output { out, lse: lse.unwrap_or_default(), ..Output::default() })
+        Ok(Output { out, lse: lse.unwrap_or_default() })
     }
 
     pub fn out_view(&self, out: Argument) -> Result<View> {

@@ -6,9 +6,6 @@ use super::{Argument, Call, Rows};
 use crate::error::require;
 use crate::{DType, RawTensor, Result};
 
-/// Page sizes are multiples of this.
-const PAGE_ROWS_UNIT: u32 = 16;
-
 pub(super) struct Layout {
     pub batch: u32,
     pub queries: Sequences,
@@ -53,6 +50,7 @@ pub(super) fn layout(call: &Call, q: &Rows, k: &Rows) -> Result<Layout> {
 
     let queries = Sequences {
         starts: starts("cu_seqlens_q", given.cu_seqlens_q)?,
+        used: per_sequence("seqused_q", given.seqused_q)?,
         ..whole(q.entries, q.rows)
     };
     let keys = Sequences {
@@ -65,7 +63,7 @@ pub(super) fn layout(call: &Call, q: &Rows, k: &Rows) -> Result<Layout> {
     Ok(Layout { batch, queries, keys, pages })
 }
 
-fn whole(entries: u32, rows: u32) -> Sequences {
+pub(super) fn whole(entries: u32, rows: u32) -> Sequences {
     Sequences { entries, rows, longest: rows, ..Sequences::default() }
 }
 
@@ -96,11 +94,7 @@ fn paged(table: &RawTensor, k: &Rows) -> Result<(Pages, Sequences)> {
     let [entries, width] = argument.sizes("[batch, pages_per_sequence]")?;
     let [.., table_stride, _] = argument.with_contiguous_rows()?.strides_bytes();
     let (count, page_rows) = (k.entries, k.rows);
-    require!(
-        page_rows > 0 && page_rows.is_multiple_of(PAGE_ROWS_UNIT),
-        Unsupported("k"),
-        "has pages of {page_rows} rows; use a multiple of {PAGE_ROWS_UNIT}"
-    );
+    require!(page_rows > 0, "k", "has pages of 0 rows");
     if table.is_empty() {
         return Ok((Pages::default(), whole(entries, 0)));
     }

@@ -1,6 +1,6 @@
 //! The parameters of the kernel that adds keys and values to a cache.
 
-use super::{Problem, Sweep, View};
+use super::{Problem, Sequences, Sweep, View};
 
 /// The parameters of the `append` kernel. Its threads are numbered through the new keys, then the
 /// new values, then the queries.
@@ -14,6 +14,10 @@ pub struct Append {
     pub k_new: View,
     /// The values to write.
     pub v_new: View,
+    /// Where each sequence's rows are in `k_new` and `v_new`.
+    pub new_rows: Sequences,
+    /// If given, these say where each new row goes instead.
+    pub slots: Slots,
     /// Where the rotated queries go.
     pub q_rotated: View,
     /// How to rotate.
@@ -31,6 +35,19 @@ impl Append {
     pub const VECTOR: u32 = 8;
 }
 
+/// For each new row, its number among the rows of all pages. One that is out of range is skipped.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct Slots {
+    /// Contiguous `i32` or `i64`.
+    pub address: u64,
+    /// 1 if they are `i64`.
+    pub are_wide: u32,
+    /// The rows of all pages; below 2³¹.
+    pub count: u32,
+}
+
 /// A rotary embedding. Its tables have the type and the alignment of Q.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
@@ -44,6 +61,8 @@ pub struct Rotary {
     pub sin: u64,
     /// From one row of `sin` to the next.
     pub sin_stride: u64,
+    /// For each sequence, the `i32` position of its first new key and its first query.
+    pub first_positions: u64,
     /// The rows of each table; positions are clamped below it.
     pub positions: u32,
     /// How many of a head's first elements turn: a multiple of 16, and 0 for no embedding.

@@ -1,6 +1,6 @@
 //! The parameters of the kernels that join attention over separate sets of keys.
 
-use super::{Output, Problem, Sweep, View};
+use super::{Output, Partials, Problem, Shares, Sweep, View};
 
 /// The parameters of the `combine` kernel, which finishes a forward pass with split keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -10,19 +10,17 @@ pub struct Combine {
     /// What the forward kernel computed.
     pub problem: Problem,
     /// What it wrote.
-    pub partial: Output,
+    pub partial: Partials,
     /// Where the finished results go.
     pub output: Output,
     /// The output, in vectors of [`Combine::VECTOR`] elements.
     pub sweep: Sweep,
-    /// The number of partial results for each row.
+    /// The splits of each sequence, if they were chosen on the device.
+    pub shares: Shares,
+    /// Otherwise, the splits of all.
     pub splits: u32,
-    /// `2^team_bits` lanes of a warp share out the splits of one vector.
-    pub team_bits: u32,
-    /// The `unit` of [`Output::lse`].
+    /// The `unit` of [`Partials::totals`].
     pub unit: f32,
-    /// Fills the struct to a multiple of 8 bytes.
-    pub unused: u32,
 }
 
 impl Combine {
@@ -30,6 +28,18 @@ impl Combine {
     pub const VECTOR: u32 = 4;
     /// The splits that a thread reads at once.
     pub const SPLITS_AT_ONCE: u32 = 4;
+
+    /// `2^team_bits` lanes of a warp share out the `splits` of one vector: enough that each waits for
+    /// memory only once.
+    pub fn team_bits(splits: u32) -> u32 {
+        (u32::BITS - ((splits - 1) / Self::SPLITS_AT_ONCE).leading_zeros()).min(5)
+    }
+
+    /// The warps that it takes to join the `splits` of so many `vectors`.
+    pub fn warps(vectors: u32, splits: u32) -> u32 {
+        let vectors_per_warp_bits = 5 - Self::team_bits(splits);
+        (vectors + (1 << vectors_per_warp_bits) - 1) >> vectors_per_warp_bits
+    }
 }
 
 /// The parameters of the `merge` kernel, which joins finished results by their LSE.

@@ -19,8 +19,20 @@ impl Divisor {
     /// Unless `value` is between 1 and 2³¹.
     pub const fn new(value: u32) -> Self {
         assert!(value >= 1 && value <= 1 << 31);
-        let shift = 31 + value.next_power_of_two().ilog2();
-        let multiplier = (1u64 << shift).div_ceil(value as u64) as u32;
+        Self::clamped(value)
+    }
+
+    /// Prepares division by the nearest value that [`new`](Self::new) takes. A kernel must not panic.
+    pub const fn clamped(value: u32) -> Self {
+        let value = if value == 0 {
+            1
+        } else if value > 1 << 31 {
+            1 << 31
+        } else {
+            value
+        };
+        let shift = u32::BITS - (value - 1).leading_zeros();
+        let multiplier = (1u64 << (31 + shift)).div_ceil(value as u64) as u32;
         Self { value, multiplier, shift }
     }
 
@@ -31,7 +43,10 @@ impl Divisor {
 
     /// The quotient and the remainder.
     pub const fn div_rem(&self, dividend: u32) -> (u32, u32) {
-        let quotient = ((dividend as u64 * self.multiplier as u64) >> self.shift) as u32;
+        // The high word of a product is one instruction, and no register holds more than 32 bits.
+        let high = (((dividend << 1) as u64 * self.multiplier as u64) >> 32) as u32;
+        // SAFETY: `clamped` keeps the shift below 32.
+        let quotient = unsafe { high.unchecked_shr(self.shift) };
         (quotient, dividend - quotient * self.value)
     }
 

@@ -5,6 +5,7 @@
 
 mod append;
 mod backward;
+mod balance;
 mod combine;
 mod divisor;
 mod forward;
@@ -12,18 +13,24 @@ mod order;
 mod problem;
 mod sweep;
 
-pub use append::{Append, Rotary};
+pub use append::{Append, Rotary, Slots};
 pub use backward::{Backward, Gradients, HopperBackward, KeySchedule, LooseView, Strips};
+pub use balance::{Balance, Share, Shares, Totals};
 pub use combine::{Combine, Merge};
 pub use divisor::Divisor;
-pub use forward::{Clear, Forward, Output, Schedule};
+pub use forward::{Clear, Forward, Output, Partials, Schedule};
 pub use order::Order;
-pub use problem::{BiasType, Dropout, Modifiers, Pages, Problem, ScoreView, Sequences, Window};
+pub use problem::{
+    BiasType, Dropout, Modifiers, Pages, Problem, ScoreView, Sequences, TreeMask, Window,
+};
 pub use sweep::Sweep;
 
 /// The most rows that a sequence, or a whole packed batch, may have. Sums of a position and a
 /// window's reach then fit an `i32`.
 pub const MAX_ROWS: u32 = 1 << 29;
+
+/// The most parts that a tile's keys are split into.
+pub const MAX_SPLITS: u32 = 256;
 
 /// The columns that one tensor copy moves: one 128-byte swizzle span of 16-bit elements.
 pub const PANEL_COLUMNS: u32 = 64;
@@ -74,7 +81,7 @@ pub struct TensorMap(pub [u64; 16]);
 #[repr(C)]
 pub struct HopperForward {
     /// Q as `[dim, heads, rows, batch]`, innermost first, with a box of
-    /// `[PANEL_COLUMNS, heads_per_tile, queries_per_group, 1]`.
+    /// `[PANEL_COLUMNS, heads_per_group, queries_per_group, 1]`.
     pub q_map: TensorMap,
     /// K as `[dim, rows, kv_heads, batch or pages]`, with a box of
     /// `[PANEL_COLUMNS, chunk_rows, 1, 1]`; see [`Pages::chunk_rows`].

@@ -23,12 +23,14 @@ pub struct Order {
 impl Order {
     /// The order of at least one and at most 2³⁰ tiles.
     pub fn new(columns: u32, tiles_per_column: u32, section_columns: u32) -> Self {
+        let section = Divisor::clamped(section_columns);
+        let (full_sections, spare_columns) = section.div_rem(columns);
         Self {
             tiles_per_column,
-            section_columns: Divisor::new(section_columns),
-            section_tiles: Divisor::new(section_columns * tiles_per_column),
-            full_sections: columns / section_columns,
-            last_section_columns: Divisor::new((columns % section_columns).max(1)),
+            section_columns: section,
+            section_tiles: Divisor::clamped(section_columns * tiles_per_column),
+            full_sections,
+            last_section_columns: Divisor::clamped(spare_columns),
         }
     }
 

@@ -37,8 +37,8 @@ pub struct Problem {
     pub dim_v: u32,
     /// What each product of a query and a key is multiplied by.
     pub scale: f32,
-    /// Fills the struct to a multiple of 8 bytes.
-    pub unused: u32,
+    /// Fills the struct to a multiple of 16 bytes.
+    pub unused: [u32; 3],
 }
 
 /// Where each sequence lies in a tensor. The arrays hold `i32`, and kernels clamp what they read.
@@ -54,11 +54,14 @@ pub struct Sequences {
     pub left_padding: u64,
     /// For each sequence, the batch entry (or row of the page table) that holds it.
     pub entry_of: u64,
+    /// `batch + 1` numbers of the appended rows, if those are packed.
+    pub appended_starts: u64,
     /// The tensor's batch entries, or the page table's rows; 1 when packed.
     pub entries: u32,
     /// The rows of one batch entry, or of all the pages in one row of the page table.
     pub rows: u32,
-    /// Rows that count on top of `used`, since this call appended them.
+    /// Rows that count on top of `used`, since this call appended them: those of each sequence,
+    /// or if they are packed, those of all.
     pub appended: u32,
     /// Lengths are cut to this, which keeps masks and biases in bounds. At most `rows`.
     pub longest: u32,
@@ -73,6 +76,12 @@ impl Sequences {
     /// Whether some of the tensor's rows may belong to no sequence.
     pub fn may_leave_rows_out(&self) -> bool {
         self.is_on_device() || self.longest < self.rows
+    }
+
+    /// The row of the [partial results](super::Forward::partial) for a `row` of batch entry `entry`,
+    /// where all rows have the same splits.
+    pub fn partial_row(&self, split: u32, entry: u32, row: u32) -> u32 {
+        (split * self.entries + entry) * self.rows + row
     }
 
     /// The tiles of `tile_rows` that one batch entry is given.
@@ -98,13 +107,23 @@ pub struct Pages {
     /// The number of pages; page numbers are clamped below it.
     pub count: u32,
     /// The rows that one copy moves: a key block, or half of one in a cluster. With pages, the
-    /// greatest common divisor of that and a page's rows.
+    /// greatest common divisor of that and a page's rows, or 1 if they are [gathered](Self::are_gathered).
     pub chunk_rows: Divisor,
     /// Fills the struct to a multiple of 8 bytes.
     pub unused: u32,
 }
 
-/// The query at position `p` sees the keys from `p - left` to `p + right`.
+impl Pages {
+    /// TMA copies pages whose rows are a multiple of this.
+    pub const TMA_ROWS: u32 = 16;
+
+    /// Whether a `hopper` kernel loads them row by row.
+    pub fn are_gathered(&self) -> bool {
+        self.chunk_rows.get() == 1
+    }
+}
+
+/// The query at position `p` sees the keys from `p - left` to `p + right` that are in its chunk.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
@@ -115,11 +134,31 @@ pub struct Window {
     pub right: u32,
     /// 1 if query `i` has position `i + seq_k - seq_q`, and 0 if it has position `i`.
     pub bottom_right: u32,
+    /// The positions of a chunk.
+    pub chunk: Divisor,
+    /// A chunk starts this far before position 0, and before any query.
+    pub chunk_shift: u32,
 }
 
 impl Window {
     /// A reach that covers every key from every position.
     pub const UNBOUNDED: u32 = 2 * MAX_ROWS;
+
+    /// Hides nothing: one chunk has all positions.
+    pub const ALL: Self = Self {
+        left: Self::UNBOUNDED,
+        right: Self::UNBOUNDED,
+        bottom_right: 1,
+        chunk: Divisor::new(2 * Self::UNBOUNDED),
+        chunk_shift: Self::UNBOUNDED,
+    };
+
+    /// Hides what is outside a query's chunk of `size`, from 1 to [`MAX_ROWS`]. That bounds the
+    /// reach too, which is all that planning needs to know of chunks.
+    pub fn of_chunks(size: u32) -> Self {
+        let (chunk, chunk_shift) = (Divisor::new(size), MAX_ROWS.next_multiple_of(size));
+        Self { left: size - 1, right: size - 1, chunk, chunk_shift, ..Self::ALL }
+    }
 }
 
 /// What happens to a score after scaling, in the order of the fields.
@@ -137,8 +176,30 @@ pub struct Modifiers {
     pub bias: ScoreView,
     /// Bytes; 0 hides a key.
     pub mask: ScoreView,
+    /// Hides keys by the queries whose positions they have.
+    pub tree: TreeMask,
     /// Which weights are dropped after the softmax.
     pub dropout: Dropout,
+}
+
+/// `size` by `size` bytes for each sequence. A 0 at `[i, j]` hides from query `i` the key at the
+/// position of query `j`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct TreeMask {
+    /// Element `[0, 0]` of the first sequence.
+    pub address: u64,
+    /// From one sequence to the next.
+    pub batch_stride: u64,
+    /// From one `i` to the next.
+    pub row_stride: u64,
+    /// From one `j` to the next.
+    pub key_stride: u64,
+    /// 0 for no mask.
+    pub size: u32,
+    /// Fills the struct to a multiple of 8 bytes.
+    pub unused: u32,
 }
 
 /// Drops each weight, or not, by a counter-based generator.

@@ -153,12 +153,12 @@ struct Generator {
 impl Generator {
     fn new(problem: &Problem, sequence: u32, head: u32) -> Self {
         let dropout = &problem.modifiers.dropout;
-        let plus_state = |value: u64, index: u64| {
+        let plus_state = |value: u64, index: u32| {
             if dropout.state == 0 {
                 return value;
             }
             // SAFETY: the host checked that the state is two aligned 64-bit numbers.
-            let [low, high] = unsafe { <[u32; 2]>::load(dropout.state + 8 * index) };
+            let [low, high] = unsafe { <[u32; 2]>::load(dropout.state + opaque(8 * index) as u64) };
             value.wrapping_add((high as u64) << 32 | low as u64)
         };
         let (seed, offset) = (plus_state(dropout.seed, 0), plus_state(dropout.offset, 1));

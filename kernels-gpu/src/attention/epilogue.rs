@@ -3,12 +3,14 @@
 //! Each row has an address of its own, so packed sequences, packed heads and tails need nothing
 //! special, and no shared memory is held back from the next tile.
 
+use core::hint::select_unpredictable;
+
 use super::softmax::OnlineSoftmax;
 use super::{QueryRow, Work};
 use crate::abi::{Forward, Problem, View};
 use crate::isa::Half;
 use crate::isa::global::Word;
-use crate::isa::warp::sync_warp;
+use crate::isa::warp::{sync_warp, warp_vote_any};
 use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
 
 /// All that is needed to write a thread's two rows, once their last product is in.
@@ -18,6 +20,7 @@ pub struct Epilogue<'a> {
     factors: Rows<f32>,
     addresses: Rows<u64>,
     is_live: Rows<bool>,
+    is_partial: bool,
 }
 
 impl<'a> Epilogue<'a> {
@@ -28,37 +31,41 @@ impl<'a> Epilogue<'a> {
         rows: Rows<QueryRow>,
         softmax: OnlineSoftmax,
     ) -> Self {
-        let Forward { problem, output, schedule } = params;
-        let address = |view: &View, split_stride: u64, row: QueryRow| {
+        let Forward { problem, output, partial, .. } = params;
+        // A vote shows ptxas that the lanes stay together.
+        let is_partial = warp_vote_any(work.partial_row != Work::UNSPLIT);
+        let in_output = |view: &View, row: QueryRow| {
             view.at(work.queries.entry, work.queries.start + row.query, row.head)
-                + work.split as u64 * split_stride
         };
+        let in_partial =
+            |row: QueryRow| partial.at(work.partial_row.wrapping_add(row.query), row.head);
         let totals = softmax.finish();
         let factors = per_row(|row| {
             let ((factor, total), row) = (totals[row], rows[row]);
-            let writes = row.is_live & (Place::first_column() == 0) & (output.lse.address != 0);
-            let lse_address = address(&output.lse, output.lse_split_stride, row);
-            if schedule.splits.get() > 1 {
+            let writes = row.is_live & (Place::first_column() == 0);
+            if is_partial {
                 if writes {
-                    // SAFETY: a live row lies within the output, and one lane of its quad writes.
-                    unsafe { [total.reference, total.sum].store(lse_address) }
+                    // SAFETY: a live row lies within the results, and one lane of its quad writes.
+                    unsafe { [total.reference, total.sum].store(in_partial(row).1) }
                 }
                 return factor;
             }
             let (share, lse) = total.share_and_lse(problem.sink(row.head));
-            if writes {
+            if writes & (output.lse.address != 0) {
                 // SAFETY: as above.
-                unsafe { lse.store(lse_address) }
+                unsafe { lse.store(in_output(&output.lse, row)) }
             }
             factor * share
         });
         sync_warp();
-        Self {
-            params,
-            factors,
-            addresses: per_row(|row| address(&output.out, output.out_split_stride, rows[row])),
-            is_live: per_row(|row| rows[row].is_live),
-        }
+        let addresses = per_row(|row| {
+            select_unpredictable(
+                is_partial,
+                in_partial(rows[row]).0,
+                in_output(&output.out, rows[row]),
+            )
+        });
+        Self { params, factors, addresses, is_live: per_row(|row| rows[row].is_live), is_partial }
     }
 
     /// The same, with the output multiplied by `scale`.
@@ -69,12 +76,12 @@ impl<'a> Epilogue<'a> {
     /// Normalises `out`, the sum of all weights times values, and writes its live rows. The whole
     /// warp must call it.
     pub fn store<E: Half, N: Extent>(self, mut out: Accumulator<N>) {
-        let Forward { problem, schedule, .. } = self.params;
+        let problem = &self.params.problem;
         let columns = per_row(|row| if self.is_live[row] { problem.dim_v } else { 0 });
         out.scale_rows(self.factors);
         // SAFETY: a live row lies within the output, and belongs to this quad alone.
         unsafe {
-            if schedule.splits.get() > 1 {
+            if self.is_partial {
                 out.store(self.addresses, columns);
             } else {
                 out.store_rounded::<E>(self.addresses, columns);

@@ -1,4 +1,4 @@
-//! Masking by position: causal, windows, and the end of the keys.
+//! Masking by position: causal, windows, chunks, and the end of the keys.
 
 use core::ops::Range;
 
@@ -15,6 +15,14 @@ impl Window {
 
     /// The keys that a query at `position` sees, whether or not they exist.
     pub fn keys_seen_from(&self, position: i32) -> Range<i32> {
+        let reach = self.keys_in_reach(position);
+        let in_chunk = self.chunk.div_rem((position + self.chunk_shift as i32) as u32).1;
+        let first = position - in_chunk as i32;
+        reach.start.max(first)..reach.end.min(first.wrapping_add_unsigned(self.chunk.get()))
+    }
+
+    /// The same, if there were no chunks.
+    pub fn keys_in_reach(&self, position: i32) -> Range<i32> {
         position - self.left as i32..position + self.right as i32 + 1
     }
 }
@@ -28,7 +36,12 @@ pub struct VisibleColumns {
 impl VisibleColumns {
     /// For a tile whose rows are queries, and whose columns are keys.
     pub fn new(window: &Window, work: &Work, rows: Rows<QueryRow>) -> Self {
-        let seen = per_row(|row| window.keys_seen_from(work.position(window, rows[row].query)));
+        Self::by_rule(|query| window.keys_seen_from(work.position(window, query)), work, rows)
+    }
+
+    /// The same, given the keys that each query sees.
+    pub fn by_rule(seen_by: impl Fn(u32) -> Range<i32>, work: &Work, rows: Rows<QueryRow>) -> Self {
+        let seen = per_row(|row| seen_by(rows[row].query));
         Self {
             begin: per_row(|row| seen[row].start),
             end: per_row(|row| seen[row].end.min(work.key_end as i32)),

@@ -10,27 +10,33 @@
 mod dropout;
 mod epilogue;
 mod gradient;
+mod item;
+mod key_blocks;
 mod key_work;
 mod mask;
 mod modifiers;
 mod partial;
 mod schedule;
 mod sequence;
+mod shares;
 mod softmax;
 mod statistics;
 mod strips;
+mod tree;
 
 pub use epilogue::Epilogue;
 pub use gradient::{ScoreGradients, ScoreTile};
+pub use item::{Item, Items};
+pub use key_blocks::KeyBlocks;
 pub use key_work::{KeyWork, Step};
 pub use partial::Partial;
-pub use schedule::{Items, QueryRow, Work, sweep_number};
+pub use schedule::{QueryRow, Work, sweep_number};
 pub use sequence::Span;
 pub use softmax::RowTotal;
 pub use statistics::{QueryStatistics, Statistics};
 pub use strips::StripAttention;
 
-use crate::abi::Forward;
+use crate::abi::{Forward, Schedule};
 use crate::isa::Half;
 use crate::isa::math::fma;
 use crate::tile::{Accumulator, Empty, Extent, Full, Handover, Operand, Place, Rows, per_row};
@@ -55,7 +61,7 @@ impl<'a> Attention<'a> {
     /// Starts on the 16 rows of `work` from `first_row` on.
     pub fn new(params: &'a Forward, scores: Scores, work: &Work, first_row: u32) -> Self {
         let problem = &params.problem;
-        let rows = query_rows(params, work, first_row);
+        let rows = query_rows(&params.schedule, work, first_row);
         Self {
             params,
             scores,
@@ -149,8 +155,13 @@ impl<'a> Attention<'a> {
     /// Ends the softmax, and writes the LSE. `work` and `first_row` are those given to
     /// [`new`](Self::new).
     pub fn finish(self, work: &Work, first_row: u32) -> Epilogue<'a> {
-        Epilogue::new(self.params, work, query_rows(self.params, work, first_row), self.softmax)
-            .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
+        Epilogue::new(
+            self.params,
+            work,
+            query_rows(&self.params.schedule, work, first_row),
+            self.softmax,
+        )
+        .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
     }
 }
 
@@ -171,6 +182,6 @@ impl<N: Extent> Guess<N> {
     }
 }
 
-fn query_rows(params: &Forward, work: &Work, first_row: u32) -> Rows<QueryRow> {
-    per_row(|row| work.row(&params.schedule, first_row + Place::rows()[row]))
+fn query_rows(schedule: &Schedule, work: &Work, first_row: u32) -> Rows<QueryRow> {
+    per_row(|row| work.row(schedule, first_row + Place::rows()[row]))
 }

@@ -1,10 +1,11 @@
-//! What general scores go through: the scale, softcap, ALiBi, a bias and a mask, in that order.
+//! What general scores go through: the scale, softcap, ALiBi, a bias and masks, in that order.
 
 use super::mask::hide_if;
 use super::{KeyWork, QueryRow, Work};
 use crate::abi::{BiasType, Problem, ScoreView, View};
 use crate::isa::Half;
 use crate::isa::global::{self, Word};
+use crate::isa::loops::opaque;
 use crate::isa::math::{fma, recip, tanh, unpack};
 use crate::isa::warp::{lane_id, warp_vote_any};
 use crate::tile::{Accumulator, Extent, Place, Rows, per_row, quad_transpose};
@@ -16,8 +17,8 @@ pub struct RowModifiers<'a> {
     heads: Rows<u32>,
     /// Each row's query, or in a transposed tile its key.
     rows: Rows<u32>,
-    /// The column at which each row's query and key have the same position.
-    diagonal: Rows<i32>,
+    /// The column at which the query and the key of row 0 have the same position.
+    diagonal: i32,
     column_end: u32,
     is_transposed: bool,
 }
@@ -30,7 +31,7 @@ impl<'a> RowModifiers<'a> {
             sequence: work.sequence,
             heads: per_row(|row| rows[row].head),
             rows: per_row(|row| rows[row].query),
-            diagonal: per_row(|row| work.position(&problem.window, rows[row].query)),
+            diagonal: work.position(&problem.window, 0),
             column_end: work.key_end,
             is_transposed: false,
         }
@@ -43,7 +44,7 @@ impl<'a> RowModifiers<'a> {
             sequence: work.sequence,
             heads: [head; 2],
             rows: per_row(|row| keys[row].min(work.keys.len - 1)),
-            diagonal: per_row(|row| work.query_at(&problem.window, keys[row])),
+            diagonal: work.query_at(&problem.window, 0),
             column_end: work.queries.len,
             is_transposed: true,
         }
@@ -54,12 +55,17 @@ impl<'a> RowModifiers<'a> {
     pub fn apply<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
         self.scale_and_cap(scores);
         self.add_and_mask::<E, N>(scores, first_column);
+        let tree = &self.problem.modifiers.tree;
+        if opaque(tree.size) != 0 {
+            tree.apply(scores, self.sequence, self.rows, first_column as i32 - self.diagonal);
+        }
     }
 
-    /// The first half of [`apply`](Self::apply).
+    /// The first step of [`apply`](Self::apply).
     pub fn scale_and_cap<N: Extent>(&self, scores: &mut Accumulator<N>) {
         let Problem { scale, modifiers, .. } = self.problem;
-        if modifiers.softcap == 0.0 {
+        // Tested anew each time, since the answer would otherwise keep a register.
+        if opaque(modifiers.softcap.to_bits()) == 0 {
             scores.scale_rows([*scale; 2]);
         } else {
             let inner = scale * recip(modifiers.softcap);
@@ -67,7 +73,7 @@ impl<'a> RowModifiers<'a> {
         }
     }
 
-    /// The second half.
+    /// The second step, after which only the tree mask is left. The backward pass has none.
     #[inline(always)]
     pub fn add_and_mask<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
         let modifiers = &self.problem.modifiers;
@@ -95,7 +101,8 @@ impl<'a> RowModifiers<'a> {
         let slopes =
             per_row(|row| unsafe { f32::load(slopes.at(self.sequence, 0, self.heads[row])) });
         let distances = per_row(|row| {
-            (self.diagonal[row] - (first_column + Place::first_column()) as i32) as f32
+            (self.diagonal + opaque(self.rows[row]) as i32
+                - (first_column + Place::first_column()) as i32) as f32
         });
         scores.for_each(|at, score| {
             *score =
@@ -114,9 +121,12 @@ impl<'a> RowModifiers<'a> {
         };
         let rows = View { row_stride, ..view.rows };
         let skipped_bytes = first_column as u64 * column_stride;
+        // The forward pass has no registers to keep parts of these addresses in.
+        let anew = |index: u32| if self.is_transposed { index } else { opaque(index) };
         let block = ScoreBlock {
             rows: per_row(|row| {
-                rows.at(self.sequence, self.rows[row], self.heads[row]) + skipped_bytes
+                rows.at(anew(self.sequence), anew(self.rows[row]), anew(self.heads[row]))
+                    + skipped_bytes
             }),
             column_stride,
             columns: self.column_end - first_column,

@@ -1,9 +1,9 @@
-//! From the number of a work item to its queries and keys; [`Schedule`] defines the numbering.
+//! From a work item to its queries and keys.
 
-use super::Span;
+use super::{Item, Span};
 use crate::abi::{Forward, Problem, Schedule, Window};
 use crate::isa::{global, thread, warp};
-use crate::tile::{Announcer, Cluster, WorkItem, uniform};
+use crate::tile::{WorkItem, uniform};
 use crate::variants::{ROW_GROUP, Resources};
 
 /// One tile of query rows, and the keys to go through for it.
@@ -16,8 +16,9 @@ pub struct Work {
     pub first_head: u32,
     /// The tile's first query, counted within the sequence.
     pub first_query: u32,
-    /// Which part of the keys this is.
-    pub split: u32,
+    /// With split keys, the row of the partial results for the sequence's first query; otherwise
+    /// [`UNSPLIT`](Self::UNSPLIT).
+    pub partial_row: u32,
     /// All of the sequence's queries; never empty.
     pub queries: Span,
     /// The first key to visit, counted within the sequence.
@@ -47,36 +48,50 @@ pub struct QueryRow {
 }
 
 impl Work {
-    /// The work of `item`, for blocks of `block_n` keys. A packed batch has some items with none.
-    pub fn of_item(params: &Forward, item: u32, block_n: u32) -> Option<Self> {
-        let Forward { problem, schedule, .. } = params;
-        let (tile, split) = schedule.splits.div_rem(item);
-        let (column, rank) = schedule.order.column_and_rank(tile);
-        let (entry, head_group) = schedule.columns_per_entry.div_rem(column);
-        let tile = schedule.order.tiles_per_column - 1 - rank;
-        let (sequence, tile) =
-            problem.queries.find_tile(problem.batch, entry, &schedule.queries_per_tile, tile);
+    /// The [`partial_row`](Self::partial_row) of work that writes finished results.
+    pub const UNSPLIT: u32 = u32::MAX;
 
-        let queries = problem.queries.span(sequence);
-        let first_query = tile.saturating_mul(schedule.queries_per_tile.get());
+    /// The work of `item`, for blocks of `block_n` keys. A ragged batch has some items with none.
+    pub fn of(params: &Forward, item: Item, block_n: u32) -> Option<Self> {
+        let Forward { problem, schedule, .. } = params;
+        let (sequence, queries) = (item.sequence, problem.queries.span(item.sequence));
+        let first_query = item.tile.saturating_mul(schedule.queries_per_tile.get());
         if first_query >= queries.len {
             return None;
         }
-        let first_head = head_group * schedule.heads_per_tile.get();
-        let keys = problem.keys.span(sequence);
+        let (ratio, heads) = (problem.head_ratio.get(), schedule.heads_per_tile.get());
+        let (kv_head, column) = schedule.columns_per_kv_head.div_rem(item.column);
         let mut work = Self {
             sequence,
-            first_head,
+            first_head: kv_head * ratio + (column * heads).min(ratio - heads),
             first_query,
-            split,
+            partial_row: Self::UNSPLIT,
             queries,
-            keys,
+            keys: problem.keys.span(sequence),
             key_begin: 0,
             key_end: 0,
         };
         work.cover_visible_keys(params);
-        work.keep_own_split(schedule, block_n);
+        if item.splits.get() > 1 {
+            work.keep_own_split(&item, block_n);
+            work.partial_row = item.partial_row(params, queries);
+        }
         Some(work)
+    }
+
+    /// The work of this thread block, in a grid that has one for each item that there may be.
+    pub fn of_block(params: &Forward, block_n: u32) -> Option<Self> {
+        let number = thread::block_idx_x();
+        if number >= params.schedule.item_count() {
+            return None;
+        }
+        Self::of(params, Item::numbered(params, number), block_n)
+    }
+
+    /// Whether no other tile reads its keys, as in decode.
+    pub fn reads_keys_once(&self, schedule: &Schedule) -> bool {
+        self.queries.len <= schedule.queries_per_tile.get()
+            && schedule.columns_per_kv_head.get() == 1
     }
 
     /// The KV head that all the tile's rows read.
@@ -91,8 +106,9 @@ impl Work {
 
     /// What the tile's `row` computes.
     pub fn row(&self, schedule: &Schedule, row: u32) -> QueryRow {
-        let (in_group, head) = schedule.heads_per_tile.div_rem(row % ROW_GROUP);
-        let query = self.first_query + row / ROW_GROUP * schedule.queries_per_group + in_group;
+        let (group, row) = (row / ROW_GROUP, row % ROW_GROUP);
+        let (in_group, head) = schedule.heads_per_tile.div_rem(group * schedule.head_step + row);
+        let query = self.first_query + group * schedule.query_step + in_group;
         QueryRow {
             query: query.min(self.queries.len - 1),
             head: self.first_head + head,
@@ -102,7 +118,7 @@ impl Work {
 
     /// One past the last key that any row of the tile's row `group` sees.
     pub fn key_end_of_group(&self, Forward { problem, schedule, .. }: &Forward, group: u32) -> u32 {
-        let first_query = self.first_query + group * schedule.queries_per_group;
+        let first_query = self.first_query + group * schedule.query_step;
         let last_position =
             self.position(&problem.window, first_query + schedule.queries_per_group - 1);
         let end = problem.window.keys_seen_from(last_position).end.max(0) as u32;
@@ -129,62 +145,13 @@ impl Work {
     }
 
     /// Narrows the key range to this split's share of its blocks.
-    fn keep_own_split(&mut self, schedule: &Schedule, block_n: u32) {
-        let (share, spare) =
-            schedule.splits.div_rem((self.key_end - self.key_begin).div_ceil(block_n));
+    fn keep_own_split(&mut self, &Item { split, ref splits, .. }: &Item, block_n: u32) {
+        let blocks = (self.key_end - self.key_begin).div_ceil(block_n);
+        let (share, spare) = splits.div_rem(blocks);
         let start_of = |split: u32| {
             (self.key_begin + (split * share + split.min(spare)) * block_n).min(self.key_end)
         };
-        (self.key_begin, self.key_end) = (start_of(self.split), start_of(self.split + 1));
-    }
-}
-
-impl Forward {
-    /// Whether one tile has all the queries of a KV head, as in decode.
-    pub fn reads_keys_once(&self) -> bool {
-        let Self { problem, schedule, .. } = self;
-        schedule.order.tiles_per_column == 1
-            && schedule.heads_per_tile.get() == problem.head_ratio.get()
-    }
-}
-
-/// The items that fall to one cluster of a persistent grid. One whole warp of each of its blocks
-/// must draw them together.
-pub struct Items<'a> {
-    schedule: &'a Schedule,
-    cluster: Cluster,
-    announcer: Announcer,
-    drawn: u32,
-}
-
-impl<'a> Items<'a> {
-    /// Starts with the item that has the cluster's own index.
-    pub fn new(schedule: &'a Schedule, cluster: Cluster, announcer: Announcer) -> Self {
-        Self { schedule, cluster, announcer, drawn: 0 }
-    }
-
-    /// Whether the next draw reads device memory.
-    fn next_is_on_device(&self) -> bool {
-        self.drawn > 0 && self.schedule.counter != 0
-    }
-}
-
-impl Iterator for Items<'_> {
-    type Item = u32;
-
-    fn next(&mut self) -> Option<u32> {
-        let own = thread::block_idx_x() / self.cluster.blocks;
-        let clusters = thread::grid_dim_x() / self.cluster.blocks;
-        let item = if self.next_is_on_device() {
-            // SAFETY: the host set the counter aside for this.
-            clusters + self.announcer.announce(|| unsafe { draw(self.schedule.counter) })
-        } else {
-            // Dealing to and fro evens out items whose cost falls steadily.
-            self.drawn * clusters
-                + if self.drawn.is_multiple_of(2) { own } else { clusters - 1 - own }
-        };
-        self.drawn += 1;
-        (item < self.schedule.items).then_some(item)
+        (self.key_begin, self.key_end) = (start_of(split), start_of(split + 1));
     }
 }
 

@@ -1,8 +1,8 @@
 //! Where a sequence's rows are. Every number read from the device is clamped, so that a bad one
 //! cannot lead outside the tensors.
 
-use crate::abi::{Divisor, Pages, Sequences};
-use crate::isa::global::Word;
+use crate::abi::{Divisor, Pages, Rotary, Sequences};
+use crate::isa::global::{self, Word};
 
 /// The rows of one sequence.
 #[derive(Clone, Copy, Default)]
@@ -19,11 +19,6 @@ impl Sequences {
     /// The first row of a packed `sequence`, which may be one past the last.
     pub fn packed_start(&self, sequence: u32) -> u32 {
         read_clamped(self.starts, sequence, self.rows)
-    }
-
-    /// How many rows of a cache `sequence` had in use before this call. `used` must be given.
-    pub fn used_before_append(&self, sequence: u32) -> u32 {
-        read_clamped(self.used, sequence, self.rows)
     }
 
     /// The batch entry, or the row of the page table, that `sequence` may write to, and its first
@@ -50,10 +45,25 @@ impl Sequences {
 
     /// Whether `row` of batch entry `entry` belongs to a sequence. There must be no `entry_of`.
     pub fn covers(&self, batch: u32, entry: u32, row: u32) -> bool {
+        self.owner(batch, entry, row).is_some()
+    }
+
+    /// The sequence that [covers](Self::covers) the row, and the row's index in it.
+    pub fn owner(&self, batch: u32, entry: u32, row: u32) -> Option<(u32, u32)> {
         let starts_before = |sequence| self.packed_start(sequence) <= row;
-        let span =
-            self.span(if self.starts == 0 { entry } else { last_where(batch, starts_before) });
-        row.wrapping_sub(span.start) < span.len
+        let sequence = if self.starts == 0 { entry } else { last_where(batch, starts_before) };
+        let span = self.span(sequence);
+        let index = row.wrapping_sub(span.start);
+        (index < span.len).then_some((sequence, index))
+    }
+
+    /// The rows that this call has appended to `sequence`.
+    fn appended_to(&self, sequence: u32) -> u32 {
+        if self.appended_starts == 0 {
+            return self.appended;
+        }
+        let start = |sequence| read_clamped(self.appended_starts, sequence, self.appended);
+        start(sequence + 1).saturating_sub(start(sequence))
     }
 
     /// Finds `sequence`, which must be below the batch size.
@@ -67,7 +77,7 @@ impl Sequences {
             entry = read_clamped(self.entry_of, sequence, self.entries - 1);
         }
         if self.used != 0 {
-            len = len.min(read_clamped(self.used, sequence, len) + self.appended);
+            len = len.min(read_clamped(self.used, sequence, len) + self.appended_to(sequence));
         }
         if self.left_padding != 0 {
             let padding = read_clamped(self.left_padding, sequence, len);
@@ -95,9 +105,30 @@ impl Pages {
         if self.table == 0 || keys.len == 0 {
             return 0;
         }
-        let pages = self.table + keys.entry as u64 * self.table_stride;
         // SAFETY: a row of the table has an entry for each of a sequence's keys.
-        unsafe { i32::load(pages + 4 * self.rows.quotient(key.min(keys.len - 1)) as u64) }
+        unsafe { self.entry_for(keys, key.min(keys.len - 1)) }
+    }
+
+    /// [`look_up`](Self::look_up) where there is a table, without the clamp.
+    ///
+    /// # Safety
+    /// The table must be wide enough for `key`.
+    pub unsafe fn entry_for(&self, keys: Span, key: u32) -> i32 {
+        // SAFETY: the caller vouches for the key.
+        unsafe { i32::load(self.entry_address(keys, key)) }
+    }
+
+    /// Starts bringing that entry into L2.
+    ///
+    /// # Safety
+    /// As for [`entry_for`](Self::entry_for).
+    pub unsafe fn prefetch(&self, keys: Span, key: u32) {
+        // SAFETY: the caller vouches for the key.
+        unsafe { global::prefetch(self.entry_address(keys, key)) }
+    }
+
+    fn entry_address(&self, keys: Span, key: u32) -> u64 {
+        self.table + keys.entry as u64 * self.table_stride + 4 * self.rows.quotient(key) as u64
     }
 
     /// [`locate`](Self::locate), given what [`look_up`](Self::look_up) found.
@@ -105,7 +136,19 @@ impl Pages {
         if self.table == 0 {
             return (keys.entry, keys.start + key);
         }
+        self.page_and_row(page, key)
+    }
+
+    /// [`locate_in`](Self::locate_in) where there is a table.
+    pub fn page_and_row(&self, page: i32, key: u32) -> (u32, u32) {
         (clamp(page, self.count - 1), self.rows.div_rem(key).1)
+    }
+}
+
+impl Rotary {
+    /// The position of the first new key of `sequence`.
+    pub fn first_position(&self, sequence: u32) -> u32 {
+        read_clamped(self.first_positions, sequence, self.positions)
     }
 }
 

@@ -1,10 +1,12 @@
 //! [`Attention`](super::Attention) for a warp that has several strips of 16 rows, and no registers
 //! to spare. Only the softmax lasts from block to block; the rest follows again from the [`Work`].
 
+use core::ops::Range;
+
 use super::{
     Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleColumns, Work, query_rows,
 };
-use crate::abi::Forward;
+use crate::abi::{Forward, Schedule};
 use crate::isa::Half;
 use crate::isa::warp::warp_vote_any;
 use crate::tile::{Accumulator, Extent, Rows, unrolled, unrolled_zip};
@@ -43,8 +45,12 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         }
         if self.may_hide_any(first_key, first_key + N::LEN) {
             for strip in 0..M {
-                VisibleColumns::new(&problem.window, self.work, self.rows(strip))
-                    .hide_others(&mut products[strip], first_key);
+                VisibleColumns::by_rule(
+                    |query| self.keys_seen_by(query),
+                    self.work,
+                    self.rows(strip),
+                )
+                .hide_others(&mut products[strip], first_key);
             }
         }
         let shrink: [_; M] =
@@ -73,15 +79,27 @@ impl<'a, const M: usize> StripAttention<'a, M> {
 
     /// False if all the tile's rows see all the keys from `begin` to `end`, as they mostly do.
     fn may_hide_any(&self, begin: u32, end: u32) -> bool {
-        let (Forward { problem, schedule, .. }, work) = (self.params, self.work);
-        let seen_by = |query| problem.window.keys_seen_from(work.position(&problem.window, query));
+        let (Forward { schedule, .. }, work) = (self.params, self.work);
         let last_query = work.first_query + schedule.queries_per_tile.get() - 1;
-        ((begin as i32) < seen_by(last_query).start)
-            | (end as i32 > seen_by(work.first_query).end)
+        ((begin as i32) < self.keys_seen_by(last_query).start)
+            | (end as i32 > self.keys_seen_by(work.first_query).end)
             | (end > work.key_end)
     }
 
+    /// Plain scores leave no registers for chunks, and the host gives them none.
+    fn keys_seen_by(&self, query: u32) -> Range<i32> {
+        let window = &self.params.problem.window;
+        let position = self.work.position(window, query);
+        match self.scores {
+            Scores::Plain => window.keys_in_reach(position),
+            Scores::General => window.keys_seen_from(position),
+        }
+    }
+
     fn rows(&self, strip: usize) -> Rows<QueryRow> {
-        query_rows(self.params, self.work, self.first_row + 16 * strip as u32)
+        // As the host has it, since a tile here has at most a row group of heads. Constants save registers.
+        let given = self.params.schedule;
+        let schedule = Schedule { query_step: given.queries_per_group, head_step: 0, ..given };
+        query_rows(&schedule, self.work, self.first_row + 16 * strip as u32)
     }
 }

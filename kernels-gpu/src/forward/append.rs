@@ -1,7 +1,7 @@
 //! The kernel that writes new keys and values into a cache, and applies a rotary embedding to
 //! those keys and to the queries. Each thread moves one vector.
 
-use crate::abi::{Append, Problem, Rotary, View};
+use crate::abi::{Append, Rotary, Slots, View};
 use crate::attention::{Span, sweep_number};
 use crate::isa::global::Word;
 use crate::isa::math::{fma, pack, unpack};
@@ -15,7 +15,7 @@ type Vector = [u32; 4];
 /// # Safety
 /// The addresses in `params` must be valid for its sizes.
 pub unsafe fn run<E: Half>(params: &Append) {
-    let Append { problem, k_new, v_new, q_rotated, rotary, keys, values, queries } = params;
+    let Append { problem, k_new, v_new, q_rotated, rotary, keys, values, queries, .. } = params;
     thread::allow_next_kernel();
     thread::wait_for_earlier_kernels();
 
@@ -23,16 +23,19 @@ pub unsafe fn run<E: Half>(params: &Append) {
     let value = key.wrapping_sub(keys.count);
     let query = value.wrapping_sub(values.count);
     if key < keys.count {
-        let place @ [sequence, new_row, ..] = keys.locate(key);
-        let row = problem.keys.used_before_append(sequence) + new_row;
-        store_in_cache(problem, &problem.k, place, rotary.rotated::<E>(k_new, place, row));
+        let place = keys.locate(key);
+        if let Some(to) = Destination::of(params, place) {
+            to.store(&problem.k, place, rotary.rotated::<E>(k_new, place, to.sequence, to.index));
+        }
     } else if value < values.count {
         let place = values.locate(value);
-        store_in_cache(problem, &problem.v, place, load(v_new, place));
+        if let Some(to) = Destination::of(params, place) {
+            to.store(&problem.v, place, load(v_new, place));
+        }
     } else if query < queries.count {
-        let place @ [sequence, row, ..] = queries.locate(query);
-        let position = problem.keys.used_before_append(sequence) + row * rotary.query_step;
-        let rotated = rotary.rotated::<E>(&problem.q, place, position);
+        let place @ [entry, row, ..] = queries.locate(query);
+        let (sequence, index) = problem.queries.owner(problem.batch, entry, row).unwrap_or((0, 0));
+        let rotated = rotary.rotated::<E>(&problem.q, place, sequence, index * rotary.query_step);
         // SAFETY: the copy has the shape of the queries, and no other thread has this place.
         unsafe { rotated.store(q_rotated.vector_at::<Vector>(place)) }
     }
@@ -43,28 +46,63 @@ fn load(view: &View, place: [u32; 4]) -> Vector {
     unsafe { Vector::load(view.vector_at::<Vector>(place)) }
 }
 
-/// Writes a vector of a new row to the cache, unless its sequence has no valid place for it.
-fn store_in_cache(problem: &Problem, cache: &View, place: [u32; 4], elements: Vector) {
-    let [sequence, new_row, head, vector] = place;
-    let Some((entry, first_free)) = problem.keys.free_place(sequence) else { return };
-    let (whole, row) = (Span { entry, start: 0, len: problem.keys.rows }, first_free + new_row);
-    if row < whole.len
-        && let Some((entry, row)) = problem.pages.locate_strictly(whole, row)
-    {
+/// Where a new row goes.
+#[derive(Clone, Copy)]
+struct Destination {
+    sequence: u32,
+    /// The row's index among its sequence's new ones.
+    index: u32,
+    /// The batch entry or the page, and the row in it.
+    in_cache: (u32, u32),
+}
+
+impl Destination {
+    /// None if the row at `place` belongs to no sequence, or has no valid place in the cache.
+    fn of(Append { problem, new_rows, slots, .. }: &Append, place: [u32; 4]) -> Option<Self> {
+        let [entry, row, ..] = place;
+        if slots.address != 0 {
+            let in_cache = problem.pages.rows.div_rem(slots.of(row)?);
+            return Some(Self { sequence: 0, index: row, in_cache });
+        }
+        let (sequence, index) = new_rows.owner(problem.batch, entry, row)?;
+        let (entry, first_free) = problem.keys.free_place(sequence)?;
+        let (whole, row) = (Span { entry, start: 0, len: problem.keys.rows }, first_free + index);
+        let in_cache = problem.pages.locate_strictly(whole, row).filter(|_| row < whole.len)?;
+        Some(Self { sequence, index, in_cache })
+    }
+
+    fn store(self, cache: &View, [.., head, vector]: [u32; 4], elements: Vector) {
+        let (entry, row) = self.in_cache;
         // SAFETY: the entry or page exists, and the row is within it.
         unsafe { elements.store(cache.vector_at::<Vector>([entry, row, head, vector])) }
     }
 }
 
+impl Slots {
+    /// The slot of a new `row`, if the cache has it.
+    fn of(&self, row: u32) -> Option<u32> {
+        // SAFETY: the host checked that there is a slot for each row.
+        let [low, high] = unsafe {
+            match self.are_wide {
+                0 => [u32::load(self.address + 4 * row as u64), 0],
+                _ => <[u32; 2]>::load(self.address + 8 * row as u64),
+            }
+        };
+        (high == 0 && low < self.count).then_some(low)
+    }
+}
+
 impl Rotary {
-    /// The vector at `place` in `view`, turned as far as `position` asks.
-    fn rotated<E: Half>(&self, view: &View, place: [u32; 4], position: u32) -> Vector {
+    /// The vector at `place` in `view`, turned to `index` positions after the first of `sequence`.
+    fn rotated<E: Half>(&self, view: &View, place: [u32; 4], sequence: u32, index: u32) -> Vector {
         let [entry, row, head, vector] = place;
         let own = load(view, place);
         let half = self.dim / 2 / Append::VECTOR;
         if vector >= 2 * half {
-            own
-        } else if self.interleaved != 0 {
+            return own;
+        }
+        let position = self.first_position(sequence) + index;
+        if self.interleaved != 0 {
             let [cos, sin] =
                 self.angles::<[u32; 2]>(position, vector).map(|pairs| pairs.map(unpack::<E>));
             core::array::from_fn(|at| {

@@ -2,6 +2,7 @@
 
 pub mod ampere;
 pub mod append;
+pub mod balance;
 pub mod clear;
 pub mod combine;
 pub mod hopper;

@@ -60,6 +60,14 @@ impl MBarrier {
         }
     }
 
+    /// Keeps this phase from ending before the `cp.async` that this thread has started have arrived.
+    pub fn wait_for_own_copies(self) {
+        // SAFETY: the address is this barrier's.
+        unsafe {
+            asm!("cp.async.mbarrier.arrive.shared::cta.b64 [{}];", in(reg32) self.address, options(nostack));
+        }
+    }
+
     /// Whether the latest phase of this `parity` has ended; it may sleep a while first. A fresh
     /// barrier counts an odd phase as ended.
     pub fn try_wait(self, parity: u32) -> bool {

@@ -30,3 +30,15 @@ pub unsafe fn start<const BYTES: u32>(to: u32, from: u64, exist: bool) {
     // SAFETY: the caller vouches for the addresses.
     unsafe { if const { BYTES == 16 } { instruction!("cg") } else { instruction!("ca") } }
 }
+
+/// [`start`] for 16 bytes if `condition` holds, without a branch.
+///
+/// # Safety
+/// As for that function, if it holds.
+pub unsafe fn start_if(condition: bool, to: u32, from: u64, exist: bool) {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe {
+        asm!("{{ .reg .pred p, q; setp.ne.u32 q, {}, 0; setp.eq.u32 p, {}, 0; @q cp.async.cg.shared.global.L2::128B [{}], [{}], 16, p; }}",
+            in(reg32) condition as u32, in(reg32) exist as u32, in(reg32) to, in(reg64) from, options(nostack));
+    }
+}

@@ -15,3 +15,9 @@ pub fn opaque(value: u32) -> u32 {
     super::wgmma::pin(&mut bits);
     bits.to_bits()
 }
+
+/// Keeps ptxas from unrolling the loop whose body starts with this.
+pub fn keep_rolled() {
+    // SAFETY: it is no instruction.
+    unsafe { core::arch::asm!(".pragma \"nounroll\";", options(nomem, nostack)) }
+}

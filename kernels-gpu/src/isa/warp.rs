@@ -36,6 +36,17 @@ pub fn warp_shuffle_idx(value: u32, lane: u32) -> u32 {
     result
 }
 
+/// The `value` of the `nth` of the eight adjacent lanes that this one is among.
+pub fn warp_shuffle_in_eights(value: u32, nth: u32) -> u32 {
+    let result;
+    // SAFETY: the instruction touches only registers.
+    unsafe {
+        asm!("shfl.sync.idx.b32 {}, {}, {}, 0x181f, -1;",
+            lateout(reg32) result, in(reg32) value, in(reg32) nth, options(nostack));
+    }
+    result
+}
+
 /// Whether `condition` holds in any lane.
 pub fn warp_vote_any(condition: bool) -> bool {
     let result: u32;
@@ -45,4 +56,15 @@ pub fn warp_vote_any(condition: bool) -> bool {
             lateout(reg32) result, in(reg32) condition as u32, options(nostack));
     }
     result != 0
+}
+
+/// The number of lanes in which `condition` holds.
+pub fn warp_vote_count(condition: bool) -> u32 {
+    let lanes: u32;
+    // SAFETY: the instruction touches only registers.
+    unsafe {
+        asm!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.ballot.b32 {0}, p, -1; }}",
+            lateout(reg32) lanes, in(reg32) condition as u32, options(nostack));
+    }
+    lanes.count_ones()
 }

@@ -6,12 +6,14 @@ mod barriers;
 mod cluster;
 mod copy;
 mod dump;
+mod gather;
 mod handover;
 mod mailbox;
 mod pipeline;
 mod product;
 mod registers;
 mod shared;
+mod team;
 mod turns;
 mod warp_product;
 
@@ -27,6 +29,7 @@ pub use registers::{
     Accumulator, Operand, Place, Rows, per_row, quad_reduce, quad_transpose, warp_sum,
 };
 pub use shared::{Arena, Buffer, SharedTile};
+pub use team::Team;
 pub use turns::Turns;
 pub use warp_product::{
     SharedStrip, Strip, TransposedStrip, add_product, add_product_transposed,

@@ -142,6 +142,12 @@ impl<B> Empty<B> {
         unsafe { self.publish_once() }
     }
 
+    /// [`publish`](Self::publish), once the `cp.async` that this warp has started have arrived too.
+    pub fn publish_after_copies(self) {
+        self.filled.wait_for_own_copies();
+        self.publish();
+    }
+
     /// [`publish`](Self::publish), for a loop that cannot give the stage up.
     ///
     /// # Safety

@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use super::budget::{Registers, broken_tile_rule};
 use super::{ROW_GROUP, Resources, Scores, shared_tile_bytes, write_dims, write_flags};
 
 configuration! {
@@ -40,6 +41,12 @@ impl Ampere {
         let k = shared_tile_bytes(self.block_n, self.dim_qk);
         let v = shared_tile_bytes(self.block_n, self.dim_v);
         [if self.q_in_registers { q.saturating_sub(v) } else { q }, k, v]
+    }
+
+    pub(super) fn budget(&self) -> Result<Registers, &'static str> {
+        let &Self { dim_qk, dim_v, block_m, block_n, .. } = self;
+        broken_tile_rule(block_m, [block_n, dim_qk, dim_v], 1).map_or(Ok(()), Err)?;
+        Ok(Registers { for_tiles: self.strips() * (block_n + dim_v) / 2, per_thread: None })
     }
 
     /// What a block needs.

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::{Ampere, Element, Hopper, Kernel, ROW_GROUP, Target, Variant};
+use super::{Kernel, ROW_GROUP, Resources, Target, Variant};
 
 const MOST_THREADS: u32 = 1024;
 const REGISTERS_PER_SM: u32 = 64 * 1024;
@@ -26,12 +26,24 @@ pub enum Refusal {
     },
 }
 
+/// The registers of a thread that computes.
+#[derive(Default)]
+pub(super) struct Registers {
+    /// Those that hold scores, weights and output.
+    pub for_tiles: u32,
+    /// Those that it has, unless all threads have the same.
+    pub per_thread: Option<u32>,
+}
+
 impl Variant {
     /// Checks the rules of its family, then the budgets of shared memory, threads and registers.
     pub fn check_budgets(&self) -> Result<(), Refusal> {
-        self.broken_rule().map_or(Ok(()), |rule| Err(Refusal::Rule(rule)))?;
+        let Registers { for_tiles: needed, per_thread } = self.budget().map_err(Refusal::Rule)?;
         let resources = self.resources();
-        let (needed, available) = (self.tile_registers(), self.available_registers());
+        resources.broken_rule().map_or(Ok(()), |rule| Err(Refusal::Rule(rule)))?;
+        let even_share = REGISTERS_PER_SM / (resources.threads * resources.min_blocks_per_sm);
+        let available = (per_thread.unwrap_or(even_share) / 8 * 8)
+            .min(resources.max_registers.unwrap_or(MOST_REGISTERS));
         if resources.shared_bytes > self.target.shared_bytes_limit() {
             Err(Refusal::SharedMemory(resources.shared_bytes, self.target))
         } else if resources.threads > MOST_THREADS {
@@ -43,53 +55,44 @@ impl Variant {
         }
     }
 
-    fn broken_rule(&self) -> Option<&'static str> {
-        let of_family = match self.kernel {
-            Kernel::Hopper(config @ Hopper { dim_qk, dim_v, block_m, block_n, stages, .. }) => {
-                broken_tile_rule(block_m, [block_n, dim_qk, dim_v], stages).or(config.broken_rule())
-            }
-            Kernel::Ampere(Ampere { dim_qk, dim_v, block_m, block_n, .. }) => {
-                broken_tile_rule(block_m, [block_n, dim_qk, dim_v], 1)
-            }
-            Kernel::AmpereBackward(tile) => {
-                tile.keys_in_registers.then_some("only `hopper` keeps keys in registers")
-            }
-            Kernel::Tiled(_) if self.element != Element::F16 => Some("the element must be f16"),
-            Kernel::Tiled(config) => config.broken_rule(),
-            _ => None,
-        };
-        of_family.or_else(|| match self.resources() {
-            bounds if !(1..=32).contains(&bounds.min_blocks_per_sm) => {
-                Some("the blocks on an SM must be from 1 to 32")
-            }
-            bounds if bounds.max_registers.is_some_and(|cap| !(24..=255).contains(&cap)) => {
-                Some("max_registers must be from 24 to 255")
-            }
-            _ => None,
-        })
-    }
-
-    /// The registers of a thread that hold scores, weights and output.
-    fn tile_registers(&self) -> u32 {
+    /// What its family says of its registers, or else the rule that it breaks.
+    fn budget(&self) -> Result<Registers, &'static str> {
         match self.kernel {
-            Kernel::Hopper(config) => (config.block_n + config.dim_v) / 2 + config.block_n / 4,
-            Kernel::Ampere(config) => config.strips() * (config.block_n + config.dim_v) / 2,
-            Kernel::Tiled(config) => config.accumulator_registers(),
-            _ => 0,
+            Kernel::Hopper(config) => config.budget(),
+            Kernel::Ampere(config) => config.budget(),
+            Kernel::Tiled(config) => config.budget(self.element),
+            Kernel::AmpereBackward(tile) if tile.keys_in_registers => {
+                Err("only `hopper` keeps keys in registers")
+            }
+            Kernel::HopperBackward(_) | Kernel::AmpereBackward(_) => Ok(Registers::default()),
+            Kernel::Clear
+            | Kernel::Balance
+            | Kernel::Combine
+            | Kernel::Merge
+            | Kernel::Append
+            | Kernel::BackwardPrepare
+            | Kernel::BackwardFinish => Ok(Registers::default()),
         }
-    }
-
-    fn available_registers(&self) -> u32 {
-        let resources = self.resources();
-        let share = match self.kernel {
-            Kernel::Hopper(c) => c.registers()[1],
-            _ => REGISTERS_PER_SM / (resources.threads * resources.min_blocks_per_sm),
-        };
-        (share / 8 * 8).min(resources.max_registers.unwrap_or(MOST_REGISTERS))
     }
 }
 
-fn broken_tile_rule(block_m: u32, widths: [u32; 3], stages: u32) -> Option<&'static str> {
+impl Resources {
+    fn broken_rule(&self) -> Option<&'static str> {
+        if !(1..=32).contains(&self.min_blocks_per_sm) {
+            Some("the blocks on an SM must be from 1 to 32")
+        } else if self.max_registers.is_some_and(|cap| !(24..=255).contains(&cap)) {
+            Some("max_registers must be from 24 to 255")
+        } else {
+            None
+        }
+    }
+}
+
+pub(super) fn broken_tile_rule(
+    block_m: u32,
+    widths: [u32; 3],
+    stages: u32,
+) -> Option<&'static str> {
     let is_whole = |size: u32, step| (step..=256).contains(&size) && size.is_multiple_of(step);
     if !is_whole(block_m, ROW_GROUP) {
         Some("block_m must be a multiple of 64, up to 256")

@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use super::budget::{Registers, broken_tile_rule};
 use super::{ROW_GROUP, Resources, Scores, Target, shared_tile_bytes, write_dims, write_flags};
 
 configuration! {
@@ -98,6 +99,14 @@ impl Hopper {
             max_registers: None,
             cluster_blocks: self.cluster_blocks,
         }
+    }
+
+    pub(super) fn budget(&self) -> Result<Registers, &'static str> {
+        let &Self { dim_qk, dim_v, block_m, block_n, stages, .. } = self;
+        let broken = broken_tile_rule(block_m, [block_n, dim_qk, dim_v], stages);
+        broken.or(self.broken_rule()).map_or(Ok(()), Err)?;
+        let for_tiles = (block_n + dim_v) / 2 + block_n / 4;
+        Ok(Registers { for_tiles, per_thread: Some(self.registers()[1]) })
     }
 
     const fn tile_bytes_with(&self, q_stages: u32) -> [u32; 4] {

@@ -22,11 +22,13 @@ mod tiled;
 
 use core::fmt;
 
+use crate::abi::Balance;
+
 pub use ampere::Ampere;
 pub use backward::BackwardTile;
 pub use budget::Refusal;
 pub use hopper::Hopper;
-pub use table::{CLEAR, shipped};
+pub use table::{UNTYPED, shipped};
 pub use tiled::{Layout, Reduce, RowState, Tiled};
 
 /// The query rows that one warpgroup's matrix instructions cover.
@@ -53,6 +55,8 @@ configuration! {
         Tiled(Tiled),
         /// Zeroes a `hopper` kernel's counter. Takes [`Clear`](crate::abi::Clear).
         Clear,
+        /// Makes a schedule from the real lengths. Takes [`Balance`](crate::abi::Balance).
+        Balance,
         /// Finishes a forward pass with split keys. Takes [`Combine`](crate::abi::Combine).
         Combine,
         /// Joins finished results by their LSE. Takes [`Merge`](crate::abi::Merge).
@@ -167,6 +171,11 @@ impl Variant {
             Kernel::Ampere(config) => config.resources(),
             Kernel::Tiled(config) => config.resources(),
             Kernel::Clear => Resources { threads: 1, ..Resources::SWEEP },
+            Kernel::Balance => Resources {
+                threads: Balance::THREADS,
+                shared_bytes: Balance::SHARED_BYTES,
+                ..Resources::SWEEP
+            },
             Kernel::Combine | Kernel::Merge | Kernel::Append => Resources::SWEEP,
             Kernel::HopperBackward(tile) => tile.hopper_resources(),
             Kernel::AmpereBackward(tile) => tile.ampere_resources(),
@@ -191,6 +200,7 @@ impl fmt::Display for Variant {
             Kernel::Ampere(config) => write!(f, "ampere_{element}_{config}"),
             Kernel::Tiled(config) => write!(f, "tiled_{element}_{config}"),
             Kernel::Clear => write!(f, "clear_{}", self.target.name()),
+            Kernel::Balance => write!(f, "balance_{}", self.target.name()),
             Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),
             Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
             Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),

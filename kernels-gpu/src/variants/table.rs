@@ -17,12 +17,17 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
     ];
     let sm_90a = hopper.chain(helpers).flat_map(|kernel| in_both_types(Target::Sm90a, kernel));
     let sm_80 = ampere.chain(helpers).flat_map(|kernel| in_both_types(Target::Sm80, kernel));
-    sm_90a.chain([CLEAR]).chain(sm_80).chain(tiled())
+    let untyped = [
+        (Target::Sm90a, Kernel::Clear),
+        (Target::Sm90a, Kernel::Balance),
+        (Target::Sm80, Kernel::Balance),
+    ];
+    let untyped = untyped.map(|(target, kernel)| Variant { target, element: UNTYPED, kernel });
+    sm_90a.chain(untyped).chain(sm_80).chain(tiled())
 }
 
-/// The one `clear` kernel, which serves both element types.
-pub const CLEAR: Variant =
-    Variant { target: Target::Sm90a, element: Element::F16, kernel: Kernel::Clear };
+/// The element of a kernel that reads none, and so serves both types.
+pub const UNTYPED: Element = Element::F16;
 
 /// The ladder at both dims, and the tile sweep.
 fn tiled() -> impl Iterator<Item = Variant> {

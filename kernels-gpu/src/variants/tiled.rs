@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use super::budget::Registers;
 use super::{Element, Kernel, Resources, Target, Variant};
 
 configuration! {
@@ -211,6 +212,12 @@ impl Tiled {
         } else {
             return None;
         })
+    }
+
+    pub(super) fn budget(&self, element: Element) -> Result<Registers, &'static str> {
+        let of_element = (element != Element::F16).then_some("the element must be f16");
+        of_element.or(self.broken_rule()).map_or(Ok(()), Err)?;
+        Ok(Registers { for_tiles: self.accumulator_registers(), per_thread: None })
     }
 }
 

@@ -187,6 +187,7 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
         | Family::Append
         | Family::BackwardPrepare
         | Family::Clear
+        | Family::Balance
         | Family::BackwardFinish => Vec::new(),
     };
     let in_tiles: u32 = tiles.iter().map(|(_, bytes)| bytes).sum();

@@ -1,8 +1,9 @@
 //! Brings Q, K and V to shared memory by `cp.async`, with zeros wherever a tile has no data.
 
 use crate::abi::{Forward, View};
-use crate::attention::Work;
+use crate::attention::{Span, Work};
 use crate::isa::Half;
+use crate::isa::loops::opaque;
 use crate::tile::{Copier, Extent, SharedTile};
 use crate::variants::Ampere;
 
@@ -80,13 +81,15 @@ impl<'a> Loader<'a> {
         first_key: u32,
     ) {
         let (problem, work) = (&self.params.problem, self.work);
-        let head = work.kv_head(problem);
+        // Addresses are found anew for each block, since no registers are free to keep them in.
+        let head = opaque(work.kv_head(problem));
+        let keys = Span { entry: opaque(work.keys.entry), ..work.keys };
         let in_whole_block =
-            |row| (view.at(work.keys.entry, work.keys.start + first_key + row, head), columns);
+            |row| (view.at(keys.entry, keys.start + first_key + row, head), columns);
         let in_any_block = |row: u32| {
             let exists = first_key + row < work.key_end;
             let key = if exists { first_key + row } else { first_key };
-            let (entry, row) = problem.pages.locate(work.keys, key);
+            let (entry, row) = problem.pages.locate(keys, key);
             (view.at(entry, row, head), if exists { columns } else { 0 })
         };
         // SAFETY: the keys before `key_end` lie within the tensor; the caller vouches for the tile.

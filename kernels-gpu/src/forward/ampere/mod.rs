@@ -12,7 +12,7 @@ use crate::abi::Forward;
 use crate::attention::{StripAttention, Work};
 use crate::isa::{Half, thread};
 use crate::tile::{
-    Accumulator, Arena, Buffer, Extent, SharedStrip, SharedTile, add_product,
+    Accumulator, Arena, Buffer, Extent, Mailbox, SharedStrip, SharedTile, WorkItem, add_product,
     add_product_transposed, unrolled, warp_index,
 };
 use crate::variants::Ampere;
@@ -41,19 +41,22 @@ type VTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Co
 /// The kernel, in which each warp has [`STRIPS`](Ampere::strips) times 16 rows.
 ///
 /// # Safety
-/// `params` must describe valid memory. The grid must have one block for each work item, with the
+/// `params` must describe valid memory. The grid must have one block for each of the schedule's items, with the
 /// resources that the configuration states.
 pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
     const { assert!(16 * STRIPS as u32 * Ampere::THREADS / 32 == C::TILE.block_m) };
-    let Some(work) = Work::of_item(params, thread::block_idx_x(), C::Keys::LEN) else { return };
     // SAFETY: the caller vouches for the shared memory.
     let (q, k, v) = lay_out::<C>(unsafe { Arena::new(C::TILE.resources().shared_bytes) });
+    // SAFETY: K's buffer is not in use yet.
+    let Some(work) = (unsafe { find_work::<C>(params, Mailbox::at(k.panel_row(0, 0))) }) else {
+        return;
+    };
 
-    let mut first_key = work.key_begin;
+    let mut blocks = work.key_blocks(C::Keys::LEN);
     let loader = Loader::new(params, &work);
     // SAFETY: the buffers are fresh, and are next used after the wait.
     unsafe {
-        loader.start_keys(k, first_key);
+        loader.start_keys(k, blocks.upcoming());
         loader.start_queries(q);
     }
     let first_row = warp_index() * 16 * STRIPS as u32;
@@ -69,7 +72,7 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
         registers
     });
 
-    while first_key < work.key_end {
+    while let Some(first_key) = blocks.next() {
         // SAFETY: the last wait, for K, also showed that every warp has finished with V's buffer.
         unsafe { loader.start_values(v, first_key) };
         let mut scores = unrolled(|_| Accumulator::zero());
@@ -85,14 +88,30 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
             }
         }
 
-        first_key += C::Keys::LEN;
         loader.wait();
         // SAFETY: that wait, for V, also showed that every warp has finished with K's buffer.
-        unsafe { loader.start_keys(k, first_key) };
+        unsafe { loader.start_keys(k, blocks.upcoming()) };
         add_product(&mut out, &weights, v);
         loader.wait();
     }
     attention.finish::<C::Element, _>(out);
+}
+
+/// The first warp finds the block's work. Read from shared memory, it can stay in uniform registers,
+/// which ptxas does not use for the results of a long search.
+///
+/// # Safety
+/// Nothing else may use the mailbox until this returns.
+unsafe fn find_work<C: Config>(params: &Forward, mailbox: Mailbox<Work>) -> Option<Work> {
+    if warp_index() == 0 {
+        // SAFETY: the other warps wait below.
+        unsafe { mailbox.write(Work::of_block(params, C::Keys::LEN)) }
+    }
+    thread::sync_threads();
+    // SAFETY: nothing is written between the barriers.
+    let work = unsafe { mailbox.read() };
+    thread::sync_threads();
+    (work.size() != 0).then_some(work)
 }
 
 /// Divides the block's shared memory. A Q that moves to registers overlaps V, which comes later.

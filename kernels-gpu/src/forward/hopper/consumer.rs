@@ -5,12 +5,11 @@
 //! Where they can, the steps go on across tiles without a gap: a tile's first scores pair with the
 //! last values of the tile before.
 
-use core::ops::Range;
-
 use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
-use crate::attention::{Attention, Epilogue, Work};
-use crate::isa::thread;
+use crate::attention::{Attention, Epilogue, KeyBlocks, Work};
+use crate::isa::loops::opaque;
+use crate::isa::{barrier, thread, warp};
 use crate::tile::{Accumulator, Extent, Full, InFlight, InOrder, Operand, Turns, uniform};
 use crate::variants::ROW_GROUP;
 
@@ -35,7 +34,7 @@ pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
                 (weights, out) = tile.weigh_later(scores, pending);
             }
             // Keys that only other warpgroups see would stand between this tile and the next.
-            if !tile.unseen_keys().is_empty() || !C::TILE.overlaps_tiles() {
+            if !tile.keys.is_over() || !C::TILE.overlaps_tiles() {
                 break;
             }
             let Some(work) = consumer.shared.work.next_work() else { break };
@@ -85,22 +84,27 @@ impl<'a, C: Config> Consumer<'a, C> {
 
     /// The first of this warp's rows in a tile.
     fn first_row(&self) -> u32 {
-        self.row_group() * ROW_GROUP + self.warp % 4 * 16
+        // What follows from the group is found anew for each tile, since no register is free for it.
+        opaque(self.row_group()) * ROW_GROUP + self.warp % 4 * 16
     }
 
     /// Starts on a tile, and waits for its queries.
     fn begin(&mut self, (work, message): (Work, Full<WorkBox>)) -> Tile<'a, C> {
         let attention = Attention::new(self.params, C::TILE.scores, &work, self.first_row());
         // Every key group takes as many steps as the first, if need be on blocks past the end.
-        let offset = self.key_group() * C::Keys::LEN;
-        let keys = uniform(work.key_begin) + offset..uniform(work.key_end) + offset;
+        let keys = work.key_blocks(C::Keys::LEN).dealt_to(self.key_group(), C::TILE.key_groups);
         let seen_end = match C::TILE.tile_rows() {
-            ROW_GROUP => keys.end,
+            ROW_GROUP => keys.end(),
             _ => uniform(work.key_end_of_group(self.params, self.row_group())),
         };
         thread::wait_for_earlier_kernels();
         let queries = self.shared.q.receive();
         let query_registers = C::TILE.q_in_registers.then(|| queries.load_rows(self.warp % 4 * 16));
+        if C::TILE.q_in_registers {
+            // TMA could otherwise refill the stage before those loads have read it.
+            barrier::fence_async_proxy();
+            warp::sync_warp();
+        }
         // SAFETY: a tile with its queries in registers leaves their stage alone.
         unsafe { queries.release_if(C::TILE.q_in_registers) };
         Tile { message, queries, query_registers, attention, keys, seen_end }
@@ -133,7 +137,7 @@ impl<'a, C: Config> Consumer<'a, C> {
 
     /// Ends a tile with no other to follow it at once.
     fn drain(&mut self, tile: Tile<C>, out: PendingOutput<C>) {
-        let (unseen_keys, epilogue) = (tile.unseen_keys(), tile.finish(self.first_row()));
+        let (unseen_keys, epilogue) = (tile.keys.clone(), tile.finish(self.first_row()));
         let out = out.finish();
         // The other warpgroups wait for the turns, and nobody for the output.
         self.skip(unseen_keys);
@@ -153,13 +157,12 @@ impl<'a, C: Config> Consumer<'a, C> {
     }
 
     /// Lets the blocks of `keys` go by.
-    fn skip(&mut self, mut keys: Range<u32>) {
-        while !keys.is_empty() {
+    fn skip(&mut self, keys: KeyBlocks) {
+        for _ in keys {
             self.shared.k.receive().release();
             self.turns.take();
             self.turns.pass();
             self.shared.v.receive().release();
-            keys.start += C::Keys::LEN;
         }
     }
 }
@@ -173,18 +176,14 @@ struct Tile<'a, C: Config> {
     query_registers: Option<Operand<C::Element, C::DimQk>>,
     attention: Attention<'a>,
     /// The keys that have not been weighed yet.
-    keys: Range<u32>,
+    keys: KeyBlocks,
     /// Where the keys end that this warpgroup's rows see.
     seen_end: u32,
 }
 
 impl<'a, C: Config> Tile<'a, C> {
     fn has_more_keys(&self) -> bool {
-        self.keys.start < self.seen_end
-    }
-
-    fn unseen_keys(&self) -> Range<u32> {
-        self.keys.clone()
+        self.keys.upcoming() < self.seen_end
     }
 
     fn start_scores(&self, keys: Full<KTile<C>>) -> PendingScores<'_, C> {
@@ -215,8 +214,7 @@ impl<'a, C: Config> Tile<'a, C> {
 
     /// Counts off a block whose scores are in, and returns its first key.
     fn advance(&mut self) -> u32 {
-        let first_key = self.keys.start;
-        self.keys.start += C::TILE.key_groups * C::Keys::LEN;
+        let first_key = self.keys.advance();
         if !C::TILE.q_in_registers {
             // Once the last scores are in, the next tile's Q can load behind their softmax.
             // SAFETY: a tile with no more keys starts no more scores, and does not advance again.

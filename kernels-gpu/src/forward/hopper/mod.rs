@@ -1,7 +1,7 @@
 //! The forward pass on Hopper.
 //!
 //! One block stays on each SM and works through tile after tile. The warps of its first warpgroup
-//! [draw the work, and load](producer) Q, K and V with the copy engine. Each further warpgroup
+//! [draw the work, and load](producer) Q, K and V by TMA. Each further warpgroup
 //! [computes](consumer) 64 rows of the tile, or with two key groups, half of those rows' keys.
 //! They meet in the rings of [`Shared`].
 //!
@@ -9,6 +9,7 @@
 //! both, which saves the power of half the reads from L2. They take the row groups in turn, so that
 //! they see about as many keys under a causal mask.
 
+mod blocks;
 mod consumer;
 mod producer;
 
@@ -86,11 +87,10 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
         if C::TILE.consumers() > 1 {
             thread::shrink_registers::<PRODUCER_REGISTERS>();
         }
-        let cache = |map: Map| if params.reads_keys_once() { map.streaming() } else { map };
         match warp {
             0 => producer::schedule(params, shared, k_map, v_map),
-            1 => producer::load_keys(params, shared, cache(k_map)),
-            2 => producer::load_values(params, shared, cache(v_map)),
+            1 => producer::load_keys(params, shared, k_map),
+            2 => producer::load_values(params, shared, v_map),
             _ => producer::load_queries(params, shared, q_map.streaming()),
         }
     } else {

@@ -1,17 +1,13 @@
 //! The warps that schedule and load. Each operand has its own, so that none waits behind another's
 //! full ring.
 
-use core::hint::select_unpredictable;
-use core::mem::replace;
-
-use super::{Config, KTile, QTile, Shared, VTile};
-use crate::abi::{Forward, MAX_ROWS, PANEL_COLUMNS, Problem};
-use crate::attention::{Items, Work};
-use crate::isa::barrier::MBarrier;
+use super::{Config, KTile, QTile, Shared, VTile, WorkBox, blocks};
+use crate::abi::{Forward, PANEL_COLUMNS, Problem};
+use crate::attention::{Item, Items, KeyBlocks, Work};
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::isa::{Half, thread};
-use crate::tile::{Barrier, Cluster, Extent, SharedTile};
+use crate::isa::{cp_async, thread};
+use crate::tile::{Barrier, Cluster, Extent, Ring};
 
 /// The loader of K asks the scheduler for more work when this few keys are left to load, which hides
 /// the drawing of the work and the loading of its Q. Drawing any earlier would balance the blocks worse.
@@ -20,7 +16,9 @@ const KEYS_LEFT_WHEN_ASKING: u32 = 384;
 /// Draws the cluster's work, and tells the block's other warps.
 pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>, k_map: Map, v_map: Map) {
     let Problem { queries, keys, pages, .. } = &params.problem;
-    if params.reads_keys_once() {
+    let schedule = &params.schedule;
+    let is_decode = schedule.order.tiles_per_column == 1 && schedule.columns_per_kv_head.get() == 1;
+    if is_decode || schedule.shares.are_given() {
         prefetch_first_blocks::<C>(params, k_map, v_map);
     }
     // Where nothing on the device decides it, the first tile is found while earlier kernels run.
@@ -29,8 +27,9 @@ pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>, k_map: Map, 
         // The prefetch may have left stale lengths and page numbers in L1.
         thread::device_fence();
     }
-    for item in Items::new(&params.schedule, C::CLUSTER, shared.announcer) {
-        let Some(work) = Work::of_item(params, item, C::Keys::LEN) else { continue };
+    for number in Items::new(schedule, C::CLUSTER, shared.announcer) {
+        let item = Item::numbered(params, number);
+        let Some(work) = Work::of(params, item, C::Keys::LEN) else { continue };
         shared.work.acquire().send_work(Some(work));
         Barrier::MoreWork.wait();
         // The kernel before this one zeroes the counter.
@@ -41,41 +40,80 @@ pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>, k_map: Map, 
 
 /// Loads K.
 pub fn load_keys<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
-    while let Some((work, message)) = shared.work.next_work() {
-        message.release();
-        let mut has_asked = false;
-        for_each_block::<C>(&params.problem, &work, map, |block| {
-            shared.k.acquire().fill(|tile, done| block.copy_to(tile, done, C::CLUSTER));
-            if !has_asked && block.first_key + C::Keys::LEN + KEYS_LEFT_WHEN_ASKING >= work.key_end
-            {
-                Barrier::MoreWork.arrive();
-                has_asked = true;
-            }
+    let problem = &params.problem;
+    if problem.pages.are_gathered() {
+        return for_each_work(shared.work, |work| {
+            let keys = (&problem.k, problem.dim_qk);
+            blocks::gather::<C, _>(params, work, keys, &mut shared.k, ask_for_more());
         });
+    }
+    for_each_work(shared.work, |work| {
+        let mut started = ask_for_more();
+        blocks::for_each::<C>(params, work, map, |block, left| {
+            shared.k.acquire().fill(|tile, done| block.copy_to(tile, done, C::CLUSTER));
+            started(left);
+        });
+    });
+}
+
+/// What the loader of K calls after it has started each block of a tile.
+fn ask_for_more() -> impl FnMut(&KeyBlocks) {
+    let mut has_asked = false;
+    move |left| {
+        if !has_asked && left.ends_within(KEYS_LEFT_WHEN_ASKING) {
+            Barrier::MoreWork.arrive();
+            has_asked = true;
+        }
     }
 }
 
 /// Loads V. Whatever follows a sequence in memory must not stay in its last block: the mask hides
 /// such keys, but a weight of 0 would not hide a NaN in their values.
 pub fn load_values<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
-    while let Some((work, message)) = shared.work.next_work() {
-        message.release();
-        for_each_block::<C>(&params.problem, &work, map, |block| {
-            let rows = rows_left(&params.problem, &work, block.first_key);
+    let problem = &params.problem;
+    if problem.pages.are_gathered() {
+        return for_each_work(shared.work, |work| {
+            blocks::gather::<C, _>(
+                params,
+                work,
+                (&problem.v, problem.dim_v),
+                &mut shared.v,
+                |_| {},
+            );
+        });
+    }
+    for_each_work(shared.work, |work| {
+        blocks::for_each::<C>(params, work, map, |block, _| {
+            let rows = rows_left(problem, work, block.first_key);
             // The wait for a block that will be patched counts on this warp's own copies alone.
             let cluster = if rows < C::Keys::LEN { Cluster::LONE } else { C::CLUSTER };
             let copy = |tile, done| block.copy_to(tile, done, cluster);
             shared.v.acquire().fill_rows(rows, &mut shared.v_patch, copy);
         });
+    });
+}
+
+fn for_each_work(mut messages: Ring<WorkBox>, mut load: impl FnMut(&Work)) {
+    while let Some((work, message)) = messages.next_work() {
+        message.release();
+        load(&work);
     }
+    // No thread may end before its own copies.
+    cp_async::commit();
+    cp_async::wait::<0>();
 }
 
 /// Brings the first keys and values into L2 while earlier kernels may still run. What it reads of
-/// lengths and pages may then be stale, which is harmless: it is clamped, and only a hint.
+/// lengths and pages may then be stale, which is harmless: it is clamped, and only a hint. So is
+/// the host's numbering where the device makes its own, which keeps memory busy meanwhile.
 fn prefetch_first_blocks<C: Config>(params: &Forward, k_map: Map, v_map: Map) {
     let problem = &params.problem;
-    let item = thread::block_idx_x() / C::CLUSTER.blocks;
-    let Some(work) = Work::of_item(params, item, C::Keys::LEN) else { return };
+    let number = thread::block_idx_x() / C::CLUSTER.blocks;
+    if number >= params.schedule.items_by_host {
+        return;
+    }
+    let item = Item::numbered_by_host(params, number);
+    let Some(work) = Work::of(params, item, C::Keys::LEN) else { return };
     let offset = lane_id() * problem.pages.chunk_rows.get();
     let key = work.key_begin + offset;
     if offset < C::TILE.stages * C::Keys::LEN && key < work.key_end {
@@ -93,16 +131,21 @@ pub fn load_queries<C: Config>(
     mut shared: Shared<C>,
     map: Map,
 ) {
-    let rows = schedule.queries_per_group * schedule.heads_per_tile.get();
+    let rows = schedule.queries_per_group * schedule.heads_per_group();
     let panels = 0..QTile::<C>::PANELS;
     // Idle rows have no result, but their weights still have a vote.
     shared.q.zero_rows_from(rows);
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
         let corner = |group: u32, panel: u32| {
-            let offset = C::CLUSTER.dealt(group) * schedule.queries_per_group;
-            let query = work.queries.start + work.first_query + offset;
-            [panel * PANEL_COLUMNS, work.first_head, query, work.queries.entry]
+            let group = C::CLUSTER.dealt(group);
+            let query = work.queries.start + work.first_query + group * schedule.query_step;
+            [
+                panel * PANEL_COLUMNS,
+                work.first_head + group * schedule.head_step,
+                query,
+                work.queries.entry,
+            ]
         };
         // A lone buffer comes free just before it is needed again: too late for a trip to memory.
         if C::TILE.q_stages() == 1 && lane_id() == 0 {
@@ -121,73 +164,6 @@ pub fn load_queries<C: Config>(
                 }
             }
             sync_warp();
-        }
-    }
-}
-
-/// Goes through the blocks of K or V for `work`: the same number for each key group, and at least
-/// one, so that the consumers need no special case. Those past its keys are zeros.
-fn for_each_block<C: Config>(
-    problem: &Problem,
-    work: &Work,
-    map: Map,
-    mut load: impl FnMut(Block),
-) {
-    let (pages, head) = (&problem.pages, work.kv_head(problem));
-    let row_in_block = lane_id() * pages.chunk_rows.get();
-    let mut first_key = work.key_begin;
-    let mut next_page = pages.look_up(work.keys, first_key + row_in_block);
-    loop {
-        for _ in 0..C::TILE.key_groups {
-            let key = first_key + row_in_block;
-            // The next block's page number is on its way while this one waits for a stage.
-            let page = replace(&mut next_page, pages.look_up(work.keys, key + C::Keys::LEN));
-            let (entry, row) = pages.locate_in(page, work.keys, key);
-            // Out of bounds, the copy engine writes zeros.
-            let row = select_unpredictable(key < work.key_end, row, MAX_ROWS);
-            load(Block { first_key, map, row_in_block, source: [row, head, entry] });
-            first_key += C::Keys::LEN;
-        }
-        if first_key >= work.key_end {
-            break;
-        }
-    }
-}
-
-/// A block of K or V. Each lane copies one chunk of its rows. There is one chunk for each member of
-/// the cluster, unless pages are smaller.
-struct Block {
-    first_key: u32,
-    map: Map,
-    /// Where this lane's chunk starts; past the end if it has none.
-    row_in_block: u32,
-    /// The row, head and batch entry of that chunk.
-    source: [u32; 3],
-}
-
-impl Block {
-    /// The members of `cluster` take the chunks in turn, and copy each to all of them.
-    fn copy_to<E: Half, R: Extent, D: Extent>(
-        &self,
-        tile: SharedTile<E, R, D>,
-        done: MBarrier,
-        cluster: Cluster,
-    ) {
-        let [row, head, entry] = self.source;
-        // As late as can be, so that the first copy starts the moment that it may.
-        thread::wait_for_earlier_kernels();
-        if self.row_in_block < R::LEN && cluster.is_dealt(lane_id()) {
-            for panel in 0..SharedTile::<E, R, D>::PANELS {
-                let to = tile.panel_row(panel, self.row_in_block);
-                let corner = [panel * PANEL_COLUMNS, row, head, entry];
-                // SAFETY: the stage is ours to fill, and the box is this lane's part of a panel.
-                unsafe {
-                    match cluster.blocks {
-                        1 => self.map.load_4d(to, corner, done),
-                        blocks => self.map.multicast_4d(to, corner, done, (1 << blocks) - 1),
-                    }
-                }
-            }
         }
     }
 }

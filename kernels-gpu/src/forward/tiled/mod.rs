@@ -15,7 +15,7 @@ mod shared;
 mod softmax;
 
 use crate::abi::Forward;
-use crate::attention::Work;
+use crate::attention::{Item, Work};
 use crate::isa::global::Word;
 use crate::isa::thread::{block_idx_x, sync_threads};
 use crate::isa::warp::sync_warp;
@@ -46,7 +46,8 @@ pub trait Config: Copy {
 /// The block must have the resources that the configuration states.
 pub unsafe fn run<C: Config>(params: &Forward) {
     let Tiled { dim, block_m, block_n, smem_stage, .. } = C::TILE;
-    let Some(work) = Work::of_item(params, block_idx_x(), block_n) else { return };
+    let item = Item::numbered_by_host(params, block_idx_x());
+    let Some(work) = Work::of(params, item, block_n) else { return };
     let [queries, keys, values] = Source::all_of(&params.problem, &work);
     // SAFETY: the caller vouches for the shared memory.
     let shared = Shared::<C>::new(unsafe { Arena::new(C::TILE.resources().shared_bytes) });
