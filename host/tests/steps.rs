@@ -57,9 +57,9 @@ impl Step {
         for &(queries, keys) in requests {
             starts.push(starts[table.len()] + queries as i32);
             let mut row = vec![0; room.div_ceil(page)];
-            for nth in 0..keys.div_ceil(page) {
+            for (nth, entry) in row.iter_mut().enumerate().take(keys.div_ceil(page)) {
                 let number = free.next().unwrap();
-                (row[nth], held[number]) = (number as i32, (keys - nth * page).min(page));
+                (*entry, held[number]) = (number as i32, (keys - nth * page).min(page));
             }
             table.push(row);
         }

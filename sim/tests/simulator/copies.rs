@@ -61,7 +61,7 @@ fn async_copies_that_report_to_an_mbarrier_need_no_proxy_fence() {
         @%first cp.async.bulk.global.shared::cta.bulk_group [%out], [%s], 128;
         cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;",
     )
-    .input(0..128);
+    .input((0..128).flat_map(|word| [word, 0]));
     test.gives(|t| t);
     let by_waiting = "cp.async.wait_all; mbarrier.arrive.shared.b64 _,";
     test.with("cp.async.mbarrier.arrive.noinc.shared.b64", by_waiting).fails(Race);
