@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 
-/// What decides the scores and which keys a query sees.
+/// What decides the scores, which keys a query sees, and how much of the GPU a call takes.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Attention")]
 pub struct ScoreOptions {
@@ -21,6 +21,12 @@ pub struct ScoreOptions {
     /// See at most this many keys after each query's position
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = reach)]
     pub window_right: Option<usize>,
+    /// Cut the positions into chunks of N, and see only the keys in each query's own
+    #[arg(long, value_name = "N")]
+    pub chunk: Option<usize>,
+    /// Leave N SMs free (Hopper only)
+    #[arg(long, value_name = "N")]
+    pub sm_margin: Option<usize>,
     /// Bound each score to X * tanh(score / X)
     #[arg(long, value_name = "X", allow_hyphen_values = true)]
     pub softcap: Option<f32>,

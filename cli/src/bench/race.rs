@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use flashcore::{Device, unstable};
-use flashcore_reference::{Accuracy, Bound, Problem};
+use flashcore_reference::{Accuracy, Bound, Problem, Serving};
 use itertools::Itertools;
 
 use super::report::Measurement;
@@ -23,11 +23,23 @@ pub fn measure(
         let inputs = workload.inputs();
         let operands = Operands::new(device, workload, &inputs)?;
         let outputs = Outputs::new(device, &operands)?;
-        let race = Race { device, workload, method, problem: &inputs.attended() };
+        let race = Race {
+            device,
+            workload,
+            method,
+            problem: &inputs.attended(),
+            serving: &inputs.serving,
+        };
         return race.backward(contenders, &inputs, (&operands, &outputs));
     }
     let rig = Rig::new(device, workload)?;
-    let race = Race { device, workload, method, problem: &rig.oracle.problem };
+    let race = Race {
+        device,
+        workload,
+        method,
+        problem: &rig.oracle.problem,
+        serving: &rig.oracle.serving,
+    };
     let calls = suitable(contenders, |kernel| Ok((kernel, rig.calls(device, kernel)?)))?;
     let verify = |call: &Call| {
         let bound =
@@ -45,6 +57,7 @@ struct Race<'a> {
     workload: &'a Workload,
     method: &'a timing::Method,
     problem: &'a Problem,
+    serving: &'a Serving,
 }
 
 impl Race<'_> {
@@ -81,7 +94,7 @@ impl Race<'_> {
         contenders: &[Contender],
         verify: impl Fn(&Call) -> Result<Accuracy>,
     ) -> Result<Vec<Measurement>> {
-        let Self { device, workload, problem, .. } = self;
+        let Self { device, workload, problem, serving, .. } = self;
         let take_counters =
             || unstable::simulator(device).map(|simulator| simulator.take_counters());
         take_counters();
@@ -89,7 +102,9 @@ impl Race<'_> {
             true => {
                 (work::backward_flops(problem), work::backward_bytes(problem, workload.f32_bias))
             }
-            false => (work::flops(problem), work::bytes(problem, workload.f32_bias)),
+            false => {
+                (work::flops(problem, serving), work::bytes(problem, serving, workload.f32_bias))
+            }
         };
         let check = |(forced, calls): &Contender| {
             let kernel = calls[0].kernel_name().context("the problem is empty")?;

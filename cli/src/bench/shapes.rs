@@ -1,6 +1,6 @@
 //! The workloads that the flags of `bench` describe.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use flashcore_kernels::abi::MAX_ROWS;
 use flashcore_reference::{Alignment, Element};
@@ -8,7 +8,7 @@ use itertools::{Itertools, iproduct};
 
 use crate::kernels::KernelInfo;
 use crate::options::{self, AxisOrder, ScoreOptions};
-use crate::workload::{Extent, Layout, Rotation, Slopes, Workload, dense, packed};
+use crate::workload::{Extent, Layout, Rotation, Slopes, SlotType, Tree, Workload, dense, packed};
 
 /// No tensor may have more elements: 128 GiB in 16 bits.
 const MOST_ELEMENTS: f64 = (1u64 << 36) as f64;
@@ -38,6 +38,12 @@ pub struct Shapes {
     /// One packed batch of sequences with these lengths
     #[arg(long, value_delimiter = ',', value_parser = size, conflicts_with_all = ["batch", "seq", "seq_q"])]
     lengths: Vec<usize>,
+    /// The queries of each of those sequences, as in a serving step [default: as many as keys]
+    #[arg(long, value_delimiter = ',', value_parser = count, requires = "lengths")]
+    query_lengths: Vec<usize>,
+    /// Use only the first N queries of each sequence
+    #[arg(long, value_name = "N", value_parser = size)]
+    used_q: Option<usize>,
     /// Length of a query or key; with --suite, keeps only these [default: 64, or the one that the --kernel list shares]
     #[arg(long, short, value_delimiter = ',', value_parser = dim)]
     dim: Vec<usize>,
@@ -70,6 +76,15 @@ pub struct Shapes {
     /// Make the bias f32, not of Q's type
     #[arg(long, requires = "bias")]
     f32_bias: bool,
+    /// Add a tree mask over the last N keys of each sequence
+    #[arg(long, value_name = "N", value_parser = size)]
+    tree: Option<usize>,
+    /// Keep K and V in one tensor, [pages, kv_heads, page_size, dim + dim_v]
+    #[arg(long, conflicts_with = "layout")]
+    side_by_side: bool,
+    /// Write the last keys, one for each query, to numbered slots before each call
+    #[arg(long, conflicts_with_all = ["append", "backward"])]
+    write_cache: bool,
     /// Keep K and V in shuffled pages of this many rows; 0 is a contiguous cache
     #[arg(long, value_delimiter = ',', default_value = "0", value_name = "ROWS")]
     page_size: Vec<u16>,
@@ -104,6 +119,10 @@ enum Dtype {
 
 fn size(text: &str) -> Result<usize, String> {
     up_to(MAX_ROWS as usize, text)
+}
+
+fn count(text: &str) -> Result<usize, String> {
+    if text == "0" { Ok(0) } else { size(text) }
 }
 
 fn dim(text: &str) -> Result<usize, String> {
@@ -148,6 +167,10 @@ impl Shapes {
         });
         let elements =
             or(&elements.collect_vec(), kernel.map_or(Element::F16, |kernel| kernel.element));
+        ensure!(
+            [0, self.lengths.len()].contains(&self.query_lengths.len()),
+            "--query-lengths needs a number for each of --lengths"
+        );
         let dims = kernel.map_or((64, 64), |kernel| (kernel.dim, kernel.dim_v));
         let sizes = if self.suite.is_empty() { self.sizes(dims) } else { self.suite_sizes() };
         ensure!(!sizes.is_empty(), "no shape of the suite has that --dim and --seq");
@@ -156,7 +179,8 @@ impl Shapes {
                 let workload = self.with_options(size.element(element));
                 check_size(&workload)?;
                 let workload = self.with_cache(workload, page_size.into())?;
-                Ok(Workload { splits: (splits > 0).then_some(splits), ..workload })
+                let used_q = self.used_q.map(|queries| vec![queries; workload.batch]);
+                Ok(Workload { splits: (splits > 0).then_some(splits), used_q, ..workload })
             })
             .collect()
     }
@@ -169,7 +193,9 @@ impl Shapes {
                 .extend(or(&self.seq_q, seq_k).into_iter().map(|seq_q| dense(batch, seq_q, seq_k)));
         }
         if !self.lengths.is_empty() {
-            sequences = vec![packed(&self.lengths, &self.lengths)];
+            let queries =
+                if self.query_lengths.is_empty() { &self.lengths } else { &self.query_lengths };
+            sequences = vec![packed(queries, &self.lengths)];
         }
         iproduct!(dims, &self.heads, sequences)
             .map(|((dim, dim_v), &heads, size)| {
@@ -192,6 +218,7 @@ impl Shapes {
         let causal = scores.causal.then_some(0).or(size.window_right);
         Workload {
             layout: match self.layout {
+                _ if self.side_by_side => Layout::SideBySide,
                 AxisOrder::Bshd => Layout::Contiguous,
                 AxisOrder::Bhsd => Layout::Transposed,
             },
@@ -203,6 +230,9 @@ impl Shapes {
             scale: scores.scale,
             window_left: scores.window_left,
             window_right: causal.or(scores.window_right),
+            chunk: scores.chunk,
+            tree: self.tree.map(Tree::PerSequence),
+            sm_margin: scores.sm_margin,
             softcap: scores.softcap,
             dropout: scores.dropout,
             alibi: self.alibi.then_some(Slopes::PerHead),
@@ -214,22 +244,25 @@ impl Shapes {
         }
     }
 
-    /// Turns K and V into a cache, if pages or appending need one.
+    /// Turns K and V into a cache, if pages or new keys need one.
     fn with_cache(&self, mut workload: Workload, page_size: usize) -> Result<Workload> {
-        if page_size == 0 && !self.append {
+        if page_size == 0 && !self.append && !self.write_cache {
             return Ok(workload);
         }
         let mut used = workload.packed_k.take().unwrap_or(vec![workload.seq_k; workload.batch]);
         if self.append {
-            ensure!(workload.packed_q.is_none(), "--append needs sequences of one length");
-            ensure!(
-                workload.seq_q <= workload.seq_k,
-                "--append needs at least as many keys as queries"
-            );
-            used.fill(workload.seq_k - workload.seq_q);
-            workload.appended = Some(workload.seq_q);
+            for (sequence, used) in used.iter_mut().enumerate() {
+                let new =
+                    workload.packed_q.as_ref().map_or(workload.seq_q, |queries| queries[sequence]);
+                *used = used
+                    .checked_sub(new)
+                    .context("--append needs at least as many keys as queries")?;
+            }
+            (workload.appended, workload.packed_new) =
+                (Some(workload.seq_q), workload.packed_q.clone());
             workload.rotary = self.rotary.then_some(Rotation::Halves(workload.dim / 16 * 16));
         }
+        workload.written = self.write_cache.then_some(SlotType::I64);
         let workload = workload.used(&used);
         Ok(if page_size > 0 { workload.pages(page_size) } else { workload })
     }
@@ -243,7 +276,9 @@ pub fn check_size(workload: &Workload) -> Result<()> {
     let Workload { batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, .. } = *workload;
     let scores = [workload.mask, workload.bias].into_iter().flatten();
     let shapes = [[batch, seq_q, heads, dim.max(dim_v)], [batch, seq_k, kv_heads, dim.max(dim_v)]];
-    for shape in scores.map(|extent| workload.score_shape(extent)).chain(shapes) {
+    let tree =
+        workload.tree.map(|(Tree::Shared(side) | Tree::PerSequence(side))| [1, batch, side, side]);
+    for shape in scores.map(|extent| workload.score_shape(extent)).chain(shapes).chain(tree) {
         let elements: f64 = shape.iter().map(|&length| length as f64).product();
         ensure!(
             elements <= MOST_ELEMENTS,

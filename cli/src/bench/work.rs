@@ -1,27 +1,29 @@
 //! How much arithmetic and memory traffic a problem needs.
 
-use flashcore_reference::{Problem, Row, Tensor};
+use flashcore_reference::{Problem, Row, Serving, Tensor};
 
-/// The floating-point operations of the two products, over the keys within each query's window.
+/// The floating-point operations of the two products, over the keys within each query's window and chunk.
 /// A square causal problem counts as half of a full one, as is the custom.
-pub fn flops(problem: &Problem) -> f64 {
-    let causal = problem.window_left.is_none() && problem.window_right == Some(0);
+pub fn flops(problem: &Problem, serving: &Serving) -> f64 {
+    let causal = problem.window_left.or(serving.chunk).is_none() && problem.window_right == Some(0);
     let scores = |sequence| {
         let (seq_q, seq_k) = (problem.seq_q(sequence), problem.seq_k(sequence));
         if causal && seq_q == seq_k {
             return (seq_q * seq_k) as f64 / 2.0;
         }
-        (0..seq_q).map(|query| problem.window(Row { sequence, query, head: 0 }).len() as f64).sum()
+        (0..seq_q)
+            .map(|query| serving.window(problem, Row { sequence, query, head: 0 }).len() as f64)
+            .sum()
     };
     (0..problem.batch()).map(scores).sum::<f64>() * (2 * problem.heads() * columns(problem)) as f64
 }
 
 /// The bytes of Q, the output, the keys and values within some window, and any mask or bias.
-pub fn bytes(problem: &Problem, f32_bias: bool) -> f64 {
+pub fn bytes(problem: &Problem, serving: &Serving, f32_bias: bool) -> f64 {
     let rows = |sequence| {
         let seq_q = problem.seq_q(sequence);
-        let window = |query| problem.window(Row { sequence, query, head: 0 });
-        let keys = (window(0).start..window(seq_q.saturating_sub(1)).end).len();
+        let window = |query| serving.window(problem, Row { sequence, query, head: 0 });
+        let keys = seq_q.checked_sub(1).map_or(0, |last| (window(0).start..window(last).end).len());
         seq_q * problem.heads() + keys * problem.k.shape()[2]
     };
     let elements =
@@ -33,12 +35,14 @@ pub fn bytes(problem: &Problem, f32_bias: bool) -> f64 {
 
 /// The operations of the backward pass: three products as long as a key, and two as a value.
 pub fn backward_flops(problem: &Problem) -> f64 {
-    flops(problem) * (2.0 + problem.k.shape()[3] as f64 / columns(problem) as f64)
+    flops(problem, &Serving::default())
+        * (2.0 + problem.k.shape()[3] as f64 / columns(problem) as f64)
 }
 
 /// What the forward pass moves, and a gradient for each of its rows.
 pub fn backward_bytes(problem: &Problem, f32_bias: bool) -> f64 {
-    bytes(problem, f32_bias) + bytes(&Problem { mask: None, bias: None, ..problem.clone() }, false)
+    let (rows, none) = (Problem { mask: None, bias: None, ..problem.clone() }, Serving::default());
+    bytes(problem, &none, f32_bias) + bytes(&rows, &none, false)
 }
 
 fn columns(problem: &Problem) -> usize {
@@ -47,23 +51,28 @@ fn columns(problem: &Problem) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use super::{bytes, flops};
-    use crate::workload::{dense, packed};
+    use crate::workload::{Inputs, Workload, dense, packed};
+
+    fn flops_and_bytes(workload: Workload) -> (usize, usize) {
+        let Inputs { problem, serving, .. } = &workload.inputs();
+        (super::flops(problem, serving) as usize, super::bytes(problem, serving, false) as usize)
+    }
 
     #[test]
     fn dense_problems_count_as_is_the_custom() {
         let shape = dense(3, 512, 512).heads(8, 2);
-        let full = (4 * 3 * 8 * 512 * 512 * 64) as f64;
-        assert_eq!(flops(&shape.inputs().problem), full);
-        assert_eq!(flops(&shape.causal().inputs().problem), full / 2.0);
+        let full = 4 * 3 * 8 * 512 * 512 * 64;
+        assert_eq!(flops_and_bytes(shape.clone()).0, full);
+        assert_eq!(flops_and_bytes(shape.causal()).0, full / 2);
     }
 
     #[test]
-    fn only_keys_within_a_window_or_a_sequence_count() {
-        let decode = dense(1, 1, 1000).heads(4, 1).window(99, 0).inputs().problem;
-        assert_eq!(flops(&decode), (4 * 4 * 100 * 64) as f64);
-        assert_eq!(bytes(&decode, false), ((4 + 100) * 2 * 128) as f64);
-        let mixed = packed(&[2, 3], &[5, 7]).inputs().problem;
-        assert_eq!(flops(&mixed), (4 * 2 * (10 + 21) * 64) as f64);
+    fn only_keys_within_a_window_a_chunk_or_a_sequence_count() {
+        let decode = || dense(1, 1, 1000).heads(4, 1);
+        for of_100_keys in [decode().window(99, 0), decode().causal().chunk(300)] {
+            assert_eq!(flops_and_bytes(of_100_keys), (4 * 4 * 100 * 64, (4 + 100) * 2 * 128));
+        }
+        let mixed = flops_and_bytes(packed(&[2, 3, 0], &[5, 7, 9]));
+        assert_eq!(mixed, (4 * 2 * (10 + 21) * 64, 2 * (5 + 12) * 2 * 128));
     }
 }

@@ -41,7 +41,7 @@ pub struct Args {
     /// Run the full list [default on a GPU]
     #[arg(long)]
     full: bool,
-    /// How many random combinations of options the full list has; half as many more have gradients
+    /// How many random combinations of options the full list has; as many more are serving steps or have gradients
     #[arg(long, default_value = "400", value_name = "N", value_parser = clap::value_parser!(u64).range(..=1_000_000))]
     random: u64,
     /// Changes the inputs' values, and the order of warps in the simulator

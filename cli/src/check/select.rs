@@ -34,6 +34,10 @@ pub fn select(args: &Args, options: &device::Options, device: &Device) -> Result
     cases.retain(|case| case.tier <= largest);
     for case in &mut cases {
         case.workload.seed += u64::from(args.seed) << 32;
+        // Only Hopper's kernels can leave SMs free; elsewhere the rest of the case still counts.
+        if case.arch.unwrap_or(device.arch()) != Arch::Sm90a {
+            case.workload.sm_margin = None;
+        }
     }
     Ok(cases)
 }
@@ -50,6 +54,7 @@ fn every_case(args: &Args, options: &device::Options, device: &Device) -> Result
 
     let mut general = cases::dispatched();
     general.extend((0..args.random).map(cases::random));
+    general.extend((0..args.random / 2).map(cases::random_step));
     general.extend((0..args.random / 4).map(cases::random_gradients));
     general.extend((0..args.random / 4).map(cases::random_values));
     let under = |prefix: String, case: &Case| Case {

@@ -44,9 +44,9 @@ impl<'a> Prepared<'a> {
         // The forward pass has cases of its own, so those for gradients spend little on it.
         let multiplications =
             if workload.backward { MULTIPLICATIONS / 64 } else { MULTIPLICATIONS };
-        let oracle = Oracle::new(inputs.attended(), multiplications);
+        let oracle = Oracle::new(&inputs, multiplications);
         if let Trial::OutOfRange(spoil) = case.trial {
-            spoil(&mut inputs.problem);
+            spoil(&mut inputs);
         }
         // On other values a few rows have most of the error, and a small sample holds too few.
         let effort = if workload.values == Distribution::Normal { 1 } else { 16 };
@@ -128,7 +128,7 @@ impl<'a> Prepared<'a> {
     fn verify(&self, device: &Device, operands: &Operands, results: &Results) -> Result<Accuracy> {
         let bound = self.bound(device)?;
         let (oracle, trial) = (&self.oracle, &self.case.trial);
-        if self.inputs.append.is_some() {
+        if self.inputs.changes_cache() {
             verify::appended(operands, &self.inputs)?;
         }
         match trial {
@@ -144,6 +144,7 @@ impl<'a> Prepared<'a> {
             _ => {}
         }
         results.check_complete(&oracle.problem, false)?;
+        results.check_unused_rows(&oracle.problem)?;
         if let (&Trial::AllClose(tolerance), Bound::Unfused) = (trial, bound) {
             verify::accurate(oracle, results, Bound::AllClose(tolerance), |_| true)?;
         }
@@ -197,7 +198,13 @@ impl<'a> Prepared<'a> {
         let problem = &self.inputs.problem;
         for sequence in [0, problem.batch() / 2, problem.batch() - 1] {
             let alone = Inputs { problem: only_sequence(problem, sequence), ..self.inputs.clone() };
-            let results = self.run_other(device, &self.case.workload, &alone)?;
+            // Packed calls are told their longest lengths, which are now this sequence's.
+            let (seq_q, seq_k) = (problem.seq_q(sequence), problem.seq_k(sequence));
+            let results = self.run_other(
+                device,
+                &Workload { seq_q, seq_k, ..self.case.workload.clone() },
+                &alone,
+            )?;
             let pair = |row| {
                 let in_batch = Row { sequence, ..row };
                 (in_batch, problem.query_index(in_batch), alone.problem.query_index(row))
@@ -260,8 +267,11 @@ fn only_sequence(problem: &Problem, sequence: usize) -> Problem {
         })
     };
     let Problem { q, k, v, queries, keys, .. } = problem;
-    let (q, k, v) = (cut(q, queries), cut(k, keys), cut(v, keys));
-    let mut alone = Problem { q, k, v, ..problem.clone() };
+    let mut alone = Problem { q: cut(q, queries), ..problem.clone() };
+    match &problem.page_table {
+        Some(table) => alone.page_table = Some(vec![table[sequence].clone()]),
+        None => (alone.k, alone.v) = (cut(k, keys), cut(v, keys)),
+    }
     let whole = |tensor: &Tensor| vec![0, tensor.shape()[1] as i32];
     alone.queries.starts = queries.starts.as_ref().map(|_| whole(&alone.q));
     alone.keys.starts = keys.starts.as_ref().map(|_| whole(&alone.k));

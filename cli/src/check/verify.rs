@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use flashcore_reference::{Accuracy, Actual, Bound, Expected, Problem, Row, Tensor};
 
-use crate::workload::{Inputs, Operands, Oracle, Results};
+use crate::workload::{Inputs, Layout, Operands, Oracle, Results, side_by_side};
 
 /// The expected rows that `keep` accepts are within `bound`.
 pub fn accurate(
@@ -86,6 +86,10 @@ pub fn appended(operands: &Operands, inputs: &Inputs) -> Result<()> {
         Ok(())
     };
     holds("q", &inputs.problem.q, 0.0)?;
-    holds("k", &attended.k, if is_rotated { 1.0 } else { 0.0 })?;
+    let key_steps = if is_rotated { 1.0 } else { 0.0 };
+    if operands.workload.layout == Layout::SideBySide {
+        return holds("kv", &side_by_side(&attended.k, &attended.v), key_steps);
+    }
+    holds("k", &attended.k, key_steps)?;
     holds("v", &attended.v, 0.0)
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use anyhow::Result;
-use flashcore::{BackwardPlan, DType, Device, Plan, Workspace};
+use flashcore::{BackwardPlan, CacheWrite, DType, Device, Plan, Workspace};
 
 use super::layout::Geometry;
 use super::placed::Placed;
@@ -19,12 +19,12 @@ pub struct Call<'a> {
 }
 
 enum Pass<'a> {
-    Forward(Box<Plan<'a>>),
+    Forward(Box<Plan<'a>>, Option<CacheWrite<'a>>),
     Backward(Box<BackwardPlan<'a>>, &'a GradientOutputs),
 }
 
 impl<'a> Call<'a> {
-    /// The forward pass.
+    /// The forward pass, after any write to the cache.
     pub fn new(
         device: &'a Device,
         operands: &'a Operands,
@@ -32,7 +32,13 @@ impl<'a> Call<'a> {
         kernel: Option<&str>,
     ) -> Result<Self> {
         let plan = operands.attention().kernel(kernel).plan(device)?;
-        Self::with_workspace(device, outputs, plan.workspace_bytes(), Pass::Forward(plan.into()))
+        let bytes = plan.workspace_bytes();
+        Self::with_workspace(
+            device,
+            outputs,
+            bytes,
+            Pass::Forward(plan.into(), operands.cache_write()),
+        )
     }
 
     /// The backward pass, which reads what a forward pass has left in `outputs`.
@@ -63,14 +69,14 @@ impl<'a> Call<'a> {
     /// None if the problem is empty.
     pub fn kernel_name(&self) -> Option<&str> {
         match &self.pass {
-            Pass::Forward(plan) => plan.kernel_name(),
+            Pass::Forward(plan, _) => plan.kernel_name(),
             Pass::Backward(plan, _) => Some(plan.kernel_name()),
         }
     }
 
     pub fn splits(&self) -> usize {
         match &self.pass {
-            Pass::Forward(plan) => plan.splits(),
+            Pass::Forward(plan, _) => plan.splits(),
             Pass::Backward(..) => 1,
         }
     }
@@ -94,7 +100,10 @@ impl<'a> Call<'a> {
         // vouches for the rest.
         unsafe {
             match &self.pass {
-                Pass::Forward(plan) => plan.launch(out, Some(lse), self.workspace, stream),
+                Pass::Forward(plan, write) => {
+                    write.iter().try_for_each(|write| write.run_raw(self.device, stream))?;
+                    plan.launch(out, Some(lse), self.workspace, stream)
+                }
                 Pass::Backward(plan, gradients) => {
                     plan.launch(&gradients.views, self.workspace, stream)
                 }

@@ -1,11 +1,14 @@
 //! Seeded inputs for a workload.
 
-use flashcore_reference::{Append, Dropout, Problem, Rotary, Row, Sequences, Tensor};
+use flashcore_reference::{
+    Append, Dropout, Problem, Rotary, Row, Sequences, Serving, Tensor, write_cache,
+};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use super::layout::Role;
+use super::step::Write;
 use super::{Extent, Layout, Rotation, Slopes, Workload};
 
 /// The values of every input of a call.
@@ -13,7 +16,9 @@ use super::{Extent, Layout, Rotation, Slopes, Workload};
 pub struct Inputs {
     /// The caches are as they were before the call.
     pub problem: Problem,
+    pub serving: Serving,
     pub append: Option<Append>,
+    pub write: Option<Write>,
     pub dout: Option<Tensor>,
     /// Indexed as `dout` is, with rows of one value.
     pub dlse: Option<Tensor>,
@@ -43,7 +48,7 @@ impl Workload {
         };
         let [k, v] = keys_and_values(kv_rows);
         let append = self.appended.map(|rows| {
-            let [k, v] = keys_and_values([self.batch, rows]);
+            let [k, v] = keys_and_values(self.outer_axes(&self.packed_new, self.batch, rows));
             Append { k, v, rotary: self.rotary.map(|rotation| self.rotary_tables(rotation)) }
         });
         let mut problem = Problem {
@@ -53,6 +58,7 @@ impl Workload {
             v,
             queries: Sequences {
                 starts: self.packed_q.as_deref().map(starts),
+                used: self.used_q.as_deref().map(to_i32),
                 ..Default::default()
             },
             keys: Sequences {
@@ -86,6 +92,7 @@ impl Workload {
         let spread = (self.dim_v as f32).sqrt();
         let dlse =
             self.dlse.then(|| normal([q_entries, q_rows, self.heads, 1]).map(|x| spread * x));
+        let (serving, write) = (self.serving(&mut normal), self.write(&problem, &mut normal));
         problem.dropout = self.dropout.map(|probability| Dropout {
             probability,
             seed: random.random(),
@@ -101,7 +108,7 @@ impl Workload {
                 });
             }
         }
-        Inputs { problem, append, dout, dlse }
+        Inputs { problem, serving, append, write, dout, dlse }
     }
 
     fn outer_axes(&self, packed: &Option<Vec<usize>>, entries: usize, rows: usize) -> [usize; 2] {
@@ -143,7 +150,19 @@ impl Workload {
 impl Inputs {
     /// What attention sees: the problem once new keys and values are in the cache.
     pub fn attended(&self) -> Problem {
-        self.append.as_ref().map_or_else(|| self.problem.clone(), |new| self.problem.after(new))
+        let mut problem = self.problem.clone();
+        if let Some(Write { k, v, slots }) = &self.write {
+            write_cache(&mut problem.k, k, slots);
+            write_cache(&mut problem.v, v, slots);
+        }
+        match &self.append {
+            Some(new) => problem.after_in(&self.serving, new),
+            None => problem,
+        }
+    }
+
+    pub fn changes_cache(&self) -> bool {
+        self.append.is_some() || self.write.is_some()
     }
 
     /// Fills every row of Q, K, V, `dout` and `dlse` that belongs to no sequence with NaN.
@@ -181,7 +200,7 @@ fn all_but(tensor: &Tensor, used: impl Iterator<Item = [usize; 3]>) -> Vec<[usiz
     tensor.row_indices().filter(|[entry, row, _]| !is_used[entry * rows + row]).collect()
 }
 
-fn starts(lengths: &[usize]) -> Vec<i32> {
+pub fn starts(lengths: &[usize]) -> Vec<i32> {
     let mut starts = vec![0];
     for &length in lengths {
         starts.push(starts[starts.len() - 1] + length as i32);

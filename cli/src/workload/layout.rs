@@ -15,6 +15,8 @@ pub enum Layout {
     Padded,
     /// K and V have stride 0 along this axis, and Q along the next.
     Broadcast(usize),
+    /// K and V are cut from one `[entries, kv_heads, rows, dim + dim_v]`, as vLLM keeps them.
+    SideBySide,
     /// Q, K, V and `dout` start one element into their storage.
     Misaligned,
     /// The batch stride of K and V is 2³⁰ elements.

@@ -11,6 +11,7 @@ mod operands;
 mod oracle;
 mod outputs;
 mod placed;
+mod step;
 
 use flashcore_reference::{Alignment, Element};
 
@@ -19,9 +20,10 @@ pub use distribution::{Distribution, Place};
 pub use generate::Inputs;
 pub use gradients::{GradientOracle, GradientOutputs, GradientResults};
 pub use layout::Layout;
-pub use operands::Operands;
+pub use operands::{Operands, side_by_side};
 pub use oracle::Oracle;
 pub use outputs::{Outputs, Results};
+pub use step::{SlotType, Tree};
 
 /// The shape and options of one call. Build it with [`dense`], [`packed`] or [`cached`].
 #[derive(Clone, Debug)]
@@ -44,18 +46,27 @@ pub struct Workload {
     pub length_hints: bool,
     /// Rows of packed tensors after their last sequence.
     pub spare_rows: usize,
+    pub used_q: Option<Vec<usize>>,
     pub used_k: Option<Vec<usize>>,
     pub left_padding: Option<Vec<usize>>,
     /// Whether sequences find their cache through `cache_batch_idx`.
     pub indexed_cache: bool,
     pub page_size: Option<usize>,
-    /// New keys and values for each sequence.
+    /// New keys and values for each sequence; when packed, for the longest.
     pub appended: Option<usize>,
+    /// The numbers of packed new keys and values.
+    pub packed_new: Option<Vec<usize>>,
     pub rotary: Option<Rotation>,
+    /// Whether rotary positions are given apart from the used lengths.
+    pub own_rotary_starts: bool,
+    /// Whether each query's own key and value are first written to numbered slots of the cache.
+    pub written: Option<SlotType>,
     pub scale: Option<f32>,
     pub alignment: Alignment,
     pub window_left: Option<usize>,
     pub window_right: Option<usize>,
+    pub chunk: Option<usize>,
+    pub tree: Option<Tree>,
     pub softcap: Option<f32>,
     pub alibi: Option<Slopes>,
     pub sinks: bool,
@@ -73,6 +84,7 @@ pub struct Workload {
     /// How `dout` lies in memory, if not as the output does.
     pub dout_layout: Option<Layout>,
     pub splits: Option<u32>,
+    pub sm_margin: Option<usize>,
     pub layout: Layout,
     pub values: Distribution,
     pub seed: u64,
@@ -122,16 +134,22 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         packed_k: None,
         length_hints: true,
         spare_rows: 0,
+        used_q: None,
         used_k: None,
         left_padding: None,
         indexed_cache: false,
         page_size: None,
         appended: None,
+        packed_new: None,
         rotary: None,
+        own_rotary_starts: false,
+        written: None,
         scale: None,
         alignment: Alignment::BottomRight,
         window_left: None,
         window_right: None,
+        chunk: None,
+        tree: None,
         softcap: None,
         alibi: None,
         sinks: false,
@@ -144,6 +162,7 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         deterministic: false,
         dout_layout: None,
         splits: None,
+        sm_margin: None,
         layout: Layout::Contiguous,
         values: Distribution::Normal,
         seed: 0,

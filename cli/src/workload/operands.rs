@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use flashcore::{Attention, DType, Device, RotaryLayout, Tensor};
+use flashcore::{Attention, CacheWrite, DType, Device, RotaryLayout, Tensor};
 use flashcore_reference::{self as reference, Alignment, Element};
 
 use super::layout::{Geometry, Role};
 use super::placed::Placed;
-use super::{Inputs, Slopes, Workload};
+use super::{Inputs, Layout, Slopes, SlotType, Tree, Workload};
 
 /// The part of dropout's seed and offset that a call carries. The rest is in device memory.
 const SEED: u64 = 0x0123_4567_89ab_cdef;
@@ -35,12 +35,22 @@ impl Operands {
     pub fn new(device: &Device, workload: &Workload, inputs: &Inputs) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for Upload { name, dtype, geometry, rank, period } in uploads(workload, inputs) {
-            let is_written = inputs.append.is_some() && matches!(name, "k" | "v");
+            let is_written = inputs.changes_cache() && matches!(name, "k" | "v" | "kv");
             let place = if is_written { Placed::guarded } else { Placed::exact };
             let placed = place(device, dtype, geometry)?;
             placed.write(&period)?;
-            let view = placed.view(&[0, 1, 2, 3][4 - rank..])?;
-            tensors.insert(name, (placed, view));
+            let mut parts = Vec::new();
+            if name == "kv" {
+                let Workload { dim, dim_v, .. } = *workload;
+                parts.extend([
+                    ("k", placed.columns(0..dim)),
+                    ("v", placed.columns(dim..dim + dim_v)),
+                ]);
+            }
+            for (name, placed) in parts.into_iter().chain([(name, placed)]) {
+                let view = placed.view(&[0, 1, 2, 3][4 - rank..])?;
+                tensors.insert(name, (placed, view));
+            }
         }
         let rotary = inputs.append.as_ref().and_then(|append| append.rotary.as_ref());
         let rotary_layout = match rotary.is_some_and(|rotary| rotary.interleaved) {
@@ -65,6 +75,14 @@ impl Operands {
         &self.tensors[name].1
     }
 
+    /// The write that comes before attention, if there is one.
+    pub fn cache_write(&self) -> Option<CacheWrite<'_>> {
+        self.workload.written?;
+        let [k, v, k_cache, v_cache, slots] =
+            ["k_written", "v_written", "k", "v", "slots"].map(|name| self.view(name));
+        Some(CacheWrite::new(k, v, k_cache, v_cache, slots))
+    }
+
     pub fn attention(&self) -> Attention<'_> {
         let workload = &self.workload;
         let given = |name| self.tensors.get(name).map(|(_, view)| view);
@@ -79,7 +97,9 @@ impl Operands {
                 Alignment::TopLeft => flashcore::Alignment::TopLeft,
             })
             .window(workload.window_left, workload.window_right)
+            .attention_chunk(workload.chunk)
             .softcap(workload.softcap)
+            .sm_margin(workload.sm_margin)
             .deterministic(workload.deterministic)
             .splits(workload.splits.map(|splits| splits as usize))
             .max_seqlen_q(hint(&workload.packed_q, workload.seq_q))
@@ -91,6 +111,10 @@ impl Operands {
             .bias(given("bias"))
             .cu_seqlens_q(given("cu_seqlens_q"))
             .cu_seqlens_k(given("cu_seqlens_k"))
+            .tree_mask(given("tree_mask"))
+            .cu_seqlens_k_new(given("cu_seqlens_k_new"))
+            .rotary_seqlens(given("rotary_seqlens"))
+            .seqused_q(given("seqused_q"))
             .seqused_k(given("seqused_k"))
             .block_table(given("block_table"))
             .cache_batch_idx(given("cache_batch_idx"))
@@ -116,7 +140,15 @@ pub fn dtype(element: Element) -> DType {
     }
 }
 
-fn uploads(workload: &Workload, Inputs { problem, append, dout, dlse }: &Inputs) -> Vec<Upload> {
+/// Each row of `k`, followed by that of `v`.
+pub fn side_by_side(k: &reference::Tensor, v: &reference::Tensor) -> reference::Tensor {
+    let [entries, rows, heads, dim] = k.shape();
+    let pieces: Vec<_> = k.row_indices().flat_map(|index| [k.row(index), v.row(index)]).collect();
+    reference::Tensor::new([entries, rows, heads, dim + v.shape()[3]], pieces.concat())
+}
+
+fn uploads(workload: &Workload, inputs: &Inputs) -> Vec<Upload> {
+    let Inputs { problem, serving, append, write, dout, dlse } = inputs;
     let half = dtype(workload.element);
     let values = |name, dtype, role: Option<Role>, rank, tensor: &reference::Tensor| {
         let (shape, values) = (tensor.shape(), tensor.period());
@@ -125,21 +157,29 @@ fn uploads(workload: &Workload, Inputs { problem, append, dout, dlse }: &Inputs)
             DType::Bool => values.iter().map(|&value| u8::from(value != 0.0)).collect(),
             _ => workload.element.encode(values),
         };
-        let layout = workload.dout_layout.filter(|_| name == "dout").unwrap_or(workload.layout);
+        let layout = match name {
+            "dout" => workload.dout_layout.unwrap_or(workload.layout),
+            "kv" => Layout::Transposed,
+            _ => workload.layout,
+        };
         let geometry =
             role.map_or(Geometry::contiguous(shape), |role| layout.geometry(role, shape));
         Upload { name, dtype, geometry, rank, period }
     };
     let rank = |packed: &Option<Vec<usize>>| if packed.is_some() { 3 } else { 4 };
-    let mut all = vec![
-        values("q", half, Some(Role::Q), rank(&workload.packed_q), &problem.q),
-        values("k", half, Some(Role::K), rank(&workload.packed_k), &problem.k),
-        values("v", half, Some(Role::V), rank(&workload.packed_k), &problem.v),
-    ];
+    let of_keys =
+        |name, role, tensor: &_| values(name, half, Some(role), rank(&workload.packed_k), tensor);
+    let mut all = vec![values("q", half, Some(Role::Q), rank(&workload.packed_q), &problem.q)];
+    if workload.layout == Layout::SideBySide {
+        all.push(of_keys("kv", Role::K, &side_by_side(&problem.k, &problem.v)));
+    } else {
+        all.extend([of_keys("k", Role::K, &problem.k), of_keys("v", Role::V, &problem.v)]);
+    }
 
     let sinks =
         problem.sinks.clone().map(|sinks| reference::Tensor::new([1, 1, 1, sinks.len()], sinks));
     let slope_rank = if workload.alibi == Some(Slopes::PerHead) { 1 } else { 2 };
+    let tree_rank = if matches!(workload.tree, Some(Tree::Shared(_))) { 2 } else { 3 };
     let bias_type = if workload.f32_bias { DType::F32 } else { half };
     let (append, rotary) = (append.as_ref(), append.as_ref().and_then(|new| new.rotary.as_ref()));
     let optional = [
@@ -148,8 +188,11 @@ fn uploads(workload: &Workload, Inputs { problem, append, dout, dlse }: &Inputs)
         ("bias", bias_type, Some(Role::Scores), 4, problem.bias.as_ref()),
         ("alibi_slopes", DType::F32, None, slope_rank, problem.slopes.as_ref()),
         ("sinks", DType::F32, None, 1, sinks.as_ref()),
-        ("k_new", half, Some(Role::Other), 4, append.map(|new| &new.k)),
-        ("v_new", half, Some(Role::Other), 4, append.map(|new| &new.v)),
+        ("k_new", half, Some(Role::Other), rank(&workload.packed_new), append.map(|new| &new.k)),
+        ("v_new", half, Some(Role::Other), rank(&workload.packed_new), append.map(|new| &new.v)),
+        ("k_written", half, Some(Role::Other), 3, write.as_ref().map(|new| &new.k)),
+        ("v_written", half, Some(Role::Other), 3, write.as_ref().map(|new| &new.v)),
+        ("tree_mask", DType::Bool, Some(Role::Scores), tree_rank, serving.tree_mask.as_ref()),
         ("rotary_cos", half, None, 2, rotary.map(|rotary| &rotary.cos)),
         ("rotary_sin", half, None, 2, rotary.map(|rotary| &rotary.sin)),
     ];
@@ -165,7 +208,19 @@ fn uploads(workload: &Workload, Inputs { problem, append, dout, dlse }: &Inputs)
             });
         values("dlse", DType::F32, None, rank(&workload.packed_q) - 1, &as_lse)
     }));
-    all.extend(index_uploads(problem));
+    all.extend(index_uploads(inputs));
+    all.extend(write.as_ref().map(|write| {
+        let dtype = if workload.written == Some(SlotType::I32) { DType::I32 } else { DType::I64 };
+        let bytes = |slot: &i64| slot.to_le_bytes().into_iter().take(dtype.bytes());
+        let geometry = Geometry::contiguous([1, 1, 1, write.slots.len()]);
+        Upload {
+            name: "slots",
+            dtype,
+            geometry,
+            rank: 1,
+            period: write.slots.iter().flat_map(bytes).collect(),
+        }
+    }));
     all.extend(problem.dropout.map(|dropout| {
         Upload {
             name: "dropout_state",
@@ -180,7 +235,7 @@ fn uploads(workload: &Workload, Inputs { problem, append, dout, dlse }: &Inputs)
     all
 }
 
-fn index_uploads(problem: &reference::Problem) -> impl Iterator<Item = Upload> {
+fn index_uploads(Inputs { problem, serving, .. }: &Inputs) -> impl Iterator<Item = Upload> {
     let upload = |name, rank, rows: &[Vec<i32>]| Upload {
         name,
         dtype: DType::I32,
@@ -191,6 +246,9 @@ fn index_uploads(problem: &reference::Problem) -> impl Iterator<Item = Upload> {
     let vectors = [
         ("cu_seqlens_q", &problem.queries.starts),
         ("cu_seqlens_k", &problem.keys.starts),
+        ("cu_seqlens_k_new", &serving.new_starts),
+        ("rotary_seqlens", &serving.rotary_starts),
+        ("seqused_q", &problem.queries.used),
         ("seqused_k", &problem.keys.used),
         ("left_padding", &problem.keys.left_padding),
         ("cache_batch_idx", &problem.keys.entry_of),

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use flashcore_reference::{Accuracy, Actual, Bound, Expected, Problem, Row};
+use flashcore_reference::{Accuracy, Actual, Bound, Expected, Problem, Row, Serving};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
+use rayon::prelude::*;
+
+use super::Inputs;
 
 /// However long the rows are, a sample has this many.
 const FEWEST_ROWS: usize = 48;
@@ -13,23 +16,26 @@ const FEWEST_ROWS: usize = 48;
 /// A problem, and what some or all of its rows should be.
 pub struct Oracle {
     pub problem: Problem,
+    pub serving: Serving,
     pub expected: Vec<Expected>,
 }
 
 impl Oracle {
     /// Computes as many rows as take about `multiplications`.
-    pub fn new(problem: Problem, multiplications: usize) -> Self {
+    pub fn new(inputs: &Inputs, multiplications: usize) -> Self {
+        let (problem, serving) = (inputs.attended(), inputs.serving.clone());
         let sequences = 0..problem.batch();
         let longest = sequences.clone().map(|sequence| problem.seq_k(sequence)).max().unwrap_or(0);
         let row_cost = longest.max(1) * (problem.k.shape()[3] + problem.v.shape()[3]);
         let affordable = (multiplications / row_cost.max(1)).max(FEWEST_ROWS);
         let queries: usize = sequences.map(|sequence| problem.seq_q(sequence)).sum();
-        let rows = if queries * problem.heads() <= affordable {
+        let rows: Vec<Row> = if queries * problem.heads() <= affordable {
             problem.rows().collect()
         } else {
             sample(&problem, affordable)
         };
-        Self { expected: problem.expect_rows(&rows), problem }
+        let expected = rows.par_iter().map(|&row| problem.expect_in(&serving, row)).collect();
+        Self { problem, serving, expected }
     }
 
     /// The index in the output of each expected row.
@@ -43,7 +49,7 @@ impl Oracle {
     }
 }
 
-/// The corners of the output, and random rows.
+/// The corners of the output, a row of the longest sequence, and random rows.
 fn sample(problem: &Problem, count: usize) -> Vec<Row> {
     let sequences: Vec<usize> = (0..problem.batch()).filter(|&s| problem.seq_q(s) > 0).collect();
     let mut rows = BTreeSet::new();
@@ -52,6 +58,13 @@ fn sample(problem: &Problem, count: usize) -> Vec<Row> {
             rows.extend([0, problem.heads() - 1].map(|head| Row { sequence, query, head }));
         }
     }
+    // Among many short sequences, chance alone would miss the one that is long.
+    let longest = sequences.iter().max_by_key(|&&sequence| problem.seq_k(sequence));
+    rows.extend(longest.map(|&sequence| Row {
+        sequence,
+        query: problem.seq_q(sequence) - 1,
+        head: 0,
+    }));
     let mut random = SmallRng::seed_from_u64(0);
     for _ in rows.len()..count {
         let sequence = *sequences.choose(&mut random).expect("there are rows to sample");

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use flashcore::{DType, Device, Tensor};
 use flashcore_reference::{Actual, Element, Problem};
 
+use super::generate::unused_queries;
 use super::layout::{Geometry, Role};
 use super::operands::{Operands, dtype};
 use super::placed::{POISON, Placed};
@@ -90,6 +91,16 @@ impl Results {
                 ensure!(nan_is_due, "out at {row}, column {column} is {value}");
             }
             ensure!(nan_is_due || actual.lse < f32::INFINITY, "lse at {row} is {}", actual.lse);
+        }
+        Ok(())
+    }
+
+    /// Fails if a row that belongs to no sequence was written.
+    pub fn check_unused_rows(&self, problem: &Problem) -> Result<()> {
+        for index in unused_queries(problem) {
+            let (out, lse) = self.row_bytes(index);
+            let is_untouched = out.iter().chain(lse).all(|&byte| byte == POISON);
+            ensure!(is_untouched, "row {index:?} is in no sequence, but was written");
         }
         Ok(())
     }

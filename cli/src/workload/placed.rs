@@ -42,6 +42,13 @@ impl Placed {
         self.geometry.shape
     }
 
+    /// Some of its columns, in the same storage.
+    pub fn columns(&self, columns: std::ops::Range<usize>) -> Self {
+        let mut geometry = self.geometry;
+        (geometry.offset, geometry.shape[3]) = (geometry.offset + columns.start, columns.len());
+        Self { storage: self.storage.clone(), geometry }
+    }
+
     /// The view along these of its axes, at index 0 of the others.
     pub fn view(&self, axes: &[usize]) -> Result<Tensor> {
         let Geometry { shape, strides, offset } = self.geometry;

@@ -32,6 +32,16 @@ fn every_option_runs() {
         ("--lengths 5,90,33 --heads 2 --window-left 20 --sinks", "left=20 packed=[5,90,33] sinks"),
         ("--seq 50 --bias heads --f32-bias --mask keys --alibi", "alibi mask=keys f32-bias=heads"),
         ("--seq 50 --layout bhsd --dim 192 --dim-v 128 --softcap 3", "D=192/128 softcap=3.0"),
+        (
+            "--lengths 90,9,5 --query-lengths 1,9,0 --append --page-size 1",
+            "pages=1 append=9 new=[1,9,0]",
+        ),
+        ("--seq 50 --seq-q 4 --page-size 5 --write-cache --side-by-side", "i64 layout=sidebyside"),
+        (
+            "--seq 50 --seq-q 4 --chunk 16 --tree 4 --sm-margin 8",
+            "chunk=16 tree=persequence(4) sm-margin=8",
+        ),
+        ("--seq 50 --heads 7 --kv-heads 1 --used-q 9", "used-queries=[9]"),
     ] {
         let workload = results(flags)[0]["workload"].to_string();
         assert!(workload.contains(words), "{workload}");
@@ -63,6 +73,10 @@ fn bad_shapes_are_refused() {
         ("--suite grid --dim 96", "no shape"),
         ("--kernel hopper_f16_d96 --dim 128", "cannot run"),
         ("--seq 4 --seq-q 9 --append", "--append"),
+        ("--lengths 4,9 --query-lengths 1", "--query-lengths"),
+        ("--chunk 0", "`attention_chunk`"),
+        ("--sm-margin 1000", "`sm_margin`"),
+        ("--tree 500000000", "limit"),
     ] {
         flashcore(&format!("bench --device sim {flags}")).refuses(&[cause]);
     }

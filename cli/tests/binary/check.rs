@@ -22,6 +22,13 @@ fn random_shapes_strides_and_options_pass() {
 }
 
 #[test]
+fn random_serving_steps_pass() {
+    let arguments =
+        "check random-steps/ --skip sm_8 --device sim --full --random 120 --seed 1 --json";
+    assert_eq!(flashcore(arguments).exits_with(0).json()["total"]["passed"], 60);
+}
+
+#[test]
 fn every_forward_kernel_gives_the_value_row_of_a_dominant_key() {
     let arguments = "check /value-row --skip backward --device sim --full --json";
     let report = flashcore(arguments).exits_with(0).json();

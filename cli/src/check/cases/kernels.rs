@@ -7,7 +7,7 @@ use super::faults::late_peaks;
 use super::{Case, Tier, case};
 use crate::kernels::KernelInfo;
 use crate::workload::Distribution::{Aligned, HeavyTails};
-use crate::workload::{Extent, Layout, Place, Slopes, Workload, cached, dense, packed};
+use crate::workload::{Extent, Layout, Place, Slopes, Tree, Workload, cached, dense, packed};
 
 /// Every case of `kernel`. One of them is part of the covering subset.
 pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
@@ -89,6 +89,7 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         case("grouped-heads", shape().heads(6, 2).causal()),
         case("padded", shape().layout(Layout::Padded)),
         case("window", dense(1, 3 * m, 3 * m + n).window(n + 1, 3).splits(1)),
+        case("used-queries", shape().used_queries(&[m + 1, 3]).causal()),
         case("sinks", shape().sinks()),
         case("packed", packed(&[m + 1, 0, 1, m], &[n - 1, 5, 3 * n, n]).causal().splits(1)),
         case("left-padding", cache().left_padding(&[n + 3, 0, 1, 0]).splits(1)),
@@ -105,6 +106,11 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         cases.extend([
             case("small-pages", cache().pages(16).splits(1)),
             case("large-pages", cache().pages(256).splits(1)),
+            case("pages-of-1", cache().pages(1).splits(1)),
+            case("pages-of-5-side-by-side", cache().pages(5).layout(Layout::SideBySide)),
+            case("71-heads", cached(3, 2 * n, &[n + 1, 2 * n]).heads(71, 1).causal().splits(1)),
+            case("chunks", dense(1, 2 * m, 2 * m + n).heads(1, 1).chunk(n + 9).splits(1)),
+            case("one-giant", cached(2, 2500, &[9, 2500, 0]).heads(4, 1).causal()),
             case("split", cache().splits(3)),
             case("late-peaks", dense(1, m, 600).heads(1, 1).splits(1)).edit(late_peaks),
         ]);
@@ -119,6 +125,9 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
             case("dropout", shape().heads(4, 2).causal().dropout(0.3)),
             case("negative-scale", shape().scale(-0.1).causal()),
         ]);
+    }
+    if kernel.modifies_scores && !kernel.is_backward {
+        cases.push(case("tree", cache().tree(Tree::PerSequence(m / 4))));
     }
     cases.into_iter().map(|case| Case { sms: Some(few_sms(kernel)), ..case }).collect()
 }

@@ -4,15 +4,17 @@ mod dense;
 mod distributions;
 mod faults;
 mod kernels;
+mod out_of_range;
 mod random;
 mod serving;
+mod steps;
 mod training;
 
 use flashcore::Arch;
 use flashcore_reference::{Element, Problem};
 
 pub use kernels::for_kernel;
-pub use random::{random, random_gradients, random_values};
+pub use random::{random, random_gradients, random_step, random_values};
 
 use crate::workload::{Inputs, Workload};
 
@@ -71,7 +73,7 @@ pub enum Trial {
     /// This puts the lengths or page numbers of all but the first sequence out of range. The first
     /// is still right, and the others are finite, so nothing came from beyond the tensors. New rows
     /// that have no place are dropped.
-    OutOfRange(fn(&mut Problem)),
+    OutOfRange(fn(&mut Inputs)),
     /// The gradients are finite, though an `f32` LSE cannot describe the rows.
     FiniteGradients,
     /// A run on a stream of its own gives the same bits. Needs a GPU.
@@ -171,11 +173,12 @@ pub fn dispatched() -> Vec<Case> {
         ("caches", serving::caches()),
         ("splits", serving::splits()),
         ("append", serving::appends()),
-        ("out-of-range", serving::out_of_range()),
+        ("out-of-range", out_of_range::all()),
         ("faults", faults::all()),
         ("dropout", training::dropout()),
         ("gradients", training::gradients()),
         ("distributions", distributions::all()),
+        ("steps", steps::all()),
     ];
     let named = groups.into_iter().flat_map(|(group, cases)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}/{}", case.name), ..case })

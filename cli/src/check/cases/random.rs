@@ -6,9 +6,11 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use super::distributions::{LEADS, few_queries, leading};
+use super::steps::step;
 use super::{Case, FEW_SMS, case};
 use crate::workload::{
-    Distribution, Extent, Layout, Place, Rotation, Slopes, Workload, cached, dense, packed,
+    Distribution, Extent, Layout, Place, Rotation, Slopes, SlotType, Tree, Workload, cached, dense,
+    packed,
 };
 
 /// The seeds below this are part of the covering subset.
@@ -55,6 +57,19 @@ pub fn random_values(seed: u64) -> Case {
     case(format!("random-values/{seed:04}"), workload).quick_if(seed < QUICK_SEEDS / 8)
 }
 
+/// The one step of a serving engine that belongs to `seed`.
+pub fn random_step(seed: u64) -> Case {
+    let mut dice = Dice(SmallRng::seed_from_u64(seed | 1 << 62));
+    let workload = dice.requests();
+    let workload = dice.heads_and_dims(workload);
+    let workload = dice.score_options(workload);
+    let workload = dice.launch_options(workload).seed(seed);
+    let workload = dice.step_options(workload);
+    let sms = dice.maybe(0.5, |_| FEW_SMS);
+    Case { sms, ..case(format!("random-steps/{seed:04}"), workload) }
+        .quick_if(seed < QUICK_SEEDS / 2)
+}
+
 struct Dice(SmallRng);
 
 impl Dice {
@@ -72,6 +87,48 @@ impl Dice {
             }
             _ if self.0.random() => self.cache(batch, seq_q, seq_k, 0),
             _ => self.cache(batch, seq_q, seq_k, seq_q).append(seq_q),
+        }
+    }
+
+    fn requests(&mut self) -> Workload {
+        let batch = self.0.random_range(1..=5);
+        let mut lengths = |choices: &[usize]| -> Vec<usize> {
+            let length = |dice: &mut Self| {
+                let most = dice.pick(choices);
+                dice.length(most)
+            };
+            (0..batch).map(|_| length(self)).collect()
+        };
+        let (queries, keys) = (lengths(&[1, 2, 4, 16, 80]), lengths(&[20, 150, 150, 400, 1800]));
+        let workload = step(&queries, &keys);
+        let workload = match self.0.random_range(0..4) {
+            0 => workload.append_packed(&queries),
+            1 => workload.write_cache(self.pick(&[SlotType::I32, SlotType::I64])),
+            2 => Workload { packed_q: None, ..workload.used_queries(&queries) },
+            _ => workload
+                .used_queries(&queries.iter().map(|&most| self.length(most)).collect::<Vec<_>>()),
+        };
+        match self.maybe(0.8, |dice| dice.pick(&[1, 1, 2, 5, 8, 16, 24, 64, 100])) {
+            Some(page_size) => workload.pages(page_size),
+            None => workload,
+        }
+    }
+
+    fn step_options(&mut self, workload: Workload) -> Workload {
+        let tree = |dice: &mut Self| {
+            let side = dice.0.random_range(1..=20);
+            dice.pick(&[Tree::Shared(side), Tree::PerSequence(side)])
+        };
+        let prime = self
+            .maybe(if workload.seq_q > 4 { 0.0 } else { 0.5 }, |dice| dice.pick(&[3, 11, 29, 71]));
+        Workload {
+            heads: prime.map_or(workload.heads, |ratio| ratio * workload.kv_heads),
+            chunk: self.maybe(0.3, |dice| 1 + dice.length(300)),
+            tree: self.maybe(0.25, tree),
+            sm_margin: self.maybe(0.25, |dice| dice.0.random_range(1..FEW_SMS as usize)),
+            own_rotary_starts: workload.rotary.is_some() && self.0.random(),
+            layout: self.pick(&[workload.layout, workload.layout, Layout::SideBySide]),
+            ..workload
         }
     }
 
