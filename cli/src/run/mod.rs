@@ -7,7 +7,10 @@ mod tensors;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use flashcore::{Alignment, Attention, DType, Error, Gradients, Output, Tensor, unstable};
+use flashcore::{
+    Alignment, Attention, CacheWrite, DType, Error, Gradients, Output, RotaryLayout, Tensor,
+    unstable,
+};
 use itertools::Itertools;
 use safetensors::tensor::TensorView;
 
@@ -18,7 +21,9 @@ use crate::{device, progress};
 #[derive(clap::Args)]
 #[command(after_help = "\
 Reads q, k and v (f16 or bf16), and writes out and lse. Optional inputs: cu_seqlens_q, \
-cu_seqlens_k, seqused_k, block_table (i32); alibi_slopes, sinks (f32); mask (bool); bias; \
+cu_seqlens_k, seqused_q, seqused_k, block_table (i32); alibi_slopes, sinks (f32); mask, tree_mask \
+(bool); bias; kv, in place of k and v; k_new and v_new, which add the cache to the output, with \
+slots or with cu_seqlens_k_new, rotary_cos, rotary_sin and rotary_seqlens; \
 dout, which adds dq, dk, dv and, with sinks, dsinks to the output; dlse (f32), with dout.")]
 pub struct Args {
     /// The safetensors file to read
@@ -38,6 +43,12 @@ pub struct Args {
     /// Decides which weights --dropout drops
     #[arg(long, default_value = "0", requires = "dropout")]
     seed: u64,
+    /// Split each query's keys into this many parts, so that its bits do not depend on the batch
+    #[arg(long, value_name = "N")]
+    splits: Option<usize>,
+    /// Rotate neighbouring columns together, as GPT-J does, not the two halves
+    #[arg(long)]
+    rotary_interleaved: bool,
     #[command(flatten)]
     scores: ScoreOptions,
 }
@@ -57,17 +68,18 @@ pub fn run(args: &Args, options: &device::Options) -> Result<()> {
     let kernel = args.kernel.as_deref();
     let attention = if device.backward_kernel_names().any(|name| Some(name) == kernel) {
         ensure!(tensors.dout.is_some(), "--kernel names a backward kernel, but there is no `dout`");
-        describe(&tensors, args).backward_kernel(kernel)
+        describe(&tensors, args)?.backward_kernel(kernel)
     } else {
-        describe(&tensors, args).kernel(kernel)
+        describe(&tensors, args)?.kernel(kernel)
     };
     attention.plan(&device).or_else(|error| explain(error, &tensors, args.layout))?;
-    let [longest_q, longest_k] = tensors.check_lengths()?;
+    let [longest_q, longest_k] = lengths::check(&tensors)?;
     let attention = attention.max_seqlen_q(longest_q).max_seqlen_k(longest_k);
     attention.plan(&device)?;
     if let Some(dout) = &tensors.dout {
         check_backward(&attention, &tensors.q, dout)?;
     }
+    write_to_slots(&tensors)?;
 
     options.announce(&device);
     let ignored = tensors::ignored(&contents);
@@ -75,12 +87,16 @@ pub fn run(args: &Args, options: &device::Options) -> Result<()> {
         eprintln!("note: attention has no use for these tensors: {ignored}");
     }
     let compute = || compute(&attention, tensors.dout.as_ref(), args.layout);
-    destination.write(&serialize(&progress::while_simulating(&device, compute)?)?)
+    let mut results = progress::while_simulating(&device, compute)?;
+    if tensors.optional("k_new").is_some() {
+        results.extend(tensors.cache(args.layout)?);
+    }
+    destination.write(&serialize(&results)?)
 }
 
-fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Attention<'a> {
+fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Result<Attention<'a>> {
     let scores = &args.scores;
-    Attention::new(&tensors.q, &tensors.k, &tensors.v)
+    let mut attention = Attention::new(&tensors.q, &tensors.k, &tensors.v)
         .deterministic(args.deterministic)
         .dropout(scores.dropout.unwrap_or(0.0), args.seed, 0)
         .causal(scores.causal)
@@ -89,17 +105,43 @@ fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Attention<'a> {
             Align::TopLeft => Alignment::TopLeft,
         })
         .window(scores.window_left, scores.window_right)
+        .attention_chunk(scores.chunk)
+        .sm_margin(scores.sm_margin)
+        .splits(args.splits)
         .scale(scores.scale)
         .softcap(scores.softcap)
         .cu_seqlens_q(tensors.optional("cu_seqlens_q"))
         .cu_seqlens_k(tensors.optional("cu_seqlens_k"))
+        .cu_seqlens_k_new(tensors.optional("cu_seqlens_k_new"))
+        .rotary_seqlens(tensors.optional("rotary_seqlens"))
+        .seqused_q(tensors.optional("seqused_q"))
         .seqused_k(tensors.optional("seqused_k"))
         .block_table(tensors.optional("block_table"))
         .alibi_slopes(tensors.optional("alibi_slopes"))
         .sinks(tensors.optional("sinks"))
         .dlse(tensors.optional("dlse"))
         .mask(tensors.optional("mask"))
-        .bias(tensors.optional("bias"))
+        .tree_mask(tensors.optional("tree_mask"))
+        .bias(tensors.optional("bias"));
+    if let (Some((k_new, v_new)), None) =
+        (tensors.pair("k_new", "v_new")?, tensors.optional("slots"))
+    {
+        attention = attention.append(k_new, v_new);
+    }
+    Ok(match (tensors.pair("rotary_cos", "rotary_sin")?, args.rotary_interleaved) {
+        (Some((cos, sin)), true) => attention.rotary(cos, sin, RotaryLayout::Interleaved),
+        (Some((cos, sin)), false) => attention.rotary(cos, sin, RotaryLayout::Halves),
+        (None, true) => bail!("--rotary-interleaved needs `rotary_cos` and `rotary_sin`"),
+        (None, false) => attention,
+    })
+}
+
+fn write_to_slots(tensors: &Tensors) -> Result<()> {
+    let Some(slots) = tensors.optional("slots") else { return Ok(()) };
+    let (k_new, v_new) =
+        tensors.pair("k_new", "v_new")?.context("`slots` needs `k_new` and `v_new`")?;
+    let write = CacheWrite::new(k_new, v_new, &tensors.k, &tensors.v, slots);
+    write.run().context("cannot write `k_new` and `v_new` to the cache")
 }
 
 /// Adds to a complaint about K or V how their axes were read, since that is the usual mistake.

@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use flashcore::{DType, Device, Tensor};
 use itertools::Itertools;
 use safetensors::{Dtype, SafeTensors};
 
-use super::lengths;
 use crate::options::AxisOrder;
 
 const HALF: &[DType] = &[DType::F16, DType::Bf16];
@@ -17,22 +16,32 @@ const INPUTS: &[(&str, &[DType])] = &[
     ("q", HALF),
     ("k", HALF),
     ("v", HALF),
+    ("kv", HALF),
+    ("k_new", HALF),
+    ("v_new", HALF),
+    ("rotary_cos", HALF),
+    ("rotary_sin", HALF),
     ("dout", HALF),
     ("dlse", &[DType::F32]),
     ("cu_seqlens_q", &[DType::I32]),
     ("cu_seqlens_k", &[DType::I32]),
+    ("cu_seqlens_k_new", &[DType::I32]),
+    ("rotary_seqlens", &[DType::I32]),
+    ("slots", &[DType::I32, DType::I64]),
+    ("seqused_q", &[DType::I32]),
     ("seqused_k", &[DType::I32]),
     ("block_table", &[DType::I32]),
     ("alibi_slopes", &[DType::F32]),
     ("sinks", &[DType::F32]),
     ("mask", &[DType::Bool]),
+    ("tree_mask", &[DType::Bool]),
     ("bias", &[DType::F32, DType::F16, DType::Bf16]),
 ];
 
 /// A message lists at most this many of a file's tensors.
 const MOST_NAMES: usize = 12;
 
-/// Q, K, V and `dout` have their axes in the library's order.
+/// Q, K, V, their new rows and `dout` have their axes in the library's order.
 pub struct Tensors {
     pub q: Tensor,
     pub k: Tensor,
@@ -44,7 +53,7 @@ pub struct Tensors {
 impl Tensors {
     pub fn upload(device: &Device, file: &SafeTensors, layout: AxisOrder) -> Result<Self> {
         let mut tensors = HashMap::new();
-        for &(name, allowed) in INPUTS {
+        for &(name, allowed) in inputs(file) {
             let Ok(view) = file.tensor(name) else { continue };
             let Some(&dtype) = allowed.iter().find(|&&dtype| file_dtype(dtype) == view.dtype())
             else {
@@ -55,6 +64,12 @@ impl Tensors {
             tensors.insert(name, tensor.with_context(|| format!("cannot load `{name}`"))?);
         }
         let dout = tensors.remove("dout").map(|dout| reorder(dout, layout)).transpose()?;
+        for name in ["k_new", "v_new"] {
+            if let Some(new) = tensors.get_mut(name) {
+                *new = reorder(new.clone(), layout)?;
+            }
+        }
+        let kv = tensors.get("kv").cloned();
         let mut required = |name| {
             let missing = || {
                 let found = if file.is_empty() { "nothing".to_owned() } else { list(file.names()) };
@@ -62,41 +77,51 @@ impl Tensors {
             };
             reorder(tensors.remove(name).with_context(missing)?, layout)
         };
-        Ok(Self {
-            q: required("q")?,
-            k: required("k")?,
-            v: required("v")?,
-            dout,
-            optional: tensors,
-        })
+        let q = required("q")?;
+        let [k, v] = match kv {
+            Some(kv) => split(&kv, &q)?,
+            None => [required("k")?, required("v")?],
+        };
+        Ok(Self { q, k, v, dout, optional: tensors })
     }
 
     pub fn optional(&self, name: &str) -> Option<&Tensor> {
         self.optional.get(name)
     }
 
-    /// Checks the values of lengths and page numbers, once shapes are known to agree. Returns the
-    /// most queries and the most keys of any sequence.
-    pub fn check_lengths(&self) -> Result<[usize; 2]> {
-        let values = |name| self.optional(name).map(Tensor::to_vec::<i32>).transpose();
-        let (q, k) = (self.q.shape(), self.k.shape());
-        let queries = match values("cu_seqlens_q")? {
-            Some(starts) => lengths::packed("cu_seqlens_q", &starts, q[0])?,
-            None => vec![q[1]; q[0].min(1)],
-        };
-        let pages_per_sequence = self.optional("block_table").map_or(1, |table| table.shape()[1]);
-        let mut keys = match values("cu_seqlens_k")? {
-            Some(starts) => lengths::packed("cu_seqlens_k", &starts, k[0])?,
-            None => vec![pages_per_sequence * k[1]; queries.len().min(1)],
-        };
-        if let Some(used) = values("seqused_k")? {
-            keys = lengths::used(&used, &keys)?;
-        }
-        if let Some(table) = values("block_table")? {
-            lengths::pages(&table, pages_per_sequence, &keys, [k[0], k[1]])?;
-        }
-        Ok([queries, keys].map(|lengths| lengths.into_iter().max().unwrap_or(0)))
+    /// Two tensors that come together or not at all.
+    pub fn pair(&self, first: &str, second: &str) -> Result<Option<(&Tensor, &Tensor)>> {
+        let pair = (self.optional(first), self.optional(second));
+        ensure!(
+            pair.0.is_some() == pair.1.is_some(),
+            "give both `{first}` and `{second}`, or neither"
+        );
+        Ok(pair.0.zip(pair.1))
     }
+
+    /// The cache by name, as the file holds it.
+    pub fn cache(&self, layout: AxisOrder) -> Result<Vec<(&'static str, Tensor)>> {
+        Ok(match self.optional("kv") {
+            Some(kv) => vec![("kv", kv.clone())],
+            None => vec![
+                ("k", reorder(self.k.clone(), layout)?),
+                ("v", reorder(self.v.clone(), layout)?),
+            ],
+        })
+    }
+}
+
+/// Views of K and V in `kv`, where a key has as many columns as a query.
+fn split(kv: &Tensor, q: &Tensor) -> Result<[Tensor; 2]> {
+    let dim = q.shape().last().copied().unwrap_or(0);
+    let (&[_, _, _, columns], true) = (kv.shape(), kv.shape().last() > Some(&dim)) else {
+        bail!(
+            "`kv` has shape {:?}; it must be [pages, kv_heads, page_size, {dim} + dim_v]",
+            kv.shape()
+        );
+    };
+    let rows_first = kv.transpose(1, 2)?;
+    Ok([rows_first.narrow(3, 0, dim)?, rows_first.narrow(3, dim, columns - dim)?])
 }
 
 /// Converts between the file's order of axes and the library's, either way.
@@ -107,9 +132,14 @@ pub fn reorder(tensor: Tensor, layout: AxisOrder) -> Result<Tensor> {
     })
 }
 
+/// Those of [`INPUTS`] that `file` is read for: `kv` only stands in for a missing `k`.
+fn inputs(file: &SafeTensors) -> impl Iterator<Item = &'static (&'static str, &'static [DType])> {
+    INPUTS.iter().filter(|(name, _)| *name != "kv" || file.tensor("k").is_err())
+}
+
 /// The names of the file's tensors that are not inputs.
 pub fn ignored(file: &SafeTensors) -> String {
-    let is_input = |name: &str| INPUTS.iter().any(|&(input, _)| input == name);
+    let is_input = |name: &str| inputs(file).any(|&(input, _)| input == name);
     list(file.names().into_iter().filter(|name| !is_input(name)).collect())
 }
 
@@ -128,6 +158,7 @@ pub fn file_dtype(dtype: DType) -> Dtype {
         DType::Bf16 => Dtype::BF16,
         DType::F32 => Dtype::F32,
         DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
         DType::Bool => Dtype::BOOL,
         _ => unreachable!("no input or output is {dtype}"),
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
-use flashcore_reference::{Actual, Bound, Element, Problem, Tensor};
+use flashcore_reference::{Actual, Bound, Element, Problem, Serving, Tensor};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
@@ -104,6 +104,11 @@ impl Folder {
     /// Every row of `out` is within the accuracy bound of float64's answer to `problem`.
     #[track_caller]
     pub fn assert_solves(&self, problem: &Problem) {
+        self.assert_solves_in(&Serving::default(), problem);
+    }
+
+    #[track_caller]
+    pub fn assert_solves_in(&self, serving: &Serving, problem: &Problem) {
         let ([entries, rows, heads, _], dim_v) = (problem.q.shape(), problem.v.shape()[3]);
         let ((out_shape, out), (lse_shape, lse)) = (self.result("out"), self.result("lse"));
         let first_axis = usize::from(problem.queries.starts.is_some());
@@ -119,7 +124,8 @@ impl Folder {
         };
         let rows: Vec<_> = problem.rows().collect();
         let actual: Vec<_> = rows.iter().map(read).collect();
-        let accuracy = problem.compare(&problem.expect_rows(&rows), &actual, Bound::Unfused);
+        let expected: Vec<_> = rows.iter().map(|&row| problem.expect_in(serving, row)).collect();
+        let accuracy = problem.compare(&expected, &actual, Bound::Unfused);
         assert_eq!(accuracy.first_mismatch, None);
     }
 }

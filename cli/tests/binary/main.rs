@@ -8,6 +8,7 @@ mod gpu;
 mod mutations;
 mod profile;
 mod run;
+mod steps;
 mod tune;
 
 use std::path::Path;
