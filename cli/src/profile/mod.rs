@@ -21,6 +21,7 @@ use self::gates::{Gate, Thresholds};
 pub use self::ncu::{Counters, Ncu};
 use self::report::Profile;
 use crate::device::{self, is_simulated};
+use crate::files::Destination;
 use crate::kernels;
 use crate::output;
 use crate::provenance::Provenance;
@@ -178,7 +179,7 @@ impl Profiler<'_> {
 
     fn keep(&self, subject: &Subject, extension: &str, text: &str) -> Result<()> {
         let path = self.args.out.join(Path::new(&subject.name).with_extension(extension));
-        fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
+        Destination::new(&path)?.write(text.as_bytes())
     }
 }
 
