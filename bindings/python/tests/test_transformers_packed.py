@@ -101,7 +101,7 @@ def test_padding_beside_the_documents(hidden, reads_a_mask, given):
 
 def test_tokens_past_the_last_length_form_a_document():
     inputs, lengths = packed([[3, 5]], ["lengths"])
-    inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = integers([0, 3])
+    inputs["cu_seq_lens_q"], inputs["cu_seq_lens_k"] = integers([0, 3]), integers([0, 3])
     assert_apart(models("llama"), inputs, lengths)
 
 

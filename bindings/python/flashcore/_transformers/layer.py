@@ -107,12 +107,15 @@ def _attend_by_lengths(
     batch, queries = q.shape[:2]
     starts_q, starts_k = packing.given_lengths(others)
     # Tokens past the last document form one more, or their output would not be written.
+    bounds_q = bounds_k = pad(starts_q, (0, 1), value=batch * queries)
+    if starts_k is not starts_q:
+        bounds_k = torch.cat([starts_k, starts_k[-1:] + bounds_q[-2:].diff()])
     out = attention(
         q.flatten(0, 1),
         k.flatten(0, 1),
         v.flatten(0, 1),
-        cu_seqlens_q=pad(starts_q, (0, 1), value=batch * queries),
-        cu_seqlens_k=torch.cat([starts_k, starts_k[-1:] + (batch * queries - starts_q[-1:])]),
+        cu_seqlens_q=bounds_q,
+        cu_seqlens_k=bounds_k,
         max_seqlen_q=others.get("max_length_q"),
         max_seqlen_k=others.get("max_length_k"),
         **pattern.band(),
