@@ -9,7 +9,6 @@ import contextlib
 import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ import flashcore
 
 from . import report
 from .contenders import Call, Results
-from .models import Stopwatch
+from .models import Stopwatch, start
 from .report import Record
 from .timing import GraphMeter, race
 from .worker import describe_machine
@@ -159,13 +158,7 @@ def _normal(device: torch.device, *shape: int) -> Tensor:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m side_by_side.layers", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("evidence"), metavar="DIR")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU")
-    options.out.mkdir(parents=True, exist_ok=True)
-    flashcore.register_transformers()
-    torch.manual_seed(0)
+    options = start(parser)
     rows = measure(torch.device("cuda", 0))
     print(*rows, sep="\n")
     machine = describe_machine() | {"transformers": transformers.__version__}

@@ -138,18 +138,24 @@ def _prompt(model: Any, batch: int, length: int, padded: bool) -> tuple[torch.Te
     return tokens.to(model.device), (torch.arange(length) >= padding).to(model.device, torch.long)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m side_by_side.models", description=__doc__)
+def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Reads the command line, with `--out` added, and readies transformers and that folder."""
     parser.add_argument("--out", type=Path, default=Path("evidence"), metavar="DIR")
-    parser.add_argument(
-        "--pretrained", metavar="MODEL", help="an encoder's folder, or its hub name"
-    )
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     options.out.mkdir(parents=True, exist_ok=True)
     flashcore.register_transformers()
     torch.manual_seed(0)
+    return options
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m side_by_side.models", description=__doc__)
+    parser.add_argument(
+        "--pretrained", metavar="MODEL", help="an encoder's folder, or its hub name"
+    )
+    options = start(parser)
     device, rows = torch.device("cuda", 0), list[Record]()
     machine = describe_machine() | {"transformers": transformers.__version__}
     results = {"format": "flashcore-models", "version": 1, "machine": machine, "rows": rows}
