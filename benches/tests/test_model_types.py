@@ -22,7 +22,7 @@ def _registered():
         ("deepseek_v32", "matches"),
         ("modernbert", "matches"),
         ("whisper", "matches"),
-        ("gptj", "refused"),
+        ("gpt_neo", "refused"),
         ("mamba", "unaffected"),
     ],
 )
