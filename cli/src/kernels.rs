@@ -22,6 +22,7 @@ pub struct KernelInfo {
     pub modifies_scores: bool,
     /// Whether it takes a paged cache and split keys.
     pub pages_and_splits: bool,
+    pub takes_chunks: bool,
     pub is_backward: bool,
 }
 
@@ -35,6 +36,8 @@ impl KernelInfo {
         let modifies_scores = scores == Scores::General;
         let pages_and_splits = !matches!(variant.kernel, Kernel::Tiled(_));
         let is_backward = device.backward_kernel_names().any(|backward| backward == name);
+        let takes_chunks =
+            matches!(variant.kernel, Kernel::Hopper(_)) || modifies_scores && !is_backward;
         Ok(Self {
             is_backward,
             name: name.to_owned(),
@@ -46,6 +49,7 @@ impl KernelInfo {
             cluster_blocks: variant.resources().cluster_blocks,
             modifies_scores,
             pages_and_splits,
+            takes_chunks,
         })
     }
 }

@@ -109,7 +109,6 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
             case("pages-of-1", cache().pages(1).splits(1)),
             case("pages-of-5-side-by-side", cache().pages(5).layout(Layout::SideBySide)),
             case("71-heads", cached(3, 2 * n, &[n + 1, 2 * n]).heads(71, 1).causal().splits(1)),
-            case("chunks", dense(1, 2 * m, 2 * m + n).heads(1, 1).chunk(n + 9).splits(1)),
             case("one-giant", cached(2, 2500, &[9, 2500, 0]).heads(4, 1).causal()),
             case("split", cache().splits(3)),
             case("late-peaks", dense(1, m, 600).heads(1, 1).splits(1)).edit(late_peaks),
@@ -125,6 +124,9 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
             case("dropout", shape().heads(4, 2).causal().dropout(0.3)),
             case("negative-scale", shape().scale(-0.1).causal()),
         ]);
+    }
+    if kernel.takes_chunks {
+        cases.push(case("chunks", dense(1, 2 * m, 2 * m + n).heads(1, 1).chunk(n + 9).splits(1)));
     }
     if kernel.modifies_scores && !kernel.is_backward {
         cases.push(case("tree", cache().tree(Tree::PerSequence(m / 4))));
