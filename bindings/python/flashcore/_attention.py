@@ -5,7 +5,7 @@ from typing import Any, Literal
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import _autograd, _native, _operators, _transforms
+from . import _autograd, _dtensor, _native, _operators, _transforms
 from ._devices import opened
 from ._dropout import seeded
 from ._options import Append, Options, converted, require_tensor
@@ -113,7 +113,9 @@ def _call_operator(
     require_inputs(q, k, v, options)
     if out is not None:
         require_buffer("out", out, q, (*q.shape[:-1], v.shape[-1]))
-    if append is None:
+    if _dtensor.is_dtensor(q):
+        result, lse = _dtensor.attention(attend, (q, k, v), options, append)
+    elif append is None:
         result, lse = _operators.attention(q, k, v, **keywords)
     else:
         require_rank("the new k", append.k_new, DENSE)

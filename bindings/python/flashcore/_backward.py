@@ -3,7 +3,7 @@
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import _native, _operators
+from . import _dtensor, _native, _operators
 from ._devices import opened
 from ._launch import NO_BUFFERS, BackwardInputs, Buffers
 from ._options import Options, converted, require_tensor
@@ -71,7 +71,10 @@ def differentiate(
     for name, buffer, model in zip(("dq", "dk", "dv", "dsinks"), buffers, models, strict=True):
         if buffer is not None and model is not None:
             require_buffer(name, buffer, model, model.shape)
-    gradients = _operators.attention_backward(*inputs, dlse, **keywords)
+    if _dtensor.is_dtensor(q):
+        gradients = _dtensor.gradients(differentiate, inputs, dlse, options)
+    else:
+        gradients = _operators.attention_backward(*inputs, dlse, **keywords)
     return tuple(
         None if model is None else gradient if buffer is None else buffer.copy_(gradient)
         for gradient, buffer, model in zip(gradients, buffers, models, strict=True)

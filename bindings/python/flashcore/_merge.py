@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from . import _operators
+from . import _dtensor, _operators
 from ._options import require_tensor
 
 MOST_PARTS_IN_A_LAUNCH = 8
@@ -33,6 +33,8 @@ def merge_attention_states(
         )
     if any(part.shape != outs[0].shape for part in outs):
         raise ValueError(f"outs must have one shape, not {[tuple(part.shape) for part in outs]}")
+    if _dtensor.is_dtensor(outs[0]):
+        return _dtensor.merged(merge_attention_states, outs, lses)
     while True:
         out, lse = _operators.merge(outs[:MOST_PARTS_IN_A_LAUNCH], lses[:MOST_PARTS_IN_A_LAUNCH])
         if len(outs) <= MOST_PARTS_IN_A_LAUNCH:
