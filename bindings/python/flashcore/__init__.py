@@ -1,6 +1,6 @@
 """Exact attention for NVIDIA GPUs: one full API, and the signatures of PyTorch and flash-attn 2."""
 
-from . import _first_operators, _flops  # noqa: F401 (they register with PyTorch)
+from . import _first_operators, _flops, distributed  # noqa: F401 (they register with PyTorch)
 from ._attention import attention
 from ._backward import attention_backward
 from ._flash_attn import flash_attn_func, flash_attn_varlen_func
@@ -20,6 +20,7 @@ __all__ = [
     "__version__",
     "attention",
     "attention_backward",
+    "distributed",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
