@@ -65,6 +65,7 @@ class Block(nn.Module):
 class Gpt(nn.Module):
     def __init__(self, config: Config, attention: Attention) -> None:
         super().__init__()
+        torch.manual_seed(0)
         width = config.heads * config.dim
         self.embed = nn.Embedding(256, width)
         self.blocks = nn.ModuleList(Block(config, attention) for _ in range(config.layers))
@@ -76,10 +77,13 @@ class Gpt(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The loss of predicting each token from those before it."""
-        x = self.embed(tokens[:, :-1])
+        return self.loss(tokens[:, :-1], tokens[:, 1:], self.rotation)
+
+    def loss(self, tokens: Tensor, labels: Tensor, rotation: Tensor) -> Tensor:
+        x = self.embed(tokens)
         for block in self.blocks:
-            x = block(x, self.rotation)
-        return functional.cross_entropy(self.predict(x).flatten(0, 1), tokens[:, 1:].flatten())
+            x = block(x, rotation)
+        return functional.cross_entropy(self.predict(x).flatten(0, 1), labels.flatten())
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -114,9 +118,7 @@ def draw_batches(config: Config, device: str) -> Tensor:
     return text[starts + torch.arange(config.seq + 1)].to(device, torch.long)
 
 
-def train(config: Config, attention: Attention, batches: Tensor) -> list[float]:
-    torch.manual_seed(0)
-    model = Gpt(config, attention).to(batches.device)
+def train(config: Config, model: nn.Module, batches: Tensor) -> list[float]:
     optimizer = torch.optim.AdamW(model.parameters(), config.learning_rate, fused=True)
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=20)
     losses = []
@@ -141,7 +143,10 @@ def gaps(losses: list[float], baseline: list[float]) -> list[float]:
 
 def compare(config: Config, device: str) -> dict[str, Any]:
     batches = draw_batches(config, device)
-    losses = {name: train(config, attention, batches) for name, (attention, _) in RUNS.items()}
+    losses = {
+        name: train(config, Gpt(config, attention).to(device), batches)
+        for name, (attention, _) in RUNS.items()
+    }
     every_gap = {name: gaps(curve, losses["PyTorch"]) for name, curve in losses.items()}
     return {
         "format": "flashcore-gpt",
