@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -109,9 +109,15 @@ def agrees(group, method, batch=1, kv_heads=1, starts=(), sinks=False, gain=1, *
         assert (ours - theirs).float().norm() <= 2 * torch.finfo(q.dtype).eps * theirs.norm()
 
 
-@pytest.mark.parametrize("case", CASES)
+def groups_and_cases():
+    """In the simulator, which is slow, most cases get one size of group."""
+    for (index, case), ranks in product(enumerate(CASES), (2, 3, 4)):
+        if DEVICE == "cuda" or case.startswith("causal") or ranks == 2 + index % 3:
+            yield ranks, case
+
+
+@pytest.mark.parametrize(("ranks", "case"), list(groups_and_cases()))
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_both_passes(ranks, method, case):
     on_ranks(ranks, agrees, method, **CASES[case])
 
