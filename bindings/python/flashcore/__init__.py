@@ -1,4 +1,4 @@
-"""Exact attention for NVIDIA GPUs: one full API, and the signatures of PyTorch and flash-attn 2."""
+"""Exact attention for NVIDIA GPUs: one full API, and PyTorch's and FlashAttention's signatures."""
 
 from . import _first_operators, _flops, distributed  # noqa: F401 (they register with PyTorch)
 from ._attention import attention
@@ -15,6 +15,7 @@ from ._stacked import (
     flash_attn_varlen_qkvpacked_func,
 )
 from ._transformers import register_transformers
+from ._write_cache import write_cache
 
 __all__ = [
     "__version__",
@@ -31,4 +32,5 @@ __all__ = [
     "merge_attention_states",
     "register_transformers",
     "scaled_dot_product_attention",
+    "write_cache",
 ]

@@ -8,8 +8,8 @@ from typing_extensions import Unpack
 from . import _autograd, _dtensor, _native, _operators, _transforms
 from ._devices import opened
 from ._dropout import seeded
-from ._options import Append, Options, converted, require_tensor
-from ._routing import DENSE, REFUSALS, is_watched, require_buffer, require_inputs, require_rank
+from ._options import Append, Options, converted
+from ._routing import REFUSALS, is_watched, require_buffer, require_inputs, require_new_rows
 
 Rotary = tuple[Tensor, Tensor, Literal["halves", "interleaved"]]
 
@@ -40,7 +40,7 @@ def attention(
         append: New keys and values, (batch, new, kv_heads, dim). They are written into `k` and `v`
             from row `seqused_k` on, and are attended to.
         rotary: `(cos, sin, "halves" or "interleaved")`, each table (positions, rotary_dim / 2).
-            Rotates `q` and the appended keys by their rows; with neither `causal` nor a window,
+            Rotates `q` and the appended keys by their rows; without `causal`, a window or chunks,
             every query counts as being at row `seqused_k`.
 
     Keyword Args:
@@ -49,6 +49,7 @@ def attention(
         alignment: With "top_left", `p = i`, as in PyTorch. The default is "bottom_right".
         window: `(left, right)`: keep the keys from `p - left` to `p + right`. A side that is `None`
             or negative is unbounded.
+        attention_chunk: Keep the keys `j` with `j // attention_chunk == p // attention_chunk`.
         softcap: A score becomes `softcap * tanh(score / softcap)`.
         heads_first: `q`, `k`, `v`, `append` and the output are (batch, heads, seq, dim).
         dropout: How likely each weight is to be dropped; below 1.
@@ -57,18 +58,26 @@ def attention(
         alibi_slopes: float32, (heads,) or (batch, heads); key `j` loses `slope * |p - j|`.
         sinks: float32 (heads,): a logit that joins each softmax and has no value.
         mask: bool, broadcast to (batch, heads, seq_q, seq_k); keeps the keys where it is true.
+        tree_mask: bool, (n, n) or (batch, n, n). Where `[i, j]` is false, query `i` does not see
+            the key at the position of query `j`. Other keys and queries are not affected.
         bias: float32 or the type of `q`, shaped as a mask is; added to the scores.
         cu_seqlens_q: (batch + 1,): where each sequence starts in a packed `q`, which is then
             (total_q, heads, dim). The LSE is (heads, total_q).
         cu_seqlens_k: The same for `k` and `v`.
         max_seqlen_q: The most queries in a sequence. It guides the choice of kernel.
         max_seqlen_k: The same for keys.
+        seqused_q: (batch,): how many queries of each sequence are in use. The other rows of the
+            results are zeros; in a given `out`, they may keep their values instead.
         seqused_k: (batch,): how many keys of each sequence are in use, left padding included.
         block_table: (batch, pages for each sequence). `k` and `v` are then (pages, page_size,
-            kv_heads, dim), where `page_size` is a multiple of 16.
+            kv_heads, dim), with any page size.
         cache_batch_idx: (batch,): each sequence's entry in `k` and `v`, or its row of the table.
         left_padding: (batch,): how many of each sequence's first keys to skip.
-        splits: Parts to split the keys into, up to 256. By default the problem's size decides.
+        cu_seqlens_k_new: (batch + 1,): packs `append`, which is then (total_new, kv_heads, dim).
+        rotary_seqlens: (batch,): takes the place of `seqused_k` in the positions of `rotary`.
+        splits: Parts to split the keys into, up to 256. By default the lengths decide.
+        sm_margin: How many SMs the forward pass leaves free, as for communication; needs Hopper.
+            Autograd's backward pass uses them all.
         kernel: The name of a kernel to run, and not the one that looks fastest.
         backward_kernel: The same for the backward pass.
 
@@ -118,12 +127,9 @@ def _call_operator(
     elif append is None:
         result, lse = _operators.attention(q, k, v, **keywords)
     else:
-        require_rank("the new k", append.k_new, DENSE)
-        require_rank("the new v", append.v_new, DENSE)
-        if append.rotary_cos is not None or append.rotary_sin is not None:
-            require_tensor("rotary_cos", append.rotary_cos)
-            require_tensor("rotary_sin", append.rotary_sin)
-        result, lse = _transforms.append_and_attend(q, k, v, append, keywords)
+        require_new_rows(append, options)
+        operator = _operators.append_and_attend
+        result, lse = _transforms.call_writer(operator, q, k, v, *append, **keywords)
     return result if out is None else out.copy_(result), lse
 
 

@@ -15,6 +15,7 @@ from torch.autograd import Function
 
 from . import _operators
 from ._backward import differentiate
+from ._merge import part_weights
 from ._options import (
     PUBLIC_NAMES,
     TENSOR_OPTIONS,
@@ -73,7 +74,7 @@ class Merge(Function):
         outs, lses = parts[: len(parts) // 2], torch.stack(parts[len(parts) // 2 :])
         # A part that saw no key has no weight, whatever its output and `dlse` hold.
         is_empty = lses == -torch.inf
-        weights = lses.clamp(min=torch.finfo(lses.dtype).min).softmax(0).masked_fill(is_empty, 0)
+        weights = part_weights(lses, is_empty)
         wide_dout = dout.float()
         pulls = torch.stack([(wide_dout * out).sum(-1).mT for out in outs]).masked_fill(is_empty, 0)
         dlses = (weights * (pulls - (weights * pulls).sum(0) + dlse)).masked_fill(is_empty, 0)
@@ -104,6 +105,8 @@ def record_attention(
     options: Options,
 ) -> Any:
     """Returns what `attention` does. Keeps `options`, which must not change afterwards."""
+    if "sm_margin" in options:  # It is the forward pass's alone.
+        options = {**options, "sm_margin": None}
     if TENSOR_OPTIONS.isdisjoint(options):
         return _apply_attention((out, lse, return_lse, options, ()), q, k, v)
     # Tensors are saved as such, for PyTorch's hooks and its check that they are unchanged. Their
@@ -142,5 +145,6 @@ _register(_operators.attention, _record_operator)
 _register(
     _operators.append_and_attend, "appending to a cache has no backward pass: use torch.no_grad()"
 )
+_register(_operators.write_cache, "write_cache has no backward pass: use torch.no_grad()")
 _register(_operators.attention_backward, _single_level(Gradients))
 _register(_operators.merge, lambda results, outs, lses: _apply_merge(results, *outs, *lses))

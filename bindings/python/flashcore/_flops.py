@@ -19,7 +19,8 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
 @register_flop_formula(_operators.append_and_attend.overloadpacket, get_raw=True)
 def _append(q: Tensor, k: Tensor, v: Tensor, k_new: Tensor, *rest: Any, **_: Any) -> int:
     options = from_arguments(rest[4:])
-    appended, _heads = _rows_and_heads(k_new, options)
+    rows, _heads = _rows_and_heads(k_new, options)
+    appended = _lengths(options.get("cu_seqlens_k_new"), _batch(q, options), rows, None)
     return 2 * _scores(q, k, options, appended) * (q.shape[-1] + v.shape[-1])
 
 
@@ -29,18 +30,30 @@ def _backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
     return 2 * _scores(q, k, from_arguments(rest[4:])) * (3 * q.shape[-1] + 2 * v.shape[-1])
 
 
-def _scores(q: Tensor, k: Tensor, options: Options, appended: int = 0) -> int:
+def _scores(q: Tensor, k: Tensor, options: Options, appended: list[int] | None = None) -> int:
     """Lengths that cannot be read, as under a compiler, count as the longest that they can be."""
     (rows, heads), (slots, _) = _rows_and_heads(q, options), _rows_and_heads(k, options)
     if (table := options.get("block_table")) is not None:
         slots *= table.shape[1]
-    starts_q, starts_k = options.get("cu_seqlens_q"), options.get("cu_seqlens_k")
-    batch = q.shape[0] if starts_q is None else starts_q.shape[0] - 1
-    queries = _lengths(starts_q, batch, rows, options.get("max_seqlen_q"))
-    keys = _lengths(starts_k, batch, slots, options.get("max_seqlen_k"))
-    if (used := _values(options.get("seqused_k"))) is not None:
-        keys = [min(room, max(count + appended, 0)) for room, count in zip(keys, used, strict=True)]
+    batch = _batch(q, options)
+    queries = _lengths(options.get("cu_seqlens_q"), batch, rows, options.get("max_seqlen_q"))
+    keys = _lengths(options.get("cu_seqlens_k"), batch, slots, options.get("max_seqlen_k"))
+    queries = _in_use(queries, options.get("seqused_q"), [0] * batch)
+    keys = _in_use(keys, options.get("seqused_k"), appended or [0] * batch)
     return heads * sum(m * n for m, n in zip(queries, keys, strict=True))
+
+
+def _batch(q: Tensor, options: Options) -> int:
+    starts = options.get("cu_seqlens_q")
+    return q.shape[0] if starts is None else starts.shape[0] - 1
+
+
+def _in_use(rooms: list[int], used: Tensor | None, appended: list[int]) -> list[int]:
+    counts = _values(used)
+    if counts is None:
+        return rooms
+    sequences = zip(rooms, counts, appended, strict=True)
+    return [min(room, max(count + new, 0)) for room, count, new in sequences]
 
 
 def _rows_and_heads(tensor: Tensor, options: Options) -> tuple[int, int]:

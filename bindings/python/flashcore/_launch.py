@@ -47,6 +47,8 @@ def forward(
     options = _with_unpadded_scale(q, options)
 
     out, _ = empty_results(q, v, options)
+    if options.get("seqused_q") is not None:
+        out.zero_()
     usable_k, usable_v, usable_out = _usable(k), _usable(v), _usable(out)
     _, lse, _ = _native.forward(
         opened, False, _usable(q), usable_k, usable_v, options, append, usable_out, True
@@ -91,6 +93,15 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     _native.merge(opened, [_usable(part) for part in outs], lses, usable_out, lse)
     _copy_back(usable_out, out)
     return out, lse
+
+
+def write_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    require_same_dim(k_cache=k_cache, k=k)
+    require_same_dim(v_cache=v_cache, v=v)
+    usable_k, usable_v = _usable(k_cache), _usable(v_cache)
+    _native.write_cache(opened, False, _usable(k), _usable(v), usable_k, usable_v, slots)
+    _copy_back(usable_k, k_cache)
+    _copy_back(usable_v, v_cache)
 
 
 def require_same_dim(**tensors: Tensor) -> None:

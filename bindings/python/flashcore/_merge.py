@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from . import _dtensor, _operators
@@ -40,3 +41,17 @@ def merge_attention_states(
         if len(outs) <= MOST_PARTS_IN_A_LAUNCH:
             return out, lse
         outs, lses = [*outs[MOST_PARTS_IN_A_LAUNCH:], out], [*lses[MOST_PARTS_IN_A_LAUNCH:], lse]
+
+
+def merge_in_float32(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Merges (parts, ..., dim) by (parts, ...) with PyTorch's operations: the kernel takes only
+    16-bit parts."""
+    is_empty = lses == -torch.inf
+    weighted = part_weights(lses, is_empty)[..., None] * outs.masked_fill(is_empty[..., None], 0)
+    # Filling changes no value, and keeps NaN out of the gradient of a row that is empty throughout.
+    return weighted.sum(0), lses.masked_fill(is_empty, -torch.inf).logsumexp(0)
+
+
+def part_weights(lses: Tensor, is_empty: Tensor) -> Tensor:
+    """Each part's share of the softmax, from the stacked LSEs and where they are -inf."""
+    return lses.clamp(min=torch.finfo(lses.dtype).min).softmax(0).masked_fill(is_empty, 0)

@@ -54,3 +54,13 @@ def merge(
     out: Tensor,
     lse: Tensor,
 ) -> None: ...
+def write_cache(
+    devices: Mapping[int, Device],
+    is_direct: bool,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    /,
+) -> None: ...

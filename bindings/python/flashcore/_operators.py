@@ -4,6 +4,8 @@ Exported programs name these, so a schema only ever gains arguments, at its end 
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from typing import Any, cast
 
 import torch
@@ -25,10 +27,10 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
     def checked_fake(*arguments: Any) -> Any:
         # One meta tensor among real ones brings a call here too.
         named = zip(operator._schema.arguments, arguments, strict=False)
-        places = {formal.name: x.device for formal, x in named if isinstance(x, Tensor)}
-        for argument, place in places.items():
-            if place != places["q"]:
-                raise ValueError(f"{argument} is on {place}; move it to {places['q']}, where q is")
+        places = [(formal.name, x.device) for formal, x in named if isinstance(x, Tensor)]
+        for (first, wanted), (argument, place) in product(places[:1], places):
+            if place != wanted:
+                raise ValueError(f"{argument} is on {place}; move it to {wanted}, where {first} is")
         return fake(*arguments)
 
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -58,16 +60,26 @@ attention_backward = _define(
 merge = _define(
     "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _launch.merge, _launch.empty_merged
 )
+write_cache = _define(
+    "write_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()",
+    _launch.write_cache,
+    lambda *_: None,
+)
+
+CACHES = {append_and_attend: slice(1, 3), write_cache: slice(2, 4)}
+"""For each operator that writes to caches: where they are among its arguments."""
 
 
-def _append_with_negated_views(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+def _write_with_negated_views(operator: OpOverload, *arguments: Any) -> Any:
     """PyTorch resolves a lazy negation for the other operators, which write to no argument."""
-    resolved = [x.resolve_neg() if isinstance(x, Tensor) else x for x in (q, k, v, *rest)]
-    results = append_and_attend(*resolved)
-    for cache, written in zip((k, v), resolved[1:3], strict=True):
+    resolved = [x.resolve_neg() if isinstance(x, Tensor) else x for x in arguments]
+    results = operator(*resolved)
+    caches = CACHES[operator]
+    for cache, written in zip(arguments[caches], resolved[caches], strict=True):
         if cache.is_neg():
             cache.copy_(written)
     return results
 
 
-library.impl(append_and_attend, _append_with_negated_views, "Negative")
+for _writer in CACHES:
+    library.impl(_writer, partial(_write_with_negated_views, _writer), "Negative")

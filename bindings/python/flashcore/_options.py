@@ -49,6 +49,12 @@ class Options(TypedDict, total=False):
     splits: int | None
     kernel: str | None
     backward_kernel: str | None
+    seqused_q: Indices
+    attention_chunk: int | None
+    tree_mask: Tensor | None
+    sm_margin: int | None
+    cu_seqlens_k_new: Indices
+    rotary_seqlens: Indices
 
 
 class Append(NamedTuple):
@@ -67,11 +73,15 @@ def require_tensor(name: str, value: object) -> Tensor:
     return value
 
 
-def _indices(name: str, value: object) -> Tensor:
+def require_integers(name: str, value: object) -> Tensor:
     indices = require_tensor(name, value)
     if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
         raise TypeError(f"{name} is {indices.dtype}; it must hold integers")
-    return indices.to(torch.int32).contiguous()
+    return indices
+
+
+def _indices(name: str, value: object) -> Tensor:
+    return require_integers(name, value).to(torch.int32).contiguous()
 
 
 def integer(name: str, value: Any) -> int:

@@ -10,7 +10,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from ._options import Options, require_tensor
+from ._options import Append, Options, require_tensor
 
 REFUSALS = (TypeError, ValueError, NotImplementedError)
 
@@ -43,6 +43,15 @@ def require_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     require_rank("q", q, dense if options.get("cu_seqlens_q") is None else PACKED)
     for name, tensor in (("k", k), ("v", v)):
         require_rank(name, tensor, cache if options.get("cu_seqlens_k") is None else PACKED)
+
+
+def require_new_rows(append: Append, options: Options) -> None:
+    layout = DENSE if options.get("cu_seqlens_k_new") is None else PACKED
+    require_rank("the new k", append.k_new, layout)
+    require_rank("the new v", append.v_new, layout)
+    if append.rotary_cos is not None or append.rotary_sin is not None:
+        require_tensor("rotary_cos", append.rotary_cos)
+        require_tensor("rotary_sin", append.rotary_sin)
 
 
 def require_buffer(name: str, buffer: Tensor, model: Tensor, shape: tuple[int, ...]) -> None:

@@ -11,26 +11,26 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
 from . import _operators
-from ._options import Append, from_arguments
+from ._options import from_arguments
 
-Mapped = tuple[Sequence[Tensor], Sequence[int | None]]
+Mapped = tuple[Sequence[Tensor], Sequence[int | None]] | tuple[None, None]
 """The results, and the dim in which each is mapped."""
 
 
-def append_and_attend(
-    q: Tensor, k: Tensor, v: Tensor, append: Append, keywords: dict[str, Any]
-) -> Any:
-    """Calls the operator. The compiler can undo its writes unaided, but `functionalize` cannot."""
-    operator = _operators.append_and_attend
-    if torch.compiler.is_compiling() or not any(map(is_functionaltensor, (q, k, v, *append[:2]))):
-        return operator(q, k, v, *append, **keywords)
+def call_writer(operator: OpOverload, *arguments: Any, **keywords: Any) -> Any:
+    """Calls an operator that writes to caches. The compiler can undo the writes unaided, but
+    `functionalize` cannot."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    if torch.compiler.is_compiling() or not any(map(is_functionaltensor, tensors)):
+        return operator(*arguments, **keywords)
     from torch._higher_order_ops.auto_functionalize import auto_functionalized
 
-    results: Any = auto_functionalized(operator, q=q, k=k, v=v, **append._asdict(), **keywords)
-    out, lse, new_k, new_v = results
-    k.copy_(new_k)
-    v.copy_(new_v)
-    return out, lse
+    names = (formal.name for formal in operator._schema.arguments)
+    named = dict(zip(names, arguments, strict=False))
+    outputs: Any = auto_functionalized(operator, **named, **keywords)
+    for cache, written in zip(arguments[_operators.CACHES[operator]], outputs[-2:], strict=True):
+        cache.copy_(written)
+    return outputs[:-2]
 
 
 def _one_by_one(operator: OpOverload, info: Any, dims: tuple[Any, ...], *arguments: Any) -> Mapped:
@@ -41,6 +41,8 @@ def _one_by_one(operator: OpOverload, info: Any, dims: tuple[Any, ...], *argumen
         return operator(*picked)
 
     calls = [call(index) for index in range(info.batch_size)]
+    if not operator._schema.returns:
+        return None, None
     return tuple(map(torch.stack, zip(*calls, strict=True))), (0,) * len(calls[0])
 
 
@@ -62,16 +64,16 @@ def _in_the_batch(
     return tuple(unfolded), tuple(None if x.ndim == 1 else 0 for x in results)
 
 
-def _appending(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Mapped:
-    if None in dims[1:3]:
-        raise ValueError("under vmap, appending needs k and v caches that are mapped too")
-    return _one_by_one(_operators.append_and_attend, info, dims, *arguments)
+def _writing(operator: OpOverload, info: Any, dims: tuple[Any, ...], *arguments: Any) -> Mapped:
+    if None in dims[_operators.CACHES[operator]]:
+        raise ValueError("under vmap, writing needs k and v caches that are mapped too")
+    return _one_by_one(operator, info, dims, *arguments)
 
 
 _RULES: dict[OpOverload, Callable[..., Mapped]] = {
     _operators.attention: partial(_in_the_batch, _operators.attention, 3),
     _operators.attention_backward: partial(_in_the_batch, _operators.attention_backward, 7),
-    _operators.append_and_attend: _appending,
+    **{writer: partial(_writing, writer) for writer in _operators.CACHES},
     _operators.merge: partial(_one_by_one, _operators.merge),
 }
 for _operator, _rule in _RULES.items():

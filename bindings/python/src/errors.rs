@@ -17,6 +17,7 @@ pub fn public_name(option: &str) -> &str {
     match option {
         "seqused_k" => "seqused_k (cache_seqlens)",
         "left_padding" => "left_padding (cache_leftpad)",
+        "block_table" => "block_table (page_table)",
         "dropout" => "dropout (dropout_p)",
         "splits" => "splits (num_splits)",
         "window" => "window (window_size)",

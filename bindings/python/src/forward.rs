@@ -46,6 +46,7 @@ pub fn forward<'py>(
     let gpu = tensors.for_stream(device)?;
     let plan = call.plan(&gpu).or_raise()?;
 
+    tensors.clears_results = options.skips_queries();
     let (out, raw_out) = match out {
         Some(out) => (out.clone(), tensors.read_rows("out", out)?),
         None => tensors.allocate_rows(q, dim_of(&raw_v))?,

@@ -18,6 +18,7 @@ mod sdpa;
 mod tensors;
 mod torch;
 mod view;
+mod write_cache;
 
 #[pyo3::pymodule]
 mod _native {
@@ -37,6 +38,8 @@ mod _native {
     use crate::sdpa::needs_no_broadcast;
     #[pymodule_export]
     use crate::tensors::has_aligned_rows;
+    #[pymodule_export]
+    use crate::write_cache::write_cache;
 
     #[pymodule_export]
     #[expect(non_upper_case_globals, reason = "Python's name for it")]

@@ -68,6 +68,8 @@ options! {
         max_seqlen_k: usize,
         splits: usize,
         deterministic: bool,
+        attention_chunk: usize,
+        sm_margin: usize,
     }
     tensors(element) {
         alibi_slopes: [DType::F32],
@@ -81,6 +83,10 @@ options! {
         cache_batch_idx: [DType::I32],
         left_padding: [DType::I32],
         dropout_state: [DType::I64],
+        seqused_q: [DType::I32],
+        tree_mask: [DType::Bool],
+        cu_seqlens_k_new: [DType::I32],
+        rotary_seqlens: [DType::I32],
     }
     others(call) {
         window: Window => call.window(window.left, window.right),
@@ -96,6 +102,11 @@ impl Options {
         keywords.iter().try_for_each(|(name, value)| {
             self.set(name.cast::<PyString>()?.to_str()?, &value, tensors)
         })
+    }
+
+    /// Whether the caller has asked for rows of the results to be skipped.
+    pub fn skips_queries(&self) -> bool {
+        self.seqused_q.is_some()
     }
 
     pub fn sinks(&self) -> Option<&RawTensor> {

@@ -32,6 +32,8 @@ pub struct Tensors<'a, 'py> {
     is_direct: bool,
     /// Rows are given, and are returned, as `[batch, heads, seq, dim]`.
     pub heads_first: bool,
+    /// The kernels will skip some rows, so fresh results are filled with zeros.
+    pub clears_results: bool,
     is_recording: bool,
     needs_gradient: bool,
     mirror: Option<Mirror>,
@@ -56,6 +58,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
             element: view.dtype_among(name, first, ELEMENTS)?,
             is_direct,
             heads_first: false,
+            clears_results: false,
             is_recording: is_direct && torch::IS_GRAD_ENABLED.get(py)?.call0()?.is_truthy()?,
             needs_gradient: false,
             mirror: is_simulated.then(|| Mirror::new(inner.clone())),
@@ -118,7 +121,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
             }
             _ => allocate::empty_like(model, &view, self.element)?,
         };
-        let raw = self.aligned_rows("a result", View::of("a result", &fresh)?)?;
+        let raw = self.aligned_rows("a result", self.result(&fresh)?)?;
         Ok((fresh, raw))
     }
 
@@ -129,7 +132,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
         shape: &[usize],
     ) -> PyResult<(Tensor<'py>, RawTensor)> {
         let fresh = allocate::contiguous(self.first.py(), self.first_view.place, dtype, shape)?;
-        let raw = self.on_device(&View::of("a result", &fresh)?, dtype)?;
+        let raw = self.on_device(&self.result(&fresh)?, dtype)?;
         Ok((fresh, raw))
     }
 
@@ -139,7 +142,10 @@ impl<'a, 'py> Tensors<'a, 'py> {
         if bytes == 0 {
             return Ok(Workspace::default());
         }
-        let (tensor, raw) = self.allocate(self.element, &[bytes.div_ceil(self.element.bytes())])?;
+        let (dtype, place) = (self.element, self.first_view.place);
+        let shape = [bytes.div_ceil(dtype.bytes())];
+        let tensor = allocate::contiguous(self.first.py(), place, dtype, &shape)?;
+        let raw = self.on_device(&View::of("the workspace", &tensor)?, dtype)?;
         self.workspace = Some(tensor);
         Ok(Workspace::new(raw.address(), bytes))
     }
@@ -165,6 +171,13 @@ impl<'a, 'py> Tensors<'a, 'py> {
             torch::INCREMENT_VERSION.get(py)?.call1((overwritten,))?;
         }
         self.mirror.map_or(Ok(()), Mirror::write_back).or_raise()
+    }
+
+    fn result(&self, fresh: &Tensor) -> PyResult<View> {
+        if self.clears_results {
+            fresh.call_method0(intern!(fresh.py(), "zero_"))?;
+        }
+        View::of("a result", fresh)
     }
 
     fn describe(

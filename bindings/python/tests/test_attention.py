@@ -2,7 +2,8 @@
 
 import importlib.util
 import math
-from contextlib import nullcontext
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,21 +15,13 @@ from oracle import (
     DEVICE,
     assert_attention,
     assert_gradients,
+    either_way,
     gradients,
     integers,
     normal,
     qkv,
     unfused,
 )
-
-
-@pytest.fixture(params=["direct", "operator"])
-def _either_way(request):
-    with nullcontext() if request.param == "direct" else FlopCounterMode(display=False):
-        yield
-
-
-either_way = pytest.mark.usefixtures("_either_way")
 
 
 @either_way
@@ -204,6 +197,16 @@ def test_an_option_that_one_language_lacks_stops_the_import(monkeypatch):
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+def test_every_method_of_the_builder_is_a_keyword():
+    source = Path(__file__, "../../../../host/src/attention.rs").resolve()
+    if not source.exists():
+        pytest.skip("needs the Rust source")
+    written_out_or_by_macro = r"pub fn (\w+)\(\s*mut self|^ +(?:settings|optional)\.(\w+): "
+    methods = set(map("".join, re.findall(written_out_or_by_macro, source.read_text(), re.M)))
+    keywords = {*_native.option_names(), *attention.__kwdefaults__, "dlse"}
+    assert methods == keywords - {"heads_first", "out", "return_lse"}
+
+
 def test_every_option_is_documented():
     assert [name for name in _native.option_names() if f" {name}: " not in attention.__doc__] == []
 
@@ -223,6 +226,9 @@ def test_flops_are_counted():
     assert flops(attention, q, k, v, seqused_k=integers([5, 9])) == 19 * 14 * products
     appending = {"seqused_k": integers([5, 9]), "append": (k[:, :2] + 1, v[:, :2] + 1)}
     assert flops(attention, q, k, v, **appending) == 19 * 18 * products
+    assert flops(attention, q, k, v, seqused_q=integers([3, 40])) == 22 * 37 * products
+    appending |= {"append": (k[0, :3] + 1, v[0, :3] + 1), "cu_seqlens_k_new": integers([0, 0, 3])}
+    assert flops(attention, q, k, v, **appending) == 19 * 17 * products
     packed = {"cu_seqlens_q": integers([0, 4, 19]), "cu_seqlens_k": integers([0, 30, 37])}
     assert flops(attention, q[0], k[0], v[0], **packed) == (4 * 30 + 15 * 7) * products
     q, k, v = (t.transpose(1, 2).requires_grad_() for t in qkv(kv_heads=4))

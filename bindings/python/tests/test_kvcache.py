@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flashcore import flash_attn_func, flash_attn_with_kvcache, merge_attention_states
-from oracle import DEVICE, assert_attention, integers, normal, qkv
+from oracle import DEVICE, assert_attention, integers, normal, qkv, rotated
 
 
 def assert_each_sequence(out, q, k, v, spans, **options):
@@ -89,16 +89,6 @@ def test_an_idle_sequence_writes_nowhere(length, page, entry):
     )
     assert torch.equal(pages, expected)
     assert_each_sequence(out, q, *expected, [(0, 0, 4)])
-
-
-def rotated(x, cos, sin, interleaved):
-    half = cos.shape[-1]
-    pair = (slice(0, 2 * half, 2), slice(1, 2 * half, 2))
-    first, second = pair if interleaved else (slice(half), slice(half, 2 * half))
-    cos, sin, result = cos[:, None].double(), sin[:, None].double(), x.double()
-    a, b = result[..., first].clone(), result[..., second].clone()
-    result[..., first], result[..., second] = a * cos - b * sin, a * sin + b * cos
-    return result.to(x.dtype)
 
 
 @pytest.mark.parametrize(("interleaved", "causal"), [(True, True), (False, True), (True, False)])
