@@ -1,6 +1,6 @@
 """Exact attention for NVIDIA GPUs: one full API, and PyTorch's and FlashAttention's signatures."""
 
-from . import _first_operators, _flops, distributed  # noqa: F401 (they register with PyTorch)
+from . import _first_operators, _flops, distributed, fa3  # noqa: F401 (two register with PyTorch)
 from ._attention import attention
 from ._backward import attention_backward
 from ._flash_attn import flash_attn_func, flash_attn_varlen_func
@@ -22,6 +22,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "distributed",
+    "fa3",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

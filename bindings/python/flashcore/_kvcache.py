@@ -40,8 +40,8 @@ def flash_attn_with_kvcache(
     Args:
         q: (batch, seq_q, heads, dim).
         k_cache: (entries, slots, kv_heads, dim), or (pages, page_size, kv_heads, dim) with
-            `block_table`, where `page_size` is a multiple of 16. Unless
-            `cache_batch_idx` says otherwise, the sequences have the first entries.
+            `block_table`. Unless `cache_batch_idx` says otherwise, the sequences have the first
+            entries.
         v_cache: As `k_cache`, with a dim of its own.
         k: (batch, new, kv_heads, dim), written to the slots from `cache_seqlens` on.
         v: The same for values.
@@ -63,27 +63,25 @@ def flash_attn_with_kvcache(
     require_rank("q", q, DENSE)
     require_rank("k_cache", k_cache, DENSE)
     require_rank("v_cache", v_cache, DENSE)
-    append = _append(k, v, rotary_cos, rotary_sin, rotary_interleaved)
-    if append and cache_seqlens is None:
-        raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
+    append = new_rows(k, v, rotary_cos, rotary_sin, rotary_interleaved, DENSE)
     batch = q.shape[0]
     if block_table is None and cache_batch_idx is None and k_cache.shape[0] > batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        used = integer("cache_seqlens", cache_seqlens)
-        _require_room(used, k_cache, block_table, append)
-        cache_seqlens = q.new_full((batch,), used, dtype=torch.int32)
-    elif cache_seqlens is not None and cache_seqlens.ndim == 0:
-        cache_seqlens = cache_seqlens.to(q.device).expand(batch)
+    used = used_slots(cache_seqlens, batch, k_cache, block_table, append)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options["seqused_k"], options["left_padding"] = cache_seqlens, cache_leftpad
+    options["seqused_k"], options["left_padding"] = used, cache_leftpad
     options["block_table"], options["cache_batch_idx"] = block_table, cache_batch_idx
     options["splits"] = num_splits or None
     return attend(q, k_cache, v_cache, options, return_softmax_lse, append)
 
 
-def _append(
-    k: Tensor | None, v: Tensor | None, cos: Tensor | None, sin: Tensor | None, interleaved: bool
+def new_rows(
+    k: Tensor | None,
+    v: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    layout: tuple[str, ...],
 ) -> Append | None:
     if (cos is None) != (sin is None):
         raise ValueError("rotary_cos and rotary_sin must be given together")
@@ -93,16 +91,36 @@ def _append(
         return None
     if k is None or v is None:
         raise ValueError("k and v must be given together")
-    require_rank("k", k, DENSE)
-    require_rank("v", v, DENSE)
+    require_rank("k", k, layout)
+    require_rank("v", v, layout)
     return Append(k, v, cos, sin, bool(interleaved))
+
+
+def used_slots(
+    given: int | Tensor | None,
+    batch: int,
+    k_cache: Tensor,
+    table: Tensor | None,
+    append: Append | None,
+) -> Tensor | None:
+    """`cache_seqlens` as `seqused_k`."""
+    if isinstance(given, Tensor):
+        return given if given.ndim else given.to(k_cache.device).expand(batch)
+    if given is None:
+        if append:
+            raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
+        return None
+    used = integer("cache_seqlens", given)
+    _require_room(used, k_cache, table, append)
+    return k_cache.new_full((batch,), used, dtype=torch.int32)
 
 
 def _require_room(used: int, k_cache: Tensor, table: Tensor | None, append: Append | None) -> None:
     slots = k_cache.shape[1]
     if table is not None:
         slots *= require_tensor("block_table", table).shape[-1]
-    new = append.k_new.shape[1] if append else 0
+    # Only the device knows how many packed rows each sequence adds.
+    new = append.k_new.shape[1] if append and append.k_new.ndim == len(DENSE) else 0
     if not 0 <= used <= slots - new:
         raise ValueError(
             f"cache_seqlens is {used}, but must be from 0 to {slots - new}: "
