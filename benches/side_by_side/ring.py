@@ -60,9 +60,8 @@ def make_calls(tokens: int, backward: bool, device: torch.device) -> list[Call]:
     calls = [single]
     shares = [[share(x, rank) for x in (k, v)] for rank in range(SIZES["ranks"])]
     for rank, (own_k, own_v) in enumerate(shares):
-        rows = own_k.shape[1]
-        ring = plan_ring(OnOneCard(rank, shares), rows, rows, {"causal": True})
         inputs = share(q, rank), own_k, own_v, None
+        ring = plan_ring(OnOneCard(rank, shares), inputs[0], own_k, {"causal": True})
         if backward:
             saved = *inputs, share(out, rank), share(lse, rank, dim=2)
             calls.append(partial(ring.backward, saved, share(dout, rank), None))

@@ -28,7 +28,9 @@ OF_OPTIONS = {
     "sinks": Axes(heads=-1),
     "mask": Axes(-4, -3),
     "bias": Axes(-4, -3),
+    "seqused_q": Axes(-1),
     "seqused_k": Axes(-1),
+    "rotary_seqlens": Axes(-1),
     "left_padding": Axes(-1),
 }
 """Any other tensor is the same for every head, and cannot be cut along the batch."""

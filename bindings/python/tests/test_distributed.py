@@ -4,6 +4,7 @@ import functools
 import math
 import weakref
 from itertools import pairwise, product
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import flashcore
-from flashcore import distributed
+from flashcore import _hooks, distributed
+from flashcore.distributed import _ring
 from oracle import DEVICE, assert_within_bound, integers, needs_gpu, normal, qkv, unfused
 from ranks import Processes, on_ranks
 
@@ -164,6 +166,27 @@ def memory_of_a_share(group):
 
 def test_the_rings_memory_follows_the_share_and_not_the_sequence():
     assert max(on_ranks(4, memory_of_a_share)) <= 1.05 * max(on_ranks(3, memory_of_a_share))
+
+
+def margins(group, arch=None, **options):
+    """The `sm_margin` of each call that the ring makes, in the forward and the backward pass."""
+    inputs = [x.requires_grad_() for x in qkv(1, 4, 4, 1, 1)]
+    with (
+        _hooks.forcing(arch=arch),
+        mock.patch.object(_ring, "attend", wraps=_ring.attend) as forward,
+        mock.patch.object(_ring, "differentiate", wraps=_ring.differentiate) as backward,
+    ):
+        distributed.attention(*inputs, group=group, **options).sum().backward()
+    return [call.args[-1]["sm_margin"] for call in forward.mock_calls + backward.mock_calls]
+
+
+@pytest.mark.skipif(
+    DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper"
+)
+def test_sms_are_left_free_during_transfers():
+    assert on_ranks(2, margins) == [[4, 0, 0, 0]] * 2
+    assert on_ranks(2, margins, sm_margin=1) == [[1, 0, 0, 0]] * 2
+    assert on_ranks(2, margins, "sm_80") == [[0, 0, 0, 0]] * 2
 
 
 def layouts(group, method):

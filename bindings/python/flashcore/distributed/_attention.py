@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._attention import attend
+from .._devices import opened
 from .._dtensor import is_dtensor
 from .._options import Options, converted, without_gradient
 from .._routing import DENSE, HEADS_FIRST, PACKED, require_rank
@@ -17,8 +18,18 @@ from ._ring import Ring, ring_attention
 from ._schedule import UNBOUNDED, Schedule
 from ._ulysses import ulysses
 
-# Every block of the ring has these as they are given.
-PASSED_ON = ("scale", "softcap", "deterministic", "splits", "kernel", "backward_kernel")
+TRANSFER_SMS = 4
+
+# The ring hands these to its blocks.
+PASSED_ON = (
+    "scale",
+    "softcap",
+    "deterministic",
+    "splits",
+    "kernel",
+    "backward_kernel",
+    "sm_margin",
+)
 DOCUMENTS = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
 IN_RING = (*PASSED_ON, *DOCUMENTS, "causal", "alignment", "window", "heads_first", "sinks")
 SUPPORTED = {"ring": IN_RING, "ulysses": (*IN_RING, "alibi_slopes")}
@@ -48,6 +59,7 @@ def attention(
         options: Those of `flashcore.attention`, for the whole sequence, which is also what
             `cu_seqlens_q` counts in. Dropout, `mask`, `bias` and those of KV caches are refused,
             and so is ALiBi in the ring. The ranks' gradients of `sinks` sum to the whole.
+            On Hopper, the ring's `sm_margin` is 4 unless given.
     """
     run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
     return run(q, k, v, Ranks(group), method, return_lse, options)
@@ -66,7 +78,7 @@ def _run(
         q, k, v = (_dense(*named, layout) for named in (("q", q), ("k", k), ("v", v)))
         _validate(q, k, v, ranks.count, method, options)
     if method == "ring" and q.numel() and k.numel():
-        ring = plan_ring(ranks, q.shape[1], k.shape[1], options)
+        ring = plan_ring(ranks, q, k, options)
         out, lse = ring_attention(ring, q, k, v, options.get("sinks"))
     elif method == "ring":
         out, lse = attend(q, k, v, _without(DOCUMENTS, options), return_lse=True)
@@ -76,13 +88,21 @@ def _run(
     return (out, lse.squeeze(0) if is_packed else lse) if return_lse else out
 
 
-def plan_ring(ranks: Ranks, queries: int, keys: int, options: Options) -> Ring:
+def plan_ring(ranks: Ranks, q: Tensor, k: Tensor, options: Options) -> Ring:
     left, right = _reach(options)
     starts = options.get("cu_seqlens_q")
     bounds = None if starts is None else tuple(starts.tolist())
-    schedule = Schedule(ranks.count, queries, keys, left, right, bounds)
+    schedule = Schedule(ranks.count, q.shape[1], k.shape[1], left, right, bounds)
     passed_on = {name: value for name, value in options.items() if name in PASSED_ON}
-    return Ring(ranks, schedule.steps(ranks.own), cast(Options, passed_on))
+    margin = passed_on.pop("sm_margin", TRANSFER_SMS if _runs_on_hopper(q, options) else 0)
+    return Ring(ranks, schedule.steps(ranks.own), cast(Options, passed_on), cast(int, margin))
+
+
+def _runs_on_hopper(q: Tensor, options: Options) -> bool:
+    """Only those kernels stay on their SMs. The others' CTAs make way for a transfer by ending."""
+    named = [name for name in (options.get("kernel"), options.get("backward_kernel")) if name]
+    has_hopper = any(name.startswith("hopper") for name in opened[q.get_device()].kernel_names())
+    return has_hopper and all(name.startswith("hopper") for name in named)
 
 
 def _normalised(given: Options) -> Options:

@@ -29,14 +29,17 @@ class Ring:
     steps: list[Step]
     options: Options
     """Those that every block has."""
+    sm_margin: int
+    """The SMs that are left to a transfer, while there is one."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> State:
         half = q.shape[1] // 2
         chunks = {range(half): Partials(), range(half, 2 * half): Partials()}
         for step, keys, values in self._visits(k, v):
+            margin = 0 if step is self.steps[-1] else self.sm_margin
             for block in step.blocks:
                 inputs = _rows(block.queries, q) + _rows(block.keys, keys, values)
-                part = _attend(block, inputs, self._options(block, sinks, q.device))
+                part = _attend(block, inputs, self._options(block, sinks, margin, q.device))
                 for chunk, partials in chunks.items():
                     if block.queries.start < chunk.stop and chunk.start < block.queries.stop:
                         partials.add(_fitted(part, block.queries, chunk))
@@ -58,7 +61,7 @@ class Ring:
             own_q, own_out, own_dout = _rows(block.queries, q, out, dout)
             own_lse, own_dlse = (_columns(block.queries, x) for x in (lse, dlse))
             inputs = own_q, *_rows(block.keys, keys, values), own_out, own_lse, own_dout
-            options = self._options(block, sinks, q.device)
+            options = self._options(block, sinks, 0, q.device)
             of_q, of_k, of_v, of_sinks = _differentiate(block, inputs, own_dlse, options)
             _add([dq], [(block.queries, [of_q])])
             if dsinks is not None and block.is_diagonal:
@@ -85,8 +88,10 @@ class Ring:
             keys, values = arrival()
         yield self.steps[-1], keys, values
 
-    def _options(self, block: Block, sinks: Tensor | None, device: torch.device) -> Options:
-        options: Options = {**self.options, "window": block.window}
+    def _options(
+        self, block: Block, sinks: Tensor | None, margin: int, device: torch.device
+    ) -> Options:
+        options: Options = {**self.options, "window": block.window, "sm_margin": margin}
         if block.is_diagonal:
             options["sinks"] = sinks
         if block.starts is not None:
