@@ -11,11 +11,13 @@ use crate::validate::Request;
 
 /// An item that takes less time than this cannot hold a call up by much more than balancing would.
 const SHORT_ITEM_CYCLES: u64 = 16_000;
-/// The same where all items start at once. A third of the SMs can keep memory busy, so time is then
-/// lost only if the longest is thrice the mean.
-const SHORT_ITEM_CYCLES_IN_ONE_WAVE: u64 = 60_000;
+/// Nor can an SM whose items take less than this in all. A third of the SMs can keep memory busy, so
+/// time is lost only if the longest is thrice the mean.
+const SHORT_CALL_CYCLES: u64 = 60_000;
 /// A sequence with this many waves of tiles keeps all SMs busy by itself.
 const ENOUGH_WAVES: u64 = 2;
+/// Finer splits even out no more than their partial results cost.
+const PIECES_PER_SLOT: u32 = 5;
 /// The most workspace for partial results.
 const PARTIAL_BYTES_PER_SM: u32 = 256 << 10;
 /// The `balance` kernel counts in `f32`.
@@ -26,7 +28,6 @@ const MOST_ITEMS: u64 = 1 << 24;
 pub(super) struct BalancePlan {
     block_n: u32,
     slots: u32,
-    pieces_per_slot: u32,
     pub partial_rows: u32,
     keys_in_l2: u32,
 }
@@ -41,15 +42,12 @@ impl BalancePlan {
         schedule: &mut Schedule,
     ) -> Option<Self> {
         let (problem, tile, slots) = (&request.problem, &choice.tile, choice.tile.slots(machine));
-        let pieces_per_slot = match tile.grid {
-            Grid::Persistent => 10,
-            // Each item that there may be costs a CTA.
-            Grid::OnePerItem => 4,
-            Grid::OnePerWholeTile => return None,
-        };
-        // Splitting leaves a sequence's last piece short, and one more covers the rounding.
+        if tile.grid == Grid::OnePerWholeTile {
+            return None;
+        }
+        // One more piece covers the rounding.
         let items =
-            u64::from(schedule.items / choice.splits) + u64::from((pieces_per_slot + 1) * slots);
+            u64::from(schedule.items / choice.splits) + u64::from((PIECES_PER_SLOT + 1) * slots);
         if items > MOST_ITEMS || !may_be_lopsided(request, load, choice, slots, schedule) {
             return None;
         }
@@ -57,18 +55,19 @@ impl BalancePlan {
 
         // Rounding up makes at most twice the pieces.
         let rows_of_tile = request.max_queries.max(1).saturating_mul(choice.heads_per_tile);
-        let heads = rows_of_tile.saturating_mul(2 * pieces_per_slot * slots);
+        let heads = rows_of_tile.saturating_mul(2 * PIECES_PER_SLOT * slots);
         let heads = heads.min(
             machine.sm_count * (PARTIAL_BYTES_PER_SM / (4 * problem.dim_v + Partials::TOTAL_BYTES)),
         );
         let all_queries = problem.queries.entries.saturating_mul(problem.queries.rows);
         let partial_rows = (heads / problem.heads).min(all_queries.saturating_mul(MAX_SPLITS));
         let keys_in_l2 = (SECTION_BYTES / key_bytes(problem)) as u32;
-        Some(Self { block_n: tile.block_n, slots, pieces_per_slot, partial_rows, keys_in_l2 })
+        Some(Self { block_n: tile.block_n, slots, partial_rows, keys_in_l2 })
     }
 
     pub fn parameters(self, forward: Forward) -> Balance {
-        let Self { block_n, slots, pieces_per_slot, partial_rows, keys_in_l2 } = self;
+        let Self { block_n, slots, partial_rows, keys_in_l2 } = self;
+        let pieces_per_slot = PIECES_PER_SLOT;
         Balance { forward, block_n, slots, pieces_per_slot, partial_rows, keys_in_l2, unused: 0 }
     }
 }
@@ -94,8 +93,8 @@ fn may_be_lopsided(
     let longest = Workload { keys: request.max_keys, ..*load };
     let (_, most_keys) = longest.keys_visited(schedule.queries_per_tile.get());
     let blocks = most_keys.div_ceil(tile.block_n).div_ceil(choice.splits);
-    let is_one_wave = schedule.items <= slots;
-    let short = if is_one_wave { SHORT_ITEM_CYCLES_IN_ONE_WAVE } else { SHORT_ITEM_CYCLES };
-    let is_long = u64::from(blocks) * u64::from(tile.cycles_per_block) > short;
+    let item_cycles = u64::from(blocks) * u64::from(tile.cycles_per_block);
+    let call_cycles = item_cycles.saturating_mul(schedule.items.div_ceil(slots).into());
+    let is_long = item_cycles > SHORT_ITEM_CYCLES && call_cycles > SHORT_CALL_CYCLES;
     request.splits.is_none() && lengths_differ && is_long && !is_self_attention && !fills_card
 }

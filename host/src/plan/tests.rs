@@ -241,6 +241,7 @@ fn the_device_makes_the_schedule_only_where_lengths_may_be_lopsided() {
     assert!(!with(48, 1, 131_072, |call| call.seqused_k(None)));
     assert!(!with(48, 1, 131_072, |call| call.splits(4)));
     assert!(!with(48, 1, 131_072, |call| call.window(512, 0)));
+    assert!(!with(32, 1, 2048, |call| call));
     assert!(!with(48, 1, 512, |call| call));
     assert!(!with(1, 1, 131_072, |call| call));
     assert!(!with(4, 8192, 8192, |call| call));
