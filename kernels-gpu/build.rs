@@ -17,6 +17,7 @@ const AGREED: &[&str] = &[
     "attention/shares.rs",
     "attention/statistics.rs",
     "backward/finish.rs",
+    "backward/key_rows.rs",
     "backward/prepare.rs",
     "backward/strips.rs",
     "forward/combine.rs",

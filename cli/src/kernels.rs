@@ -3,7 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use flashcore::Device;
 use flashcore::unstable::{self, CompiledKernel};
-use flashcore_kernels::variants::{self, Kernel, Scores, Variant};
+use flashcore_kernels::variants::{
+    self, AmpereTile, HopperTile, Kernel, Scores, TwoPassTile, Variant,
+};
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
 
@@ -60,7 +62,9 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), c.block_n], c.scores),
         Kernel::Ampere(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores),
         Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
-        Kernel::HopperBackward(c) | Kernel::AmpereBackward(c) => {
+        Kernel::HopperBackward(HopperTile(c))
+        | Kernel::TwoPassBackward(TwoPassTile(c))
+        | Kernel::AmpereBackward(AmpereTile(c)) => {
             ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores)
         }
         _ => return None,

@@ -197,8 +197,7 @@ impl<'a, T> Attention<'a, T> {
         /// bit. By default keys are split when the GPU would otherwise be idle: by each sequence's
         /// real length, where a batch's lengths are on the device.
         settings.splits: usize;
-        /// Leaves this many SMs free while attention runs, for communication. It needs Hopper, and
-        /// there is no backward pass.
+        /// Leaves this many SMs free while attention runs, for communication. It needs Hopper.
         settings.sm_margin: usize;
         /// Packs the [appended](Self::append) keys and values, as `[total_new, kv_heads, dim]`:
         /// `i32`, `[batch + 1]`.
@@ -226,8 +225,8 @@ impl<'a, T> Attention<'a, T> {
         self
     }
 
-    /// Whether the [backward](Self::backward) pass adds up dQ in a fixed order, which takes longer
-    /// and gives the same bits on every run. Every other result is the same on every run anyway.
+    /// Whether the [backward](Self::backward) pass adds up dQ in a fixed order, which can take
+    /// longer, and gives the same bits on every run. Every other result is the same on every run anyway.
     pub fn deterministic(mut self, deterministic: bool) -> Self {
         self.settings.deterministic = deterministic;
         self

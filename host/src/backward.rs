@@ -99,15 +99,16 @@ pub struct BackwardPlan<'d> {
 }
 
 impl<'d> BackwardPlan<'d> {
-    /// The workspace that a launch needs: about twice the size of `q`, once its head dim is rounded
-    /// up to 64, 128 or 256 and each sequence to a block of at most 128 queries.
+    /// The workspace that a launch needs: usually twice the size of `q`, and at most three times
+    /// that of `q`, `k` and `v` together, unless sequences have only a few queries. A `dout` that
+    /// is not aligned as `q` is adds its own size.
     pub fn workspace_bytes(&self) -> usize {
         self.backward.workspace_bytes()
     }
 
     /// The name of the kernel that computes the gradients.
     pub fn kernel_name(&self) -> &'d str {
-        &self.backward.main.name
+        &self.backward.main().name
     }
 
     /// Queues the call on `stream`, as [`Plan::launch`](crate::Plan::launch) does.

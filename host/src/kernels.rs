@@ -37,7 +37,7 @@ impl Kernel {
 
     /// Whether it computes gradients, as opposed to a step before or after.
     pub fn is_backward(&self) -> bool {
-        crate::plan::backward_tile(self).is_some()
+        crate::plan::backward_family(self).is_some()
     }
 
     pub fn load_error(&self, reason: impl ToString) -> Error {

@@ -243,7 +243,7 @@ fn serving_options() {
     for (call, start) in [
         (call().attention_chunk(2), "`attention_chunk` is for inference"),
         (call().tree_mask(&tree), "`tree_mask` is for inference"),
-        (call().sm_margin(1), "`sm_margin` is for inference"),
+        (call().sm_margin(132), "`sm_margin` is 132, which leaves none"),
     ] {
         says(call.plan_backward(&simulator(), &x, &lse, &x), start);
     }

@@ -77,7 +77,7 @@ macro_rules! entry {
     };
 
     (@HopperBackward $name:ident, $config:expr) => {
-        $crate::entry!(@backward_config $config, 1);
+        $crate::entry!(@backward_config $config.0, 1);
 
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::HopperBackward) {
@@ -87,8 +87,25 @@ macro_rules! entry {
         }
     };
 
+    (@TwoPassBackward $name:ident, $config:expr) => {
+        struct Compiled;
+        impl backward::two_pass::Config for Compiled {
+            const TILE: BackwardTile = $config.0;
+            type Element = E;
+            type DimQk = Blocks<{ Self::TILE.dim_qk as usize / 16 }>;
+            type DimV = Blocks<{ Self::TILE.dim_v as usize / 16 }>;
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::HopperBackward) {
+            let maps = $crate::parameter_address!($name);
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { backward::two_pass::run::<Compiled>(&params.backward, maps) }
+        }
+    };
+
     (@AmpereBackward $name:ident, $config:expr) => {
-        $crate::entry!(@backward_config $config, TILE.ampere_strips());
+        $crate::entry!(@backward_config $config.0, $config.strips());
 
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::Backward) {

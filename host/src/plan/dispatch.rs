@@ -126,17 +126,6 @@ fn fit(kernel: &Kernel, needs: &Needs) -> Result<Tile, &'static str> {
     family.refusal(needs).map_or(Ok(tile), Err)
 }
 
-/// Says why not, unless a kernel with these head dims and scores can run the request.
-pub(super) fn admits(
-    kernel: &Kernel,
-    dims: [u32; 2],
-    scores: Scores,
-    request: &Request,
-    machine: Machine,
-) -> Result<(), &'static str> {
-    Needs::of(request, machine).admit(kernel, dims, scores)
-}
-
 fn defaults<'d>(needs: &Needs, kernels: &'d Kernels) -> impl Iterator<Item = &'d Kernel> {
     let target = needs.machine.arch.target();
     kernels.iter().filter(move |kernel| kernel.is_default && kernel.variant.target == target)

@@ -26,7 +26,7 @@ use flashcore_kernels::variants::{self, Element};
 
 pub(crate) use self::append::launch as append_launch;
 use self::attend::Attend;
-pub(crate) use self::backward::{BackwardPlan, tile_of as backward_tile};
+pub(crate) use self::backward::{BackwardPlan, family_of as backward_family};
 use self::dispatch::Choice;
 pub(crate) use self::family::family_of;
 pub(crate) use self::launch::{Launch, Parameters, TensorMapLayout};
@@ -45,6 +45,17 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    /// The machine without a `margin` of its SMs.
+    fn less(self, margin: usize) -> Result<Self> {
+        let sms = self.sm_count;
+        require!(
+            margin < sms as usize,
+            "sm_margin",
+            "is {margin}, which leaves none of the {sms} SMs"
+        );
+        Ok(Self { sm_count: sms - margin as u32, ..self })
+    }
+
     /// The variant of a kernel with no configuration that suits this machine best.
     pub fn find(
         self,
@@ -81,13 +92,7 @@ impl<'d> ForwardPlan<'d> {
         kernels: &'d Kernels,
         forced: Option<&'d Kernel>,
     ) -> Result<Self> {
-        let (margin, sms) = (request.sm_margin, machine.sm_count);
-        require!(
-            margin < sms as usize,
-            "sm_margin",
-            "is {margin}, which leaves none of the {sms} SMs"
-        );
-        let machine = Machine { sm_count: sms - margin as u32, ..machine };
+        let machine = machine.less(request.sm_margin)?;
         let has_new_rows =
             request.append.as_ref().is_some_and(|append| append::threads(append) > 0);
         let append =

@@ -51,7 +51,6 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
     } = call.optional;
     let Settings {
         attention_chunk,
-        sm_margin,
         deterministic,
         // As above.
         rotary_layout: _,
@@ -62,7 +61,8 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         window_right: _,
         softcap: _,
         dropout: _,
-        // These change no result.
+        sm_margin: _,
+        // These choose kernels, and so change at most the last bits.
         max_seqlen_q: _,
         max_seqlen_k: _,
         splits: _,
@@ -75,7 +75,6 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         ("k_new", k_new.is_some()),
         ("tree_mask", tree_mask.is_some()),
         ("attention_chunk", attention_chunk.is_some()),
-        ("sm_margin", sm_margin > Some(0)),
     ] {
         require!(!is_given, Unsupported(name), "is for inference; it has no backward pass");
     }

@@ -25,6 +25,10 @@ pub struct Backward {
     pub strips: Strips,
     /// Who computes which part.
     pub schedule: KeySchedule,
+    /// Which blocks of keys are shared out further.
+    pub shares: KeyShares,
+    /// Who computes which part of dQ, in a kernel that has a pass for that.
+    pub query_schedule: QuerySchedule,
 }
 
 /// Rows whose elements are aligned only to their own size, and need not be adjacent.
@@ -65,7 +69,7 @@ pub struct Strips {
     pub sums: u64,
     /// [`Strips::STATISTICS_BYTES`] about the queries' softmax.
     pub statistics: u64,
-    /// For each panel of `columns`, a `u32`: how many blocks of keys are past them. The blocks
+    /// For each [panel](super::PANEL_COLUMNS) of `columns`, a `u32`: how many blocks of keys are past them. The blocks
     /// then add to the sums in order. With address 0 they add as they come.
     pub turns: u64,
     /// An `f32`, the strip's part of its sink's gradient; or address 0.
@@ -74,8 +78,12 @@ pub struct Strips {
     pub sweep: Sweep,
     /// The queries in a block of the main kernel; a multiple of [`Strips::ROWS`].
     pub block_m: Divisor,
-    /// The length of a query, padded to whole [panels](super::PANEL_COLUMNS) of the main kernel.
+    /// The length of a query, padded to a multiple of 16; or 0 if no sequence needs sums.
     pub columns: u32,
+    /// The main kernel writes dQ itself for a sequence with at least one and at most this many keys.
+    pub direct_keys: u32,
+    /// Fills the struct to a multiple of 8 bytes.
+    pub unused: u32,
 }
 
 impl Strips {
@@ -84,6 +92,11 @@ impl Strips {
     /// Two `f32` for each query.
     pub const STATISTICS_BYTES: u32 = 8 * Self::ROWS;
 
+    /// Whether the dQ of a sequence with this many `keys` bypasses the sums.
+    pub const fn is_direct(&self, keys: u32) -> bool {
+        keys != 0 && keys <= self.direct_keys
+    }
+
     /// The index of the strip at a `position` among those of one head in one batch entry.
     pub const fn index(&self, entry: u32, head: u32, position: u32) -> u32 {
         (entry * self.sweep.heads.get() + head) * self.sweep.rows.get() + position
@@ -91,7 +104,7 @@ impl Strips {
 }
 
 /// The numbering of work items. An item is one block of keys of one KV head, with every query that
-/// sees them, in every query head that does.
+/// sees them, in every query head that does; or with a [share](KeyShares) of those.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
@@ -108,7 +121,58 @@ pub struct KeySchedule {
     pub is_general: u32,
 }
 
-/// The parameters of the `hopper` backward kernel. Every map is built as
+/// How the last blocks of keys are each cut into several items, where whole ones would leave SMs idle.
+///
+/// A *share* is a run of a block's steps. Each block has a few *slots* of `f32` for its dK and dV.
+/// Share `s` goes to slot `s % slots`, after the share before it there, so the order of the sums is
+/// fixed. The last kernel adds the slots up. A block that needs only one share bypasses them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct KeyShares {
+    /// The slots. For each strip of 16 keys, a slot has the columns of dK, and then those of dV.
+    pub sums: u64,
+    /// For each slot, a `u32` that counts the writes of its strips. The first kernel sets it to 0.
+    pub turns: u64,
+    /// The blocks before this one are one item each.
+    pub first_block: u32,
+    /// The items of each later block. Those that its steps do not reach have no work.
+    pub most: Divisor,
+    /// The steps of a share. The first has the block's last steps, however many are left: it is
+    /// mostly the shortest, and should not be the one to wait.
+    pub steps: Divisor,
+    /// The slots of a block.
+    pub slots: Divisor,
+    /// The shared blocks as batch entries, their strips as rows, and the panels of dK and dV as heads.
+    pub sweep: Sweep,
+    /// The keys of a block.
+    pub block_n: Divisor,
+    /// The slots of all blocks.
+    pub slot_count: u32,
+}
+
+impl KeyShares {
+    /// The columns that a slot has of dK, and of dV.
+    pub const fn columns(problem: &Problem) -> [u32; 2] {
+        [problem.dim_qk.next_multiple_of(16), problem.dim_v.next_multiple_of(16)]
+    }
+}
+
+/// The numbering of the items of a pass for dQ. An item is one tile of queries of one head, with
+/// every key that they see.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct QuerySchedule {
+    /// A `u32` from which blocks draw items. The first kernel sets it to 0.
+    pub counter: u64,
+    /// At most 2³⁰.
+    pub items: u32,
+    /// A column is one head in one batch entry. The last queries rank first.
+    pub order: Order,
+}
+
+/// The parameters of the `hopper` and `two_pass` backward kernels. Every map is built as
 /// [`HopperForward::k_map`](super::HopperForward::k_map) is, with a box of a whole buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]

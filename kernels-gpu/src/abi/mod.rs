@@ -14,7 +14,9 @@ mod problem;
 mod sweep;
 
 pub use append::{Append, Rotary, Slots};
-pub use backward::{Backward, Gradients, HopperBackward, KeySchedule, LooseView, Strips};
+pub use backward::{
+    Backward, Gradients, HopperBackward, KeySchedule, KeyShares, LooseView, QuerySchedule, Strips,
+};
 pub use balance::{Balance, Share, Shares, Totals};
 pub use combine::{Combine, Merge};
 pub use divisor::Divisor;

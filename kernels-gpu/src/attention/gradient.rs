@@ -4,8 +4,9 @@
 //! query's `Δ = dO · O` is the mean of its `dP` under its weights. The LSE's derivative by a
 //! score is `P` too, so a gradient of the LSE is simply taken off `Δ`.
 //!
-//! Tiles here are transposed: rows are keys, and columns are queries. `Pᵀ` and `dSᵀ` can then go
-//! from registers straight into the products `dV = Pᵀ dO` and `dK = dSᵀ Q`.
+//! A [`ScoreTile`] is transposed: rows are keys, and columns are queries. `Pᵀ` and `dSᵀ` can then go
+//! from registers straight into the products `dV = Pᵀ dO` and `dK = dSᵀ Q`. A [`QueryTile`] is the
+//! right way round for `dQ = dS K`.
 
 use core::f32::consts::LOG2_E;
 
@@ -14,7 +15,7 @@ use super::mask::VisibleColumns;
 use super::modifiers::RowModifiers;
 use super::softmax::exp;
 use super::statistics::PerColumn;
-use super::{KeyWork, Statistics, Step};
+use super::{KeyWork, QueryStatistics, QueryWork, Statistics, Step};
 use crate::abi::Problem;
 use crate::isa::Half;
 use crate::isa::math::{exp2, fma, recip};
@@ -79,6 +80,14 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         ScoreGradients { weights: weights.to_operand(), ds: ds.to_operand() }
     }
 
+    /// `Pᵀ` alone, from the `products` of plain scores. The whole warp must call it.
+    pub fn weigh(self, mut products: Accumulator<N>) -> Accumulator<N> {
+        let offsets = self.offsets.as_ref().expect("the scores are plain");
+        exponentiate(self.problem, &mut products, |at| offsets.get(at));
+        self.visible().fill_others(&mut products, self.step.first_query, 0.0);
+        products
+    }
+
     fn keys(&self) -> Rows<u32> {
         per_row(|row| self.first_key + Place::rows()[row])
     }
@@ -94,15 +103,12 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         mut weights: Accumulator<N>,
         dp: impl FnOnce() -> Accumulator<N>,
     ) -> (Accumulator<N>, Accumulator<N>) {
-        let rate = self.problem.scale * LOG2_E;
-        weights.for_each(|at, score| *score = exp2(fma(*score, rate, offsets.get(at))));
-        weights.pin();
+        exponentiate(self.problem, &mut weights, |at| offsets.get(at));
         let deltas = self.statistics.deltas();
         // Masking last puts a branch before the wait for `dp`, which ptxas would otherwise move
         // ahead of the exponentials.
         self.visible().fill_others(&mut weights, self.step.first_query, 0.0);
-        let mut ds = dp();
-        ds.for_each(|at, dp| *dp = weights.get(at) * (*dp - deltas.get(at)));
+        let ds = score_gradients(&weights, dp(), |at| deltas.get(at));
         (weights, ds)
     }
 
@@ -140,4 +146,66 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         dropout.apply(&mut weights);
         (weights, ds)
     }
+}
+
+/// A warp's 16 queries against block after block of keys, with plain scores.
+pub struct QueryTile<'a> {
+    problem: &'a Problem,
+    visible: VisibleColumns,
+    /// Each row's offset and Δ.
+    statistics: Rows<[f32; 2]>,
+}
+
+impl<'a> QueryTile<'a> {
+    /// The queries from `first_query` on, a multiple of 16.
+    ///
+    /// # Safety
+    /// `statistics` must be the address of their strip's, if any of them exists.
+    pub unsafe fn new(
+        problem: &'a Problem,
+        work: &QueryWork,
+        first_query: u32,
+        statistics: u64,
+    ) -> Self {
+        let rows = Place::rows();
+        let seen = per_row(|row| work.keys_seen_by(&problem.window, first_query + rows[row]));
+        // SAFETY: the caller vouches for the strip.
+        let load = |row| unsafe { QueryStatistics::load(statistics, rows[row]) };
+        let statistics = if first_query < work.queries.len { per_row(load) } else { [[0.0; 2]; 2] };
+        Self { problem, visible: VisibleColumns::of_ranges(seen), statistics }
+    }
+
+    /// Goes from the `products` `Q Kᵀ` of the keys from `first_key` on, and from `dP`, to `dS`. It
+    /// asks for `dp` as late as it can. The whole warp must call it.
+    pub fn differentiate<E: Half, N: Extent>(
+        &self,
+        mut products: Accumulator<N>,
+        first_key: u32,
+        dp: impl FnOnce() -> Accumulator<N>,
+    ) -> Operand<E, N> {
+        exponentiate(self.problem, &mut products, |at| self.statistics[at.row][0]);
+        self.visible.fill_others(&mut products, first_key, 0.0);
+        score_gradients(&products, dp(), |at| self.statistics[at.row][1]).to_operand()
+    }
+}
+
+/// `dS = P (dP - Δ)`.
+pub fn score_gradients<N: Extent>(
+    weights: &Accumulator<N>,
+    mut dp: Accumulator<N>,
+    delta: impl Fn(Place) -> f32,
+) -> Accumulator<N> {
+    dp.for_each(|at, dp| *dp = weights.get(at) * (*dp - delta(at)));
+    dp
+}
+
+/// Replaces the products of plain scores by their weights.
+fn exponentiate<N: Extent>(
+    problem: &Problem,
+    products: &mut Accumulator<N>,
+    offset: impl Fn(Place) -> f32,
+) {
+    let rate = problem.scale * LOG2_E;
+    products.for_each(|at, score| *score = exp2(fma(*score, rate, offset(at))));
+    products.pin();
 }

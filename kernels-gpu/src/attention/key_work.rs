@@ -7,7 +7,7 @@ use core::ops::Range;
 
 use super::Span;
 use super::schedule::draw;
-use crate::abi::{Backward, Divisor, Problem, Strips, Window};
+use crate::abi::{Backward, Divisor, KeyShares, Sequences, Strips, Window};
 use crate::tile::WorkItem;
 use crate::variants::BackwardTile;
 
@@ -25,15 +25,19 @@ pub struct KeyWork {
     pub sequence: u32,
     /// The block's KV head.
     pub kv_head: u32,
-    /// The first query to visit; a whole number of blocks, as are the next two.
-    pub query_begin: u32,
-    /// One past the last query to visit; at least `query_begin`.
+    /// Fills the struct to a multiple of 16 bytes.
+    unused: u32,
+    /// One past the last query to visit, or 0 for none; a whole number of blocks, as is the next.
     pub query_end: u32,
     /// The queries before this one are also visited for the block of keys before this one.
     pub shared_end: u32,
+    first_step: u32,
+    step_end: u32,
+    /// Where its dK and dV go, if other items have the same keys.
+    slot: Slot,
 }
 
-// SAFETY: `KeyWork` is twelve `u32`.
+// SAFETY: `KeyWork` is sixteen `u32`.
 unsafe impl WorkItem for KeyWork {
     fn size(&self) -> u32 {
         self.keys.len
@@ -53,50 +57,82 @@ pub struct Step {
     pub turn: u32,
 }
 
+/// Where a share of a block's dK and dV goes.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Slot {
+    /// Its index in the workspace.
+    pub index: u32,
+    /// How many shares go there up to and with this one; 0 for no slot.
+    shares: u32,
+}
+
+impl Slot {
+    /// How many shares go there before this one.
+    pub fn earlier_shares(self) -> u32 {
+        self.shares - 1
+    }
+}
+
+impl KeyShares {
+    /// The block that `item` is part of, and which of its shares it is.
+    fn block_and_share(&self, item: u32) -> (u32, u32) {
+        let (later_blocks, share) = self.most.div_rem(item.saturating_sub(self.first_block));
+        (item.min(self.first_block) + later_blocks, share)
+    }
+}
+
 impl KeyWork {
     /// The next work that no block has taken, until there is none. The whole warp must call it.
     pub fn draw(params: &Backward, tile: &BackwardTile) -> Option<Self> {
-        loop {
-            // SAFETY: the host set the counter aside for this.
-            let item = unsafe { draw(params.schedule.counter) };
-            if item >= params.schedule.items {
-                return None;
-            }
-            if let Some(work) = Self::of_item(params, item, tile) {
-                return Some(work);
-            }
+        let schedule = &params.schedule;
+        // SAFETY: the host set the counter aside for this.
+        unsafe {
+            draw_work(schedule.counter, schedule.items, |item| Self::of_item(params, item, tile))
         }
     }
 
-    /// The work of `item`. A packed batch has some items with none.
-    fn of_item(params: &Backward, item: u32, tile: &BackwardTile) -> Option<Self> {
+    /// The keys of a `block` of `block_n`, with no queries to visit. A packed batch has some blocks
+    /// with no keys.
+    pub fn of_block(params: &Backward, block: u32, block_n: &Divisor) -> Option<Self> {
         let Backward { problem, schedule, .. } = params;
-        let (column, rank) = schedule.order.column_and_rank(item);
+        let (column, rank) = schedule.order.column_and_rank(block);
         let (entry, kv_head) = schedule.kv_heads.div_rem(column);
-        let block_n = Divisor::new(tile.block_n);
-        let find = |rank| problem.keys.find_tile(problem.batch, entry, &block_n, rank);
-        let (sequence, block) = find(rank);
-        let (keys, first_key) = (problem.keys.span(sequence), block.saturating_mul(tile.block_n));
+        let (sequence, nth) = problem.keys.find_tile(problem.batch, entry, block_n, rank);
+        let (keys, first_key) = (problem.keys.span(sequence), nth.saturating_mul(block_n.get()));
         if first_key >= keys.len {
             return None;
         }
         let queries = problem.queries.span(sequence);
-        let mut work = Self { keys, first_key, queries, sequence, kv_head, ..Self::default() };
+        Some(Self { keys, first_key, queries, sequence, kv_head, ..Self::default() })
+    }
 
-        let seeing = |key| work.queries_seeing(&problem.window, key);
-        let begin = seeing(first_key).start.max(0) as u32;
-        let end_for = |key| seeing(key).end.max(0) as u32;
-        let end = end_for((first_key + tile.block_n).min(keys.len) - 1);
+    /// The work of `item`, if it has any.
+    pub fn of_item(params: &Backward, item: u32, tile: &BackwardTile) -> Option<Self> {
+        let Backward { problem, schedule, shares, strips, .. } = params;
+        let ((block, share), block_n) = (shares.block_and_share(item), Divisor::new(tile.block_n));
+        let mut work = Self::of_block(params, block, &block_n)?;
+
+        let Range { start, end } = work.queries_to_visit(params, tile);
         // Starts that go backwards can leave a sequence without its first blocks. None must wait
         // for one of those.
-        let follows = params.strips.turns != 0 && block > 0 && find(rank - 1).0 == sequence;
-        let shared_end = if follows { end_for(first_key - 1) } else { 0 };
-        if begin < end {
-            work.query_begin = begin - begin % tile.block_m;
+        let follows = strips.turns != 0 && work.first_key > 0 && {
+            let rank = schedule.order.column_and_rank(block).1 - 1;
+            problem.keys.find_tile(problem.batch, work.sequence, &block_n, rank).0 == work.sequence
+        };
+        if start < end {
             work.query_end = end.next_multiple_of(tile.block_m);
-            work.shared_end = shared_end.next_multiple_of(tile.block_m);
+            work.step_end =
+                (work.query_end - start).div_ceil(tile.block_m) * problem.head_ratio.get();
         }
-        Some(work)
+        if start < end && follows {
+            let shared_end = work.queries_seeing(&problem.window, work.first_key - 1).end;
+            work.shared_end = (shared_end.max(0) as u32).next_multiple_of(tile.block_m);
+        }
+        if item >= shares.first_block && work.step_end > shares.steps.get() {
+            return work.share(shares, block, share);
+        }
+        (share == 0).then_some(work)
     }
 
     /// The query whose position is that of `key`, whether or not it exists.
@@ -110,9 +146,14 @@ impl KeyWork {
         query - window.right as i32..(query + window.left as i32 + 1).min(self.queries.len as i32)
     }
 
-    /// How many [steps](Self::step) there are.
-    pub fn step_count(&self, problem: &Problem, tile: &BackwardTile) -> u32 {
-        (self.query_end - self.query_begin) / tile.block_m * problem.head_ratio.get()
+    /// The numbers of its [steps](Self::step).
+    pub fn steps(&self) -> Range<u32> {
+        self.first_step..self.step_end
+    }
+
+    /// Where its dK and dV go, if other items have the same keys.
+    pub fn slot(&self) -> Option<Slot> {
+        (self.slot.shares != 0).then_some(self.slot)
     }
 
     /// The `nth` block of queries. They go from the last to the first, each in every head that reads
@@ -123,17 +164,75 @@ impl KeyWork {
         let (from_last, in_group) = problem.head_ratio.div_rem(nth);
         let first_query = self.query_end - (from_last + 1) * tile.block_m;
         let head = self.kv_head * problem.head_ratio.get() + in_group;
-        let spare_blocks = if problem.queries.starts == 0 { 0 } else { self.sequence };
-        let padded_start = (self.queries.start / tile.block_m + spare_blocks) * tile.block_m;
+        let strip = strips.of_query(
+            &problem.queries,
+            self.sequence,
+            self.queries,
+            tile,
+            [head, first_query],
+        );
         Step {
             first_query,
             head,
-            strip: strips.index(
-                self.queries.entry,
-                head,
-                (padded_start + first_query) / Strips::ROWS,
-            ),
+            strip,
             turn: if first_query < self.shared_end { self.first_key / tile.block_n } else { 0 },
+        }
+    }
+
+    /// Those that see any of its keys. A block that writes dQ itself must write their zeros too.
+    fn queries_to_visit(&self, params: &Backward, tile: &BackwardTile) -> Range<u32> {
+        let seeing = |key| self.queries_seeing(&params.problem.window, key);
+        let last_key = (self.first_key + tile.block_n).min(self.keys.len) - 1;
+        if params.strips.is_direct(self.keys.len) && params.query_schedule.items == 0 {
+            return 0..self.queries.len;
+        }
+        seeing(self.first_key).start.max(0) as u32..seeing(last_key).end.max(0) as u32
+    }
+
+    /// The `nth` share of this work, which is all of `block`, if its steps reach that far.
+    fn share(self, shares: &KeyShares, block: u32, nth: u32) -> Option<Self> {
+        let last = shares.steps.quotient(self.step_end - 1).min(shares.most.get() - 1);
+        let first_step = last.checked_sub(nth)? * shares.steps.get();
+        let step_end = if nth == 0 { self.step_end } else { first_step + shares.steps.get() };
+        let (earlier, own) = shares.slots.div_rem(nth);
+        let index = (block - shares.first_block) * shares.slots.get() + own;
+        Some(Self { first_step, step_end, slot: Slot { index, shares: earlier + 1 }, ..self })
+    }
+}
+
+impl Strips {
+    /// The index of the strip that has a `query` of one `head` in `sequence`, which lies at `span`.
+    pub fn of_query(
+        &self,
+        queries: &Sequences,
+        sequence: u32,
+        span: Span,
+        tile: &BackwardTile,
+        [head, query]: [u32; 2],
+    ) -> u32 {
+        let spare_blocks = if queries.starts == 0 { 0 } else { sequence };
+        let padded_start = (span.start / tile.block_m + spare_blocks) * tile.block_m;
+        self.index(span.entry, head, (padded_start + query) / Self::ROWS)
+    }
+}
+
+/// Draws from `counter` until an item has `work`, or all `items` are gone. The whole warp must call it.
+///
+/// # Safety
+/// As for [`draw`].
+pub(super) unsafe fn draw_work<W>(
+    counter: u64,
+    items: u32,
+    work: impl Fn(u32) -> Option<W>,
+) -> Option<W> {
+    loop {
+        // SAFETY: the caller's promise is the same.
+        let item = unsafe { draw(counter) };
+        if item >= items {
+            return None;
+        }
+        if let Some(work) = work(item) {
+            return Some(work);
         }
     }
 }

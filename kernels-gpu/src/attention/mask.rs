@@ -48,6 +48,11 @@ impl VisibleColumns {
         }
     }
 
+    /// For rows that see these ranges, of which the second is never before the first.
+    pub fn of_ranges(seen: Rows<Range<i32>>) -> Self {
+        Self { begin: per_row(|row| seen[row].start), end: per_row(|row| seen[row].end) }
+    }
+
     /// For a tile whose rows are `keys`, and whose columns are queries. A key past the end is seen
     /// by none.
     pub fn transposed(window: &Window, work: &KeyWork, keys: Rows<u32>) -> Self {

@@ -34,18 +34,27 @@ impl QueryStatistics {
         -exp(sink + self.offset(Scores::General)) * self.delta
     }
 
-    /// Writes them for query `row` of the strip at `address`. The four queries that one thread has
-    /// as columns lie together.
+    /// Writes them for query `row` of the strip at `address`.
     ///
     /// # Safety
     /// That query's statistics must be this thread's to write.
     pub unsafe fn store(self, scores: Scores, address: u64, row: u32) {
-        let address = address + 4 * (row % 8 / 2 * 4 + row / 8 * 2 + row % 2) as u64;
+        let address = address + place_of(row);
         // SAFETY: the caller vouches for the strip and the row.
         unsafe {
             self.offset(scores).store(address);
             self.delta.store(address + DELTAS as u64);
         }
+    }
+
+    /// The offset and the Δ that were [stored](Self::store) for a query.
+    ///
+    /// # Safety
+    /// The strip must have been written.
+    pub(super) unsafe fn load(address: u64, row: u32) -> [f32; 2] {
+        let address = address + place_of(row);
+        // SAFETY: the caller vouches for the strip.
+        unsafe { [f32::load(address), f32::load(address + DELTAS as u64)] }
     }
 
     /// What to add before exponentiating: a base-2 exponent for plain scores, and a score for
@@ -59,6 +68,11 @@ impl QueryStatistics {
         let offset = -fma(lse.abs(), margin, lse);
         if scores == Scores::Plain { offset * LOG2_E } else { offset }
     }
+}
+
+/// Where a query's offset lies in its strip. The four queries that one thread has as columns lie together.
+fn place_of(row: u32) -> u64 {
+    4 * (row % 8 / 2 * 4 + row / 8 * 2 + row % 2) as u64
 }
 
 /// The statistics of `N` queries, in shared memory.
@@ -89,13 +103,14 @@ impl<N: Extent> Statistics<N> {
         PerColumn::load(self.address)
     }
 
-    pub(super) fn deltas(self) -> PerColumn<N> {
+    /// Loads the Δ of this thread's columns.
+    pub fn deltas(self) -> PerColumn<N> {
         PerColumn::load(self.address + DELTAS)
     }
 }
 
 /// One statistic for each of a thread's columns.
-pub(super) struct PerColumn<N: Extent>(N::Array<[f32; 4]>);
+pub struct PerColumn<N: Extent>(N::Array<[f32; 4]>);
 
 impl<N: Extent> PerColumn<N> {
     fn load(address: u32) -> Self {
@@ -107,6 +122,7 @@ impl<N: Extent> PerColumn<N> {
         Self(blocks)
     }
 
+    /// That of the column which has this element.
     pub fn get(&self, Place { index, .. }: Place) -> f32 {
         self.0[index as usize / 4][index as usize % 4]
     }

@@ -3,7 +3,8 @@
 //! 1. [`prepare`] finds each query's [statistics](crate::attention::Statistics), and clears its sums.
 //! 2. [`hopper`] or [`ampere`] keeps a block of keys and values in shared memory, and goes through the queries
 //!    that see them. It gathers dK and dV in registers, and adds each step's part of dQ to the sums.
-//! 3. [`finish`] rounds the sums to dQ.
+//!    [`two_pass`] goes through the scores a second time for dQ instead.
+//! 3. [`finish`] rounds the sums to dQ, and adds up the [shares](crate::abi::KeyShares) of dK and dV.
 //!
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
@@ -11,9 +12,12 @@
 pub mod ampere;
 pub mod finish;
 pub mod hopper;
+mod key_rows;
 pub mod prepare;
+mod rows;
 mod share;
 mod strips;
+pub mod two_pass;
 
 use crate::abi::PANEL_COLUMNS;
 use crate::attention::Statistics;

@@ -1,9 +1,9 @@
 //! The kernel before the main one. Each warp fills one strip of the workspace, and clears one row of
 //! each gradient if no sequence has that row.
 
-use super::strips::Strip;
+use super::strips::{QueryRows, Strip, warp_number};
 use crate::abi::{Backward, LooseView, PANEL_COLUMNS, Sequences, Strips, View};
-use crate::attention::{QueryStatistics, sweep_number};
+use crate::attention::QueryStatistics;
 use crate::isa::global::Word;
 use crate::isa::math::{fma, unpack};
 use crate::isa::warp::{lane_id, sync_warp};
@@ -18,21 +18,28 @@ const PIECE_BYTES: u32 = size_of::<Piece>() as u32;
 /// The kernel.
 ///
 /// # Safety
-/// `params` must describe valid memory, and the grid have a warp for each strip, and for each row
+/// `params` must describe valid memory, and the grid have a warp for each strip, for each slot, and for each row
 /// of Q and of K unless all rows are in sequences.
 pub unsafe fn run<E: Half>(params: &Backward) {
     let Backward { problem, gradients, schedule, .. } = params;
     thread::allow_next_kernel();
     thread::wait_for_earlier_kernels();
-    let number = sweep_number() / 32;
+    let number = warp_number();
     if number == 0 && lane_id() == 0 {
-        // SAFETY: the host set the counter aside for this.
-        unsafe { 0u32.store(schedule.counter) }
+        // SAFETY: the host set the counters aside for this.
+        unsafe {
+            0u32.store(schedule.counter);
+            0u32.store(params.query_schedule.counter);
+        }
+    }
+    if number < params.shares.slot_count && lane_id() == 0 {
+        // SAFETY: each slot has a turn.
+        unsafe { 0u32.store(params.shares.turn_at(number)) }
     }
     if let Some(strip) = Strip::find(params, number) {
         clear_sums(&params.strips, &strip);
         if params.loose_dout.rows.address != 0 {
-            copy_dout(params, &strip);
+            copy_dout(params, &strip.queries);
         }
         write_statistics::<E>(params, &strip);
     }
@@ -48,7 +55,7 @@ pub unsafe fn run<E: Half>(params: &Backward) {
 fn clear_sums(strips: &Strips, strip: &Strip) {
     let sums = strips.sums_at(strip.index, 0);
     let mut offset = lane_id() * PIECE_BYTES;
-    while offset < strips.columns * DUMP_COLUMN_BYTES {
+    while strip.needs_sums && offset < strips.columns * DUMP_COLUMN_BYTES {
         // SAFETY: the strip is this warp's, and each lane has pieces of its own.
         unsafe { Piece::default().store(sums + offset as u64) }
         offset += 32 * PIECE_BYTES;
@@ -62,15 +69,15 @@ fn clear_sums(strips: &Strips, strip: &Strip) {
 }
 
 fn write_statistics<E: Half>(params: &Backward, strip: &Strip) {
-    let Backward { problem, strips, schedule, .. } = params;
+    let (Backward { problem, strips, schedule, .. }, queries) = (params, &strip.queries);
     let lses = per_row(|row| {
-        let address = params.lse.at(strip.entry, strip.rows[row], strip.head);
+        let address = params.lse.at(queries.entry, queries.rows[row], queries.head);
         // SAFETY: a live row has an LSE.
-        if strip.is_live[row] { unsafe { f32::load(address) } } else { f32::NEG_INFINITY }
+        if queries.is_live[row] { unsafe { f32::load(address) } } else { f32::NEG_INFINITY }
     });
-    let deltas = deltas::<E>(params, strip);
-    let queries = per_row(|row| {
-        let address = params.dlse.at(strip.entry, strip.rows[row], strip.head);
+    let deltas = deltas::<E>(params, queries);
+    let statistics = per_row(|row| {
+        let address = params.dlse.at(queries.entry, queries.rows[row], queries.head);
         // What arrives for an LSE of -∞ is often NaN, which weights of 0 would not hide.
         let counts = params.dlse.address != 0 && lses[row] != f32::NEG_INFINITY;
         // SAFETY: a row with an LSE is live, and so has its gradient.
@@ -84,13 +91,13 @@ fn write_statistics<E: Half>(params: &Backward, strip: &Strip) {
         for row in 0..2 {
             // SAFETY: the strip is this warp's, and the row this quad's.
             unsafe {
-                queries[row].store(scores, strips.statistics_at(strip.index), Place::rows()[row])
+                statistics[row].store(scores, strips.statistics_at(strip.index), Place::rows()[row])
             }
         }
     }
     sync_warp();
-    if let Some(sink) = problem.sink(strip.head) {
-        let terms = queries[0].sink_term(sink) + queries[1].sink_term(sink);
+    if let Some(sink) = problem.sink(queries.head) {
+        let terms = statistics[0].sink_term(sink) + statistics[1].sink_term(sink);
         let sum = warp_sum(if is_first_of_quad { terms } else { 0.0 });
         if lane_id() == 0 {
             // SAFETY: with sinks, each strip has a term.
@@ -100,14 +107,17 @@ fn write_statistics<E: Half>(params: &Backward, strip: &Strip) {
 }
 
 /// `dO · O` for each row. The lanes of a quad take every fourth piece. The whole warp must call it.
-fn deltas<E: Half>(Backward { problem, out, dout, .. }: &Backward, strip: &Strip) -> Rows<f32> {
+fn deltas<E: Half>(
+    Backward { problem, out, dout, .. }: &Backward,
+    queries: &QueryRows,
+) -> Rows<f32> {
     let (mut sums, mut piece) = ([0.0; 2], lane_id() % 4);
     while 8 * piece < problem.dim_v {
         let load = |view: &View, row: usize| {
             let address =
-                view.vector_at::<Piece>([strip.entry, strip.rows[row], strip.head, piece]);
+                view.vector_at::<Piece>([queries.entry, queries.rows[row], queries.head, piece]);
             // SAFETY: the piece lies within a live row.
-            if strip.is_live[row] { unsafe { Piece::load(address) } } else { Piece::default() }
+            if queries.is_live[row] { unsafe { Piece::load(address) } } else { Piece::default() }
         };
         let pieces = per_row(|row| (load(out, row), load(dout, row)));
         for row in 0..2 {
@@ -124,14 +134,15 @@ fn deltas<E: Half>(Backward { problem, out, dout, .. }: &Backward, strip: &Strip
 }
 
 /// Makes the aligned copy of a loose dO. Each thread copies the pieces that it reads for [`deltas`].
-fn copy_dout(Backward { problem, loose_dout, dout, .. }: &Backward, strip: &Strip) {
+fn copy_dout(Backward { problem, loose_dout, dout, .. }: &Backward, queries: &QueryRows) {
     let LooseView { rows, element_stride } = *loose_dout;
     for row in 0..2 {
         let mut piece = lane_id() % 4;
-        while strip.is_live[row] && 8 * piece < problem.dim_v {
-            let first = rows.at(strip.entry, strip.rows[row], strip.head)
+        while queries.is_live[row] && 8 * piece < problem.dim_v {
+            let first = rows.at(queries.entry, queries.rows[row], queries.head)
                 + 8 * piece as u64 * element_stride;
-            let to = dout.vector_at::<Piece>([strip.entry, strip.rows[row], strip.head, piece]);
+            let to =
+                dout.vector_at::<Piece>([queries.entry, queries.rows[row], queries.head, piece]);
             // SAFETY: the piece lies within a live row of both, and is this thread's alone.
             unsafe {
                 let element = |i: usize| u16::load(first + i as u64 * element_stride) as u32;

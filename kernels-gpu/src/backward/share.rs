@@ -2,12 +2,14 @@
 
 use core::marker::PhantomData;
 
+use super::key_rows::{Gradient, KeyRows, wait_for};
+use super::strips::QueryRows;
 use super::{Config, DsTile, KeyGradients, Panel};
-use crate::abi::{Backward, Strips, View};
+use crate::abi::{Backward, Strips};
 use crate::attention::{KeyWork, Step};
 use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{global, thread};
-use crate::tile::{Accumulator, Extent, Operand, Place, per_row, uniform, warp_index};
+use crate::tile::{Accumulator, Extent, Operand, uniform, warp_index};
 
 /// One warp's part of a tile.
 ///
@@ -25,7 +27,7 @@ pub struct Share<C> {
     /// The first of its queries, counted within the block.
     pub query_row: u32,
     /// Its first column of dQ.
-    dq_column: u32,
+    pub dq_column: u32,
     config: PhantomData<C>,
 }
 
@@ -99,9 +101,24 @@ impl<C: Config> Share<C> {
         column: u32,
         dq: &Accumulator<Panel>,
     ) {
+        let columns = strips.columns_from(column);
         // SAFETY: the sums are aligned, and this kernel only adds to them.
-        let add = |strip| unsafe { dq.add_to_dump(strips.sums_at(strip, column)) };
+        let add = |strip| unsafe { dq.add_to_dump(strips.sums_at(strip, column), columns) };
         self.in_turn(strips, work, step, column, add, || {});
+    }
+
+    /// Writes that panel instead, where no other block of keys adds to it.
+    pub fn store_dq(
+        &self,
+        params: &Backward,
+        work: &KeyWork,
+        step: Step,
+        column: u32,
+        dq: Accumulator<Panel>,
+    ) {
+        let rows = QueryRows::new(work.queries, step.first_query + self.query_row, step.head);
+        rows.store_dq::<C::Element, _>(params, column, dq);
+        sync_warp();
     }
 
     /// Has `add` add to that panel of the strip that it is given. If the order is to be fixed, that
@@ -116,16 +133,13 @@ impl<C: Config> Share<C> {
         flush: impl FnOnce(),
     ) {
         let strip = step.strip + self.query_row / Strips::ROWS;
+        let has_turn = column < strips.columns;
         let turn = strips.turn_at(strip, column);
         // Those blocks were drawn earlier, so they are running or done, and never wait for this one.
-        let awaited = uniform(step.turn);
-        if awaited != 0 {
-            // SAFETY: a step has a turn only if the workspace has.
-            while uniform(unsafe { global::load_acquire(turn) }) < awaited {}
-            sync_warp();
-        }
+        // SAFETY: a step has a turn only if the workspace has.
+        unsafe { wait_for(turn, if has_turn { step.turn } else { 0 }) };
         add(strip);
-        if strips.turns != 0 {
+        if strips.turns != 0 && has_turn {
             flush();
             sync_warp();
             let blocks_past = work.first_key / C::Keys::LEN + 1;
@@ -135,37 +149,17 @@ impl<C: Config> Share<C> {
         }
     }
 
-    /// Writes dK and dV for those of its keys that exist. The whole warp must call it.
+    /// Hands in its dK and dV. The whole warp must call it.
     pub fn store(
         &self,
-        Backward { problem, gradients, .. }: &Backward,
+        params: &Backward,
         work: &KeyWork,
-        KeyGradients { mut dk, dv }: KeyGradients<C>,
+        KeyGradients { dk, dv }: KeyGradients<C>,
     ) {
-        dk.scale_rows([problem.scale; 2]);
-        self.store_columns(work, &gradients.dv, problem.dim_v, self.dv_column, dv);
-        self.store_columns(work, &gradients.dk, problem.dim_qk, self.dk_column, dk);
-        sync_warp();
-    }
-
-    fn store_columns<N: Extent>(
-        &self,
-        work: &KeyWork,
-        to: &View,
-        dim: u32,
-        first_column: u32,
-        tile: Accumulator<N>,
-    ) {
-        let keys = per_row(|row| work.first_key + self.key_row + Place::rows()[row]);
-        let addresses = per_row(|row| {
-            to.at(work.keys.entry, work.keys.start + keys[row], work.kv_head)
-                + 2 * first_column as u64
+        let rows = KeyRows { params, work, key_row: self.key_row };
+        rows.in_turn(C::TILE.warps * C::STRIPS, |slot| {
+            rows.put::<C::Element, _>(slot, Gradient::Dv, self.dv_column, dv);
+            rows.put::<C::Element, _>(slot, Gradient::Dk, self.dk_column, dk);
         });
-        let columns =
-            per_row(
-                |row| if keys[row] < work.keys.len { dim.saturating_sub(first_column) } else { 0 },
-            );
-        // SAFETY: these columns of a key that exists lie within the gradient, and are this quad's.
-        unsafe { tile.store_rounded::<C::Element>(addresses, columns) }
     }
 }

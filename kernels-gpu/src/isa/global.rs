@@ -63,6 +63,18 @@ pub unsafe fn load_acquire(address: u64) -> u32 {
     value
 }
 
+/// If `condition` holds, adds 1 to a `u32`, after all of this thread's earlier accesses.
+///
+/// # Safety
+/// As for [`fetch_add`].
+pub unsafe fn count_releasing_if(condition: bool, address: u64) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p red.release.gpu.global.add.u32 [{}], 1; }}",
+            in(reg32) condition as u32, in(reg64) address, options(nostack));
+    }
+}
+
 /// If `condition` holds, raises a `u32` to at least `floor`, after all of this thread's earlier
 /// accesses.
 ///

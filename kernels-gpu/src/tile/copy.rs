@@ -21,7 +21,7 @@ pub struct Copier {
 }
 
 impl Copier {
-    /// For a block of `threads`: a multiple of 64, and a constant.
+    /// For a block of `threads`: a constant that is 32 or a multiple of 64.
     pub fn new(threads: u32) -> Self {
         let thread = thread::thread_idx_x() % threads;
         Self {
@@ -75,6 +75,8 @@ impl Copier {
             let columns_on = panel * PANEL_COLUMNS;
             let to = tile.element(self.first_row, self.first_column)
                 + SharedTile::<E, R, C>::offset(rows_down, columns_on);
+            // The swizzle repeats every 8 rows, and a lone warp copies only 4 at once.
+            let to = if self.rows_per_pass < 8 { to ^ (rows_down % 8 * 16) } else { to };
             let from = address + 2 * self.first_column as u64 + 2 * columns_on as u64;
             // SAFETY: the piece is this thread's alone, and is read only if it lies within the row.
             unsafe { cp_async::start::<16>(to, from, self.first_column + columns_on < columns) }

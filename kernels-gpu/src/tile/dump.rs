@@ -30,44 +30,72 @@ fn offset(block: usize, i: usize) -> u32 {
 }
 
 impl<N: Extent> Accumulator<N> {
-    /// Reads a dump.
+    /// Reads a dump of at most `columns`. The others are zeros.
     ///
     /// # Safety
     /// The dump must be readable, and aligned to 16 bytes.
-    pub unsafe fn from_dump(dump: u64) -> Self {
+    pub unsafe fn from_dump(dump: u64, columns: u32) -> Self {
         let (mut tile, own) = (Self::zero(), dump + own_offset() as u64);
         for block in 0..N::BLOCKS {
             let at = |i| own + offset(block, i) as u64;
-            // SAFETY: the caller vouches for the dump.
-            tile.0[block] = unsafe {
-                if RUN == 4 {
-                    let halves: [[f32; 4]; 2] = [Word::load(at(0)), Word::load(at(4))];
-                    unrolled(|i| halves[i / 4][i % 4])
-                } else {
-                    unrolled(|i| f32::load(at(i)))
-                }
-            };
+            if 16 * (block as u32) < columns {
+                // SAFETY: the caller vouches for the dump.
+                tile.0[block] = unsafe {
+                    if RUN == 4 {
+                        let halves: [[f32; 4]; 2] = [Word::load(at(0)), Word::load(at(4))];
+                        unrolled(|i| halves[i / 4][i % 4])
+                    } else {
+                        unrolled(|i| f32::load(at(i)))
+                    }
+                };
+            }
         }
         tile
     }
 
-    /// Adds to a dump, each element atomically.
+    /// Writes a dump of at most `columns`.
     ///
     /// # Safety
-    /// The dump must be aligned to 16 bytes, and only be added to while the kernel runs.
-    pub unsafe fn add_to_dump(&self, dump: u64) {
+    /// The dump must be aligned to 16 bytes, and this warp's to write.
+    pub unsafe fn to_dump(&self, dump: u64, columns: u32) {
+        // SAFETY: the caller vouches for the dump.
+        self.for_each_run(
+            dump,
+            columns,
+            |to, four| unsafe { four.store(to) },
+            |to, one| unsafe { one.store(to) },
+        );
+    }
+
+    /// Adds to a dump of at most `columns`, each element atomically.
+    ///
+    /// # Safety
+    /// The dump must be aligned to 16 bytes, and meanwhile only be added to.
+    pub unsafe fn add_to_dump(&self, dump: u64, columns: u32) {
+        // SAFETY: the caller vouches for the dump.
+        self.for_each_run(
+            dump,
+            columns,
+            |to, four| unsafe { global::add_four(to, four) },
+            |to, one| unsafe { global::add(to, one) },
+        );
+    }
+
+    /// Hands each run of the first `columns`, and its address in `dump`, to the function for its length.
+    fn for_each_run(
+        &self,
+        dump: u64,
+        columns: u32,
+        of_four: impl Fn(u64, [f32; 4]),
+        of_one: impl Fn(u64, f32),
+    ) {
         let own = dump + own_offset() as u64;
         self.for_each_four(|block, first, four| {
             let at = |i| own + offset(block, first + i) as u64;
-            // SAFETY: the caller vouches for the dump.
-            unsafe {
-                if RUN == 4 {
-                    global::add_four(at(0), four)
-                } else {
-                    for i in 0..4 {
-                        global::add(at(i), four[i])
-                    }
-                }
+            match RUN {
+                _ if 16 * block as u32 >= columns => {}
+                4 => of_four(at(0), four),
+                _ => (0..4).for_each(|i| of_one(at(i), four[i])),
             }
         });
     }
@@ -81,7 +109,8 @@ impl<N: Extent> Accumulator<N> {
     }
 }
 
-/// Room for a warpgroup's accumulator, from where Hopper's copy engine can add it to four dumps.
+/// Room for a warpgroup's accumulator, from where another warpgroup can take it, or TMA can add it
+/// to four dumps.
 #[derive(Clone, Copy)]
 pub struct Outbox<N>(u32, PhantomData<N>);
 
@@ -96,12 +125,17 @@ impl<N: Extent> Buffer for Outbox<N> {
 
 impl<N: Extent> Outbox<N> {
     const WARP_BYTES: u32 = N::LEN * DUMP_COLUMN_BYTES;
+
+    /// Where this thread's first element lies.
+    fn own(&self) -> u32 {
+        self.0 + thread::thread_idx_x() / 32 % 4 * Self::WARP_BYTES + own_offset()
+    }
 }
 
 impl<N: Extent> Empty<Outbox<N>> {
     /// Hands this warp's rows to the reader.
     pub fn send(self, tile: &Accumulator<N>) {
-        let own = self.0 + thread::thread_idx_x() / 32 % 4 * Outbox::<N>::WARP_BYTES + own_offset();
+        let own = self.own();
         // SAFETY: the stage is the warpgroup's to fill, and these bytes are this thread's.
         tile.for_each_four(|block, first, four| unsafe {
             shared::store(own + offset(block, first), four)
@@ -111,19 +145,33 @@ impl<N: Extent> Empty<Outbox<N>> {
 }
 
 impl<N: Extent> Full<Outbox<N>> {
-    /// Starts [adding](Accumulator::add_to_dump) the rows of each warp `w` to the dump at `dump(w)`,
-    /// and releases the stage once they have left it. [`flush_outboxes`] waits for the rest.
+    /// Takes what this thread's counterpart sent.
+    pub fn take(self) -> Accumulator<N> {
+        let (mut tile, own) = (Accumulator::<N>::zero(), self.own());
+        for block in 0..N::BLOCKS {
+            // SAFETY: the stage has been filled, and stays so until it is released.
+            let halves: [[f32; 4]; 2] =
+                unrolled(|half| unsafe { shared::load(own + offset(block, 4 * half)) });
+            tile.0[block] = unrolled(|i| halves[i / 4][i % 4]);
+        }
+        sync_warp();
+        self.release();
+        tile
+    }
+
+    /// Starts [adding](Accumulator::add_to_dump) at most `columns` of each warp `w` to the dump at
+    /// `dump(w)`, and releases the stage once they have left it. [`flush_outboxes`] waits for the rest.
     ///
     /// # Safety
     /// As for that function.
-    pub unsafe fn add_to_dumps(self, dump: impl Fn(u32) -> u64) {
+    pub unsafe fn add_to_dumps(self, dump: impl Fn(u32) -> u64, columns: u32) {
         // One fence here spares each writer its own.
         barrier::fence_async_proxy();
-        if lane_id() == 0 {
-            let bytes = Outbox::<N>::WARP_BYTES;
+        if lane_id() == 0 && columns > 0 {
+            let bytes = columns.min(N::LEN) * DUMP_COLUMN_BYTES;
             for warp in 0..4 {
                 // SAFETY: the caller vouches for the dump, and we hold the stage until it is read.
-                unsafe { tma::add(dump(warp), self.0 + warp * bytes, bytes) }
+                unsafe { tma::add(dump(warp), self.0 + warp * Outbox::<N>::WARP_BYTES, bytes) }
             }
         }
         sync_warp();

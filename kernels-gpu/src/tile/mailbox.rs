@@ -1,7 +1,6 @@
 //! Telling a block's warps what to work on next.
 
 use core::marker::PhantomData;
-use core::mem::transmute_copy;
 
 use super::{Buffer, Empty, Full, Ring, uniform, unrolled};
 use crate::isa::{shared, warp};
@@ -9,18 +8,24 @@ use crate::isa::{shared, warp};
 /// The description of a piece of work.
 ///
 /// # Safety
-/// It must consist of twelve `u32`.
+/// It must consist of `u32` alone, and their number be a multiple of four.
 pub unsafe trait WorkItem: Copy + Default {
     /// Any measure of it that is 0 for the default alone, which stands for no work.
     fn size(&self) -> u32;
 
     /// The same work, in a form that can stay in [uniform] registers. The whole warp must call it.
-    fn uniform(self) -> Self {
-        // SAFETY: both types are twelve `u32`.
-        unsafe {
-            let words: [u32; 12] = transmute_copy(&self);
-            transmute_copy::<[u32; 12], _>(&unrolled(|i| uniform(words[i])))
-        }
+    fn uniform(mut self) -> Self {
+        for_each_vector(&mut self, |_, words| *words = unrolled(|i| uniform(words[i])));
+        self
+    }
+}
+
+/// Visits each four words of `work`, with their offset in bytes.
+fn for_each_vector<W: WorkItem>(work: &mut W, mut visit: impl FnMut(u32, &mut [u32; 4])) {
+    let vectors = (&raw mut *work).cast::<[u32; 4]>();
+    for i in 0..size_of::<W>() / 16 {
+        // SAFETY: a work item is made of such vectors.
+        visit(16 * i as u32, unsafe { &mut *vectors.add(i) });
     }
 }
 
@@ -28,10 +33,8 @@ pub unsafe trait WorkItem: Copy + Default {
 #[derive(Clone, Copy)]
 pub struct Mailbox<W>(u32, PhantomData<W>);
 
-type Words = [[u32; 4]; 3];
-
 impl<W: WorkItem> Buffer for Mailbox<W> {
-    const BYTES: u32 = size_of::<Words>() as u32;
+    const BYTES: u32 = size_of::<W>() as u32;
     const ALIGN: u32 = 16;
 
     unsafe fn at(address: u32) -> Self {
@@ -45,13 +48,10 @@ impl<W: WorkItem> Mailbox<W> {
     /// # Safety
     /// No other warp may be accessing the mailbox.
     pub unsafe fn write(self, work: Option<W>) {
-        // SAFETY: both types are twelve `u32`.
-        let words: Words = unsafe { transmute_copy(&work.unwrap_or_default()) };
+        let mut work = work.unwrap_or_default();
         if warp::lane_id() == 0 {
-            for i in 0..words.len() {
-                // SAFETY: the caller vouches for the mailbox.
-                unsafe { shared::store(self.0 + 16 * i as u32, words[i]) }
-            }
+            // SAFETY: the caller vouches for the mailbox.
+            for_each_vector(&mut work, |at, words| unsafe { shared::store(self.0 + at, *words) });
         }
     }
 
@@ -60,8 +60,10 @@ impl<W: WorkItem> Mailbox<W> {
     /// # Safety
     /// No other warp may be writing the mailbox.
     pub unsafe fn read(self) -> W {
-        // SAFETY: the caller vouches for the mailbox, and both types are twelve `u32`.
-        unsafe { transmute_copy::<Words, W>(&unrolled(|i| shared::load(self.0 + 16 * i as u32))) }
+        let mut work = W::default();
+        // SAFETY: the caller vouches for the mailbox.
+        for_each_vector(&mut work, |at, words| *words = unsafe { shared::load(self.0 + at) });
+        work
     }
 }
 

@@ -240,6 +240,14 @@ impl<B> Full<B> {
         unsafe { self.release_if(true) }
     }
 
+    /// [`release`](Self::release), just after ordinary loads from a stage that TMA fills. Those can
+    /// queue behind a product for so long that the next copy would overtake them.
+    pub fn release_after_loads(self) {
+        barrier::fence_async_proxy();
+        warp::sync_warp();
+        self.release();
+    }
+
     /// [`release`](Self::release) if `last` holds, for a loop that cannot give the stage up.
     ///
     /// # Safety

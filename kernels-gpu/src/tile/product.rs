@@ -129,22 +129,27 @@ impl<N: Extent, B> InFlight<'_, N, Full<B>> {
 impl<N: Extent, R: Lease> InFlight<'_, N, R> {
     /// Waits for this and all other products, ends its lease, and returns it.
     pub fn finish(self) -> Accumulator<N> {
-        wgmma::wait::<0>();
-        self.into_result()
+        // SAFETY: this leaves none in flight.
+        unsafe { self.finish_before::<0>() }
+    }
+
+    /// [`finish`](Self::finish), but the latest `LATER` products go on.
+    ///
+    /// # Safety
+    /// At least that many must have been started after this one.
+    pub unsafe fn finish_before<const LATER: u32>(mut self) -> Accumulator<N> {
+        wgmma::wait::<LATER>();
+        self.result.pin();
+        self.right.end();
+        self.result
     }
 
     /// Pairs it with a `later` product, so that it can be finished while that goes on.
     ///
     /// # Safety
-    /// `later` must have been started after this one.
+    /// `later` must be a product that was started after this one.
     pub unsafe fn followed_by<Later>(self, later: Later) -> InOrder<Self, Later> {
         InOrder(self, later)
-    }
-
-    fn into_result(mut self) -> Accumulator<N> {
-        self.result.pin();
-        self.right.end();
-        self.result
     }
 }
 
@@ -155,8 +160,8 @@ pub struct InOrder<First, Second>(First, Second);
 impl<N: Extent, R: Lease, Second> InOrder<InFlight<'_, N, R>, Second> {
     /// [Finishes](InFlight::finish) the first, and leaves the second in flight.
     pub fn finish_first(self) -> (Accumulator<N>, Second) {
-        wgmma::wait::<1>();
-        (self.0.into_result(), self.1)
+        // SAFETY: the second was started after it.
+        (unsafe { self.0.finish_before::<1>() }, self.1)
     }
 }
 

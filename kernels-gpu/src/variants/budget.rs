@@ -61,10 +61,13 @@ impl Variant {
             Kernel::Hopper(config) => config.budget(),
             Kernel::Ampere(config) => config.budget(),
             Kernel::Tiled(config) => config.budget(self.element),
-            Kernel::AmpereBackward(tile) if tile.keys_in_registers => {
-                Err("only `hopper` keeps keys in registers")
+            Kernel::AmpereBackward(tile) => {
+                tile.broken_rule().map_or(Ok(Registers::default()), Err)
             }
-            Kernel::HopperBackward(_) | Kernel::AmpereBackward(_) => Ok(Registers::default()),
+            Kernel::TwoPassBackward(tile) => {
+                tile.broken_rule().map_or(Ok(Registers::default()), Err)
+            }
+            Kernel::HopperBackward(_) => Ok(Registers::default()),
             Kernel::Clear
             | Kernel::Balance
             | Kernel::Combine

@@ -25,7 +25,7 @@ use core::fmt;
 use crate::abi::Balance;
 
 pub use ampere::Ampere;
-pub use backward::BackwardTile;
+pub use backward::{AmpereTile, BackwardTile, HopperTile, TwoPassTile};
 pub use budget::Refusal;
 pub use hopper::Hopper;
 pub use table::{UNTYPED, shipped};
@@ -64,9 +64,11 @@ configuration! {
         /// Adds keys and values to a cache. Takes [`Append`](crate::abi::Append).
         Append,
         /// The backward pass by TMA and wgmma. Takes [`HopperBackward`](crate::abi::HopperBackward).
-        HopperBackward(BackwardTile),
+        HopperBackward(HopperTile),
+        /// The same for wide heads, with a pass of its own for dQ. Takes the same.
+        TwoPassBackward(TwoPassTile),
         /// The backward pass by `cp.async` and `mma.sync`. Takes [`Backward`](crate::abi::Backward).
-        AmpereBackward(BackwardTile),
+        AmpereBackward(AmpereTile),
         /// Fills the workspace of a backward pass. Takes [`Backward`](crate::abi::Backward).
         BackwardPrepare,
         /// Turns that workspace into dQ. Takes [`Backward`](crate::abi::Backward).
@@ -176,9 +178,13 @@ impl Variant {
                 shared_bytes: Balance::SHARED_BYTES,
                 ..Resources::SWEEP
             },
-            Kernel::Combine | Kernel::Merge | Kernel::Append => Resources::SWEEP,
-            Kernel::HopperBackward(tile) => tile.hopper_resources(),
-            Kernel::AmpereBackward(tile) => tile.ampere_resources(),
+            // A small decode's whole grid then fits the few SMs that its attention leaves free, and
+            // so does not hold up the next kernel's start.
+            Kernel::Combine => Resources { min_blocks_per_sm: 8, ..Resources::SWEEP },
+            Kernel::Merge | Kernel::Append => Resources::SWEEP,
+            Kernel::HopperBackward(tile) => tile.resources(),
+            Kernel::TwoPassBackward(tile) => tile.resources(),
+            Kernel::AmpereBackward(tile) => tile.resources(),
             Kernel::BackwardPrepare | Kernel::BackwardFinish => Resources::SWEEP,
         }
     }
@@ -204,8 +210,9 @@ impl fmt::Display for Variant {
             Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),
             Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
             Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),
-            Kernel::HopperBackward(tile) => write!(f, "hopper_backward_{element}_{tile}"),
-            Kernel::AmpereBackward(tile) => write!(f, "ampere_backward_{element}_{tile}"),
+            Kernel::HopperBackward(tile) => write!(f, "hopper_backward_{element}_{}", tile.0),
+            Kernel::TwoPassBackward(tile) => write!(f, "two_pass_backward_{element}_{}", tile.0),
+            Kernel::AmpereBackward(tile) => write!(f, "ampere_backward_{element}_{}", tile.0),
             Kernel::BackwardPrepare => {
                 write!(f, "backward_prepare_{element}_{}", self.target.name())
             }

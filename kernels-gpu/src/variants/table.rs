@@ -1,13 +1,20 @@
 //! The table of shipped variants.
 
-use super::{Ampere, BackwardTile, Element, Hopper, Kernel, Scores, Target, Tiled, Variant};
+use super::{
+    Ampere, AmpereTile, BackwardTile, Element, Hopper, HopperTile, Kernel, Scores, Target, Tiled,
+    TwoPassTile, Variant,
+};
 
 /// Every variant that the library ships.
 pub fn shipped() -> impl Iterator<Item = Variant> {
     let hopper = HOPPER.iter().map(|&config| Kernel::Hopper(config));
     let ampere = AMPERE.iter().map(|&config| Kernel::Ampere(config));
-    let hopper = hopper.chain(HOPPER_BACKWARD.iter().map(|&tile| Kernel::HopperBackward(tile)));
-    let ampere = ampere.chain(AMPERE_BACKWARD.iter().map(|&tile| Kernel::AmpereBackward(tile)));
+    let hopper =
+        hopper.chain(HOPPER_BACKWARD.iter().map(|&tile| Kernel::HopperBackward(HopperTile(tile))));
+    let hopper =
+        hopper.chain(TWO_PASS.iter().map(|&tile| Kernel::TwoPassBackward(TwoPassTile(tile))));
+    let ampere =
+        ampere.chain(AMPERE_BACKWARD.iter().map(|&tile| Kernel::AmpereBackward(AmpereTile(tile))));
     let helpers = [
         Kernel::Combine,
         Kernel::Merge,
@@ -154,10 +161,23 @@ const HOPPER_BACKWARD: &[BackwardTile] = &[
 ];
 
 #[rustfmt::skip]
+const TWO_PASS: &[BackwardTile] = &[
+    BackwardTile { stages: 3, keys_in_registers: true, ..backward(160, 64, 64) },
+    BackwardTile { stages: 4, keys_in_registers: true, dim_v: 128, ..backward(192, 64, 64) },
+    BackwardTile { stages: 3, ..backward(192, 64, 64) },
+    backward(256, 64, 64),
+];
+
+#[rustfmt::skip]
 const AMPERE_BACKWARD: &[BackwardTile] = &[
     BackwardTile { warps: 4, part_m: 32, ..backward(64, 64, 128) },
     BackwardTile { warps: 4, stages: 1, ..backward(128, 64, 64) },
     BackwardTile { stages: 1, ..backward(256, 64, 64) },
+    // Short sequences, on Hopper too.
+    BackwardTile { warps: 1, stages: 1, ..backward(64, 16, 16) },
+    BackwardTile { warps: 2, stages: 1, ..backward(64, 32, 32) },
+    BackwardTile { warps: 4, stages: 1, ..backward(64, 64, 64) },
+    BackwardTile { warps: 1, stages: 1, ..backward(128, 16, 16) },
     // For the 99 KB of sm_86 and sm_89.
     BackwardTile { part_m: 16, stages: 1, ..backward(256, 64, 64) },
     // Score modifiers, dropout and unusual scales.

@@ -177,10 +177,13 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
             ["Q", "K", "V", "S", "P", "rows"].into_iter().zip(config.tile_bytes()).collect()
         }
         Family::AmpereBackward(config) => {
-            ["K+V", "Q+dO", "dS+P"].into_iter().zip(config.ampere_tile_bytes()).collect()
+            ["K+V", "Q+dO", "dS+P"].into_iter().zip(config.tile_bytes()).collect()
         }
         Family::HopperBackward(config) => {
-            ["K+V", "Q+dO", "dS", "dQ"].into_iter().zip(config.hopper_tile_bytes()).collect()
+            ["K+V", "Q+dO", "dS", "dQ"].into_iter().zip(config.tile_bytes()).collect()
+        }
+        Family::TwoPassBackward(config) => {
+            vec![("tiles", config.tile_bytes().into_iter().fold(0, u32::max))]
         }
         Family::Combine
         | Family::Merge

@@ -11,9 +11,10 @@ use crate::backward::{Config, KeyBlock, QueryPart};
 use crate::isa::warp::sync_warp;
 use crate::isa::{Half, cp_async, thread};
 use crate::tile::{Arena, Buffer, Copier, Extent, SharedTile};
+use crate::variants::AmpereTile;
 
 /// The block's loads. All its threads must call each function together. The parts of all steps are
-/// numbered through, and there are `parts` of them.
+/// numbered through, and the work ends before part `parts`.
 pub struct Loader<'a, C> {
     params: &'a Backward,
     stages: u32,
@@ -25,20 +26,20 @@ impl<'a, C: Config> Loader<'a, C> {
 
     pub fn new(params: &'a Backward, arena: &mut Arena) -> Self {
         const { assert!(C::TILE.stages == 1 || Self::IS_DOUBLE) };
-        let [_, bytes, _] = C::TILE.ampere_tile_bytes();
+        let [_, bytes, _] = AmpereTile(C::TILE).tile_bytes();
         let stages = arena.reserve(bytes, QueryPart::<C>::ALIGN);
         Self { params, stages, config: PhantomData }
     }
 
     /// Loads the keys and the first part.
-    pub fn start(&self, work: &KeyWork, keys: KeyBlock<C>, parts: u32) {
+    pub fn start(&self, work: &KeyWork, keys: KeyBlock<C>, first_part: u32, parts: u32) {
         let (problem, first, head) = (&self.params.problem, work.first_key, work.kv_head);
         // SAFETY: the tiles are fresh.
         unsafe {
             Self::start_rows(keys.k, &problem.k, problem.dim_qk, work.keys, first, head);
             Self::start_rows(keys.v, &problem.v, problem.dim_v, work.keys, first, head);
         }
-        self.start_part(work, 0, parts);
+        self.start_part(work, first_part, parts);
         Copier::wait_for_all();
     }
 

@@ -11,6 +11,7 @@ use crate::abi::Backward;
 use crate::attention::KeyWork;
 use crate::isa::thread;
 use crate::tile::{Arena, Extent, Mailbox, WorkItem, warp_index};
+use crate::variants::AmpereTile;
 use loader::Loader;
 use warp::Warp;
 
@@ -21,17 +22,21 @@ use warp::Warp;
 /// resources that the configuration states.
 pub unsafe fn run<C: Config, const STRIPS: usize, const DQ_STRIPS: usize>(params: &Backward) {
     // SAFETY: the caller vouches for the shared memory.
-    let mut arena = unsafe { Arena::new(C::TILE.ampere_resources().shared_bytes) };
+    let mut arena = unsafe { Arena::new(AmpereTile(C::TILE).resources().shared_bytes) };
     let (keys, ds): (KeyBlock<C>, DsTile<C>) = (arena.take(), arena.take());
-    let weights = C::TILE.ampere_trades_scores().then(|| arena.take());
+    let weights = AmpereTile(C::TILE).trades_scores().then(|| arena.take());
     let loader = Loader::<C>::new(params, &mut arena);
     let mailbox: Mailbox<KeyWork> = arena.take();
 
-    // Blocks need not start in the order of their index, and one that waits its turn for dQ must be
+    // Blocks need not start in the order of their index, and one that waits its turn must be
     // sure that those before it have started.
     if warp_index() == 0 {
+        let work = match params.strips.turns | params.shares.turns {
+            0 => KeyWork::of_item(params, thread::block_idx_x(), &C::TILE),
+            _ => KeyWork::draw(params, &C::TILE),
+        };
         // SAFETY: no other warp uses the mailbox before the barrier.
-        unsafe { mailbox.write(KeyWork::draw(params, &C::TILE)) }
+        unsafe { mailbox.write(work) }
     }
     thread::sync_threads();
     // The work stays in shared memory, and is read again at each use, to save registers.
@@ -42,10 +47,11 @@ pub unsafe fn run<C: Config, const STRIPS: usize, const DQ_STRIPS: usize>(params
         return;
     }
 
-    let parts = C::TILE.parts() * work.step_count(&params.problem, &C::TILE);
-    loader.start(&work, keys, parts);
+    let steps = work.steps();
+    let (first, parts) = (C::TILE.parts() * steps.start, C::TILE.parts() * steps.end);
+    loader.start(&work, keys, first, parts);
     let mut warp = Warp::<C, STRIPS>::new(params, keys, ds, weights);
-    for nth in 0..parts {
+    for nth in first..parts {
         let step = nth / C::TILE.parts();
         let row = nth % C::TILE.parts() * C::Part::LEN;
         let is_last_of_step = row + C::Part::LEN == C::Queries::LEN;

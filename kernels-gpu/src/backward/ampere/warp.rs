@@ -9,6 +9,7 @@ use crate::tile::{
     Accumulator, Extent, SharedStrip, SharedTile, Strip, TransposedStrip, add_product,
     add_product_transposed_from, unrolled, unrolled_zip,
 };
+use crate::variants::AmpereTile;
 
 /// What a warp with `STRIPS` of 16 keys keeps while it goes through the queries. The whole warp must
 /// call each function.
@@ -29,7 +30,7 @@ impl<'a, C: Config, const STRIPS: usize> Warp<'a, C, STRIPS> {
         ds: DsTile<C>,
         weights: Option<DsTile<C>>,
     ) -> Self {
-        const { assert!(!C::TILE.ampere_trades_scores() || C::TILE.parts() == 1) };
+        const { assert!(!AmpereTile(C::TILE).trades_scores() || C::TILE.parts() == 1) };
         let (dk, dv) = (unrolled(|_| Accumulator::zero()), unrolled(|_| Accumulator::zero()));
         Self { params, keys, ds, weights, dk, dv }
     }
@@ -63,7 +64,7 @@ impl<'a, C: Config, const STRIPS: usize> Warp<'a, C, STRIPS> {
         }
     }
 
-    /// Adds `dS K` to a step's sums.
+    /// Adds `dS K` to a step's sums, or if these are all the keys, writes it as dQ.
     pub fn add_dq<const DQ_STRIPS: usize>(&self, work: &KeyWork, step: u32) {
         let share = Share::<C>::own();
         let step = work.step(self.params, &C::TILE, step);
@@ -75,7 +76,12 @@ impl<'a, C: Config, const STRIPS: usize> Warp<'a, C, STRIPS> {
             let mut dq = unrolled(|_| Accumulator::<Panel>::zero());
             add_product(&mut dq, &ds, self.keys.k.columns(column));
             for strip in 0..DQ_STRIPS {
-                share.strip(strip).add_dq(&self.params.strips, work, step, column, &dq[strip]);
+                let (share, strips) = (share.strip(strip), &self.params.strips);
+                if strips.is_direct(work.keys.len) {
+                    share.store_dq(self.params, work, step, column, dq[strip].clone());
+                } else {
+                    share.add_dq(strips, work, step, column, &dq[strip]);
+                }
             }
         }
     }

@@ -7,37 +7,30 @@
 mod consumer;
 mod producer;
 
-use core::mem::offset_of;
-
+use super::rows::Maps;
 use super::{Config, DsTile, KeyBlock, Panel, QueryPart};
-use crate::abi::{Backward, HopperBackward};
+use crate::abi::Backward;
 use crate::attention::KeyWork;
-use crate::isa::tma::Map;
 use crate::isa::{barrier, thread};
 use crate::tile::{Arena, Mailbox, Outbox, Patch, Ring, warp_index};
-use crate::variants::BackwardTile;
+use crate::variants::HopperTile;
 
 /// The kernel.
 ///
 /// # Safety
-/// `params` must describe valid memory, and be part of the [`HopperBackward`] at `launch_params`.
+/// `params` must describe valid memory, and be part of the [`HopperBackward`](crate::abi::HopperBackward)
+/// at `launch_params`.
 /// The block must have the resources that the configuration states.
 pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
     const { assert!(C::TILE.warps == 8, "two warpgroups compute") };
     // SAFETY: the caller vouches for the shared memory.
-    let shared = Shared::<C>::new(unsafe { Arena::new(C::TILE.hopper_resources().shared_bytes) });
+    let shared =
+        Shared::<C>::new(unsafe { Arena::new(HopperTile(C::TILE).resources().shared_bytes) });
     // SAFETY: the caller vouches for the maps.
-    let map = |offset: usize| unsafe { Map::at(launch_params + offset as u64) };
-    let query_maps =
-        [map(offset_of!(HopperBackward, q_map)), map(offset_of!(HopperBackward, dout_map))];
-    let key_maps = [map(offset_of!(HopperBackward, k_map)), map(offset_of!(HopperBackward, v_map))];
+    let maps = unsafe { Maps::fetch(launch_params) };
 
-    thread::allow_next_kernel();
-    match thread::thread_idx_x() {
-        0 => shared.init(),
-        32 => query_maps.into_iter().for_each(Map::prefetch),
-        64 => key_maps.into_iter().for_each(Map::prefetch),
-        _ => {}
+    if thread::thread_idx_x() == 0 {
+        shared.init();
     }
     // No warp may wait on a barrier before it has been initialised.
     thread::sync_threads();
@@ -47,9 +40,13 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
     if warp < 4 {
         thread::shrink_registers::<40>();
         match warp {
-            0 => producer::schedule_and_load_queries(params, shared, query_maps),
-            1 => producer::load_keys(params, shared, key_maps),
-            _ if C::TILE.outboxes() > 0 => producer::send_dq(params, shared, warp - 2),
+            0 => {
+                producer::schedule_and_load_queries(params, shared, maps.queries);
+                // Any earlier, the next kernel would sit on the SMs that a margin leaves free.
+                thread::allow_next_kernel();
+            }
+            1 => producer::load_keys(params, shared, maps.keys),
+            _ if HopperTile(C::TILE).outboxes() > 0 => producer::send_dq(params, shared, warp - 2),
             _ => {}
         }
     } else {
@@ -77,15 +74,15 @@ impl<C: Config> Shared<C> {
     const WORK_STAGES: u32 = 2;
 
     fn new(mut tiles: Arena) -> Self {
-        let mut messages = tiles.split_off(BackwardTile::CONTROL_BYTES);
-        let barriers = &mut messages.split_off(BackwardTile::CONTROL_BYTES / 2);
+        let mut messages = tiles.split_off(HopperTile::CONTROL_BYTES);
+        let barriers = &mut messages.split_off(HopperTile::CONTROL_BYTES / 2);
         Self {
             keys: Ring::new(&mut tiles, barriers, 1),
             queries: Ring::new(&mut tiles, barriers, C::TILE.stages),
             key_patch: Patch::new(barriers),
             query_patch: Patch::new(barriers),
-            ds: Ring::new(&mut tiles, barriers, BackwardTile::HOPPER_DS_STAGES),
-            dq: Ring::new(&mut tiles, barriers, C::TILE.outboxes()),
+            ds: Ring::new(&mut tiles, barriers, HopperTile::DS_STAGES),
+            dq: Ring::new(&mut tiles, barriers, HopperTile(C::TILE).outboxes()),
             work: Ring::new(&mut messages, barriers, Self::WORK_STAGES),
         }
     }
@@ -99,7 +96,7 @@ impl<C: Config> Shared<C> {
         self.ds.init_for_writers(warps, warps);
         self.dq.init_for_writers(4, 1);
         // The loader of the keys reads the work too, as does the sender of each outbox.
-        self.work.init(warps + 1 + C::TILE.outboxes());
+        self.work.init(warps + 1 + HopperTile(C::TILE).outboxes());
         barrier::fence_async_proxy();
     }
 }

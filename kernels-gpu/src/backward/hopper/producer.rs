@@ -1,18 +1,14 @@
 //! The warps that drive the copy engine.
-//!
-//! Whatever follows a sequence in memory must not stay in its last block of any operand: a weight
-//! of 0 would not hide a NaN there.
 
 use super::{Config, Shared};
-use crate::abi::{Backward, PANEL_COLUMNS, Sequences, Strips};
-use crate::attention::{KeyWork, Span, Statistics, Step};
+use crate::abi::{Backward, Strips};
+use crate::attention::{KeyWork, Statistics, Step};
+use crate::backward::rows::Rows;
 use crate::backward::share::Share;
 use crate::backward::{KeyBlock, QueryPart};
-use crate::isa::Half;
-use crate::isa::barrier::MBarrier;
 use crate::isa::tma::{self, Map};
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::tile::{Buffer, Extent, SharedTile, WorkItem, flush_outboxes};
+use crate::tile::{Buffer, Extent, WorkItem, flush_outboxes};
 
 /// Draws the block's work, tells the other warps, and loads Q, dO and the statistics.
 pub fn schedule_and_load_queries<C: Config>(
@@ -22,7 +18,7 @@ pub fn schedule_and_load_queries<C: Config>(
 ) {
     while let Some(work) = KeyWork::draw(params, &C::TILE) {
         shared.work.acquire().send_work(Some(work));
-        for nth in 0..work.step_count(&params.problem, &C::TILE) {
+        for nth in work.steps() {
             let step = work.step(params, &C::TILE, nth);
             for part in 0..C::TILE.parts() {
                 load_part(params, &mut shared, maps, &work, step, part * C::Part::LEN);
@@ -90,58 +86,19 @@ pub fn send_dq<C: Config>(params: &Backward, mut shared: Shared<C>, group: u32) 
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
         let work = work.uniform();
-        for nth in 0..work.step_count(&params.problem, &C::TILE) {
+        for nth in work.steps() {
             let step = work.step(params, &C::TILE, nth);
             for column in share.dq_panels() {
                 // SAFETY: the sums are aligned, and this kernel only adds to them.
                 let add = |strip| unsafe {
-                    outbox.receive().add_to_dumps(|warp| strips.sums_at(strip + warp, column));
+                    outbox.receive().add_to_dumps(
+                        |warp| strips.sums_at(strip + warp, column),
+                        strips.columns_from(column),
+                    );
                 };
                 share.in_turn(strips, &work, step, column, add, flush_outboxes);
             }
         }
     }
     flush_outboxes();
-}
-
-/// One head's rows of a sequence, from `first` on.
-struct Rows {
-    span: Span,
-    first: u32,
-    head: u32,
-}
-
-impl Rows {
-    /// How many there are, if other rows follow them in the tensor. Past its end come zeros anyway.
-    fn left_in(&self, tensor: &Sequences) -> u32 {
-        if self.span.start + self.span.len == tensor.rows {
-            u32::MAX
-        } else {
-            self.span.len.saturating_sub(self.first)
-        }
-    }
-
-    fn corner(&self, panel: u32) -> [u32; 4] {
-        [panel * PANEL_COLUMNS, self.span.start + self.first, self.head, self.span.entry]
-    }
-
-    fn prefetch<Dim: Extent>(&self, map: Map) {
-        for panel in 0..Dim::LEN.div_ceil(PANEL_COLUMNS) {
-            map.prefetch_4d(self.corner(panel));
-        }
-    }
-
-    /// # Safety
-    /// Nothing else may use the tile until `done` says that its bytes have come.
-    unsafe fn load<E: Half, R: Extent, C: Extent>(
-        &self,
-        map: Map,
-        tile: SharedTile<E, R, C>,
-        done: MBarrier,
-    ) {
-        for panel in 0..SharedTile::<E, R, C>::PANELS {
-            // SAFETY: the caller vouches for the tile, and the box is one panel of it.
-            unsafe { map.load_4d(tile.panel_row(panel, 0), self.corner(panel), done) }
-        }
-    }
 }

@@ -1,0 +1,183 @@
+//! The first pass: 64 keys stay, and every query that sees them passes.
+//!
+//! One warpgroup holds dV and the other dK, so neither computes what the other does. The first
+//! finds the weights and hands them over, and each one's scalar work runs behind the other's products.
+
+use core::ops::Range;
+
+use super::{Config, Group, KeyOperands, Operands, Pass, Tile};
+use crate::abi::{Backward, Problem, Sequences};
+use crate::attention::{KeyWork, ScoreTile, Statistics, score_gradients};
+use crate::backward::key_rows::{Gradient, KeyRows};
+use crate::backward::rows::Rows;
+use crate::isa::warp::{lane_id, sync_warp};
+use crate::isa::{thread, tma};
+use crate::tile::{
+    Accumulator, Arena, Buffer, Extent, Full, InFlight, Lease, Mailbox, Operand, Outbox, Ring,
+    uniform,
+};
+use crate::variants::{BackwardTile, Scores};
+
+/// The main loop of the warpgroup that has K: `Sᵀ = K Qᵀ`, and `dV += Pᵀ dO`.
+pub(super) fn compute_dv<C: Config>(params: &Backward, mut shared: Shared<C>) {
+    let Operands { staying: (mut k, _), passing: (mut q, mut dout), mut work, .. } =
+        shared.operands;
+    while let Some((work, message)) = work.next_work() {
+        let (keys, mut dv) = (Staying::<C, _>::new(k.receive()), Accumulator::zero());
+        for nth in own_steps(&work) {
+            let (work, statistics) = (message.work(), shared.statistics.receive());
+            let (step, corner) = (work.step(params, &C::TILE, nth), [own_key_row(), 0]);
+            let tile =
+                ScoreTile::new(&params.problem, Scores::Plain, work, step, corner, *statistics);
+            let weights = tile.weigh(keys.times_transposed(q.receive()).finish());
+            shared.weights.acquire().send(&weights);
+            let weights = weights.to_operand();
+            let pending = InFlight::add_product(dv, &weights, dout.receive());
+            statistics.release_after_loads();
+            dv = pending.finish();
+        }
+        keys.release();
+        hand_in::<C, _>(params, message, Gradient::Dv, dv);
+    }
+}
+
+/// The main loop of the warpgroup that has V: `dPᵀ = V dOᵀ`, and `dK += dSᵀ Q`.
+pub(super) fn compute_dk<C: Config>(params: &Backward, mut shared: Shared<C>) {
+    let Operands { staying: (_, mut v), passing: (mut q, mut dout), mut work, .. } =
+        shared.operands;
+    while let Some((work, message)) = work.next_work() {
+        let (values, mut dk) = (Staying::<C, _>::new(v.receive()), Accumulator::zero());
+        for _ in own_steps(&work) {
+            let statistics = shared.statistics.receive();
+            let deltas = statistics.deltas();
+            let dp = values.times_transposed(dout.receive()).finish();
+            let ds = score_gradients(&shared.weights.receive().take(), dp, |at| deltas.get(at));
+            let ds = ds.to_operand();
+            let pending = InFlight::add_product(dk, &ds, q.receive());
+            statistics.release_after_loads();
+            dk = pending.finish();
+        }
+        values.release();
+        hand_in::<C, _>(params, message, Gradient::Dk, dk);
+    }
+}
+
+/// The main loop of the warp that loads the statistics of each step's queries.
+pub(super) fn load_statistics<C: Config>(params: &Backward, mut shared: Shared<C>) {
+    const BYTES: u32 = Statistics::<Group>::BYTES;
+    while let Some((work, message)) = shared.operands.work.next_work() {
+        message.release();
+        for nth in work.steps() {
+            let from = params.strips.statistics_at(work.step(params, &C::TILE, nth).strip);
+            let (to, done) = shared.statistics.acquire().expect(BYTES);
+            if lane_id() == 0 {
+                // SAFETY: the stage is ours to fill, and the workspace is padded to whole blocks.
+                unsafe { tma::load(to.address, from, BYTES, done) }
+            }
+            sync_warp();
+        }
+    }
+}
+
+fn own_steps(work: &KeyWork) -> Range<u32> {
+    let steps = work.steps();
+    uniform(steps.start)..uniform(steps.end)
+}
+
+/// This warp's first key in the block.
+fn own_key_row() -> u32 {
+    thread::thread_idx_x() / 32 % 4 * 16
+}
+
+fn hand_in<C: Config, N: Extent>(
+    params: &Backward,
+    message: Full<Mailbox<KeyWork>>,
+    gradient: Gradient,
+    tile: Accumulator<N>,
+) {
+    let rows = KeyRows { params, work: &message.work(), key_row: own_key_row() };
+    message.release();
+    rows.in_turn(C::TILE.warps, |slot| rows.put::<C::Element, N>(slot, gradient, 0, tile));
+}
+
+/// The keys or the values of a work item. In registers, they leave their buffer to the next item's.
+enum Staying<C: Config, Dim: Extent> {
+    InRegisters(Operand<C::Element, Dim>),
+    InStage(Full<Tile<C, Dim>>),
+}
+
+impl<C: Config, Dim: Extent> Staying<C, Dim> {
+    fn new(stage: Full<Tile<C, Dim>>) -> Self {
+        if !C::TILE.keys_in_registers {
+            return Self::InStage(stage);
+        }
+        let rows = stage.load_rows(own_key_row());
+        stage.release_after_loads();
+        Self::InRegisters(rows)
+    }
+
+    fn times_transposed<R: Lease<Target = Tile<C, Dim>>>(
+        &self,
+        right: R,
+    ) -> InFlight<'_, Group, R> {
+        match self {
+            Self::InRegisters(rows) => InFlight::product_transposed(rows, right),
+            Self::InStage(stage) => InFlight::product_transposed(&**stage, right),
+        }
+    }
+
+    fn release(self) {
+        if let Self::InStage(stage) = self {
+            stage.release();
+        }
+    }
+}
+
+/// The block's shared memory during this pass.
+pub(super) struct Shared<C: Config> {
+    pub operands: KeyOperands<C>,
+    /// `Pᵀ`, on its way from one warpgroup to the other.
+    weights: Ring<Outbox<Group>>,
+    statistics: Ring<Statistics<Group>>,
+}
+
+impl<C: Config> Shared<C> {
+    pub fn new(mut tiles: Arena, mut control: Arena) -> Self {
+        Self {
+            operands: Operands::new(&mut tiles, &mut control, C::TILE.stages),
+            weights: Ring::new(&mut tiles, &mut control, 1),
+            statistics: Ring::new(&mut tiles, &mut control, C::TILE.stages),
+        }
+    }
+
+    pub fn init(&self) {
+        self.operands.init(3);
+        self.weights.init_for_writers(4, 4);
+        self.statistics.init(C::TILE.warps);
+    }
+}
+
+impl Pass for KeyWork {
+    const STAYING_TILES: u32 = 1;
+
+    fn next(params: &Backward, tile: &BackwardTile) -> Option<Self> {
+        Self::draw(params, tile)
+    }
+
+    fn staying(&self) -> Rows {
+        Rows { span: self.keys, first: self.first_key, head: self.kv_head }
+    }
+
+    fn step_numbers(&self) -> Range<u32> {
+        self.steps()
+    }
+
+    fn passing(&self, params: &Backward, tile: &BackwardTile, nth: u32) -> Rows {
+        let step = self.step(params, tile, nth);
+        Rows { span: self.queries, first: step.first_query, head: step.head }
+    }
+
+    fn passing_tensor(problem: &Problem) -> &Sequences {
+        &problem.queries
+    }
+}
