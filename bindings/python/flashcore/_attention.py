@@ -76,8 +76,7 @@ def attention(
         cu_seqlens_k_new: (batch + 1,): packs `append`, which is then (total_new, kv_heads, dim).
         rotary_seqlens: (batch,): takes the place of `seqused_k` in the positions of `rotary`.
         splits: Parts to split the keys into, up to 256. By default the lengths decide.
-        sm_margin: How many SMs the forward pass leaves free, as for communication; needs Hopper.
-            Autograd's backward pass uses them all.
+        sm_margin: How many SMs both passes leave free, as for communication; needs Hopper.
         kernel: The name of a kernel to run, and not the one that looks fastest.
         backward_kernel: The same for the backward pass.
 

@@ -105,8 +105,6 @@ def record_attention(
     options: Options,
 ) -> Any:
     """Returns what `attention` does. Keeps `options`, which must not change afterwards."""
-    if "sm_margin" in options:  # It is the forward pass's alone.
-        options = {**options, "sm_margin": None}
     if TENSOR_OPTIONS.isdisjoint(options):
         return _apply_attention((out, lse, return_lse, options, ()), q, k, v)
     # Tensors are saved as such, for PyTorch's hooks and its check that they are unchanged. Their

@@ -31,8 +31,8 @@ def attention_backward(
     keys' gradients and their share of `dq`, as ring attention needs.
 
     Args:
-        q: As in the forward pass, like `k`, `v` and the other keywords. Those of caches, chunks,
-            trees and the SM margin are refused.
+        q: As in the forward pass, like `k`, `v` and the other keywords. Those of caches, chunks
+            and trees are refused.
         out: What `attention` returned.
         lse: The LSE that it returned.
         dout: The gradient of `out`, with any strides.

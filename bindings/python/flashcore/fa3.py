@@ -58,7 +58,7 @@ def flash_attn_func(
             There is then no backward pass.
         num_splits: Parts to split the keys into, up to 256. With 0 or less, the lengths decide.
         pack_gqa: A hint for speed, which is not used.
-        sm_margin: How many SMs the forward pass leaves free. The backward pass uses them all.
+        sm_margin: How many SMs both passes leave free; needs Hopper.
         return_attn_probs: Return `(out, lse)`, with a float32 (batch, heads, seq_q) LSE.
     """
     _refuse_unsupported(qv, q_descale, k_descale, v_descale, q=q, k=k, v=v)

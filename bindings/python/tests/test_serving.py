@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from flashcore import attention, attention_backward, write_cache
+from flashcore import _hooks, attention, attention_backward, write_cache
 from oracle import (
     DEVICE,
     assert_attention,
@@ -102,16 +102,21 @@ def test_a_packed_append_with_rotary_positions_of_its_own():
 
 @needs_hopper
 @either_way
-def test_a_margin_applies_to_the_forward_pass():
+def test_a_margin_applies_to_both_passes():
     inputs, dout = qkv(batch=1), normal(1, 19, 4, 64)
     assert_attention(attention(*inputs, sm_margin=1), *inputs)
     actual = gradients(lambda *x: attention(*x, sm_margin=1), inputs, dout)
     assert_gradients(actual, lambda *x: unfused(*x)[0], inputs, dout)
     with pytest.raises(ValueError, match="sm_margin"):
         attention(*inputs, sm_margin=10_000)
+    # Only a margin that reaches the backward pass can be refused by its kernel.
+    names = _hooks.backward_kernel_names()
+    ampere = next(name for name in names if name.startswith("ampere") and "_f16_d64" in name)
+    with pytest.raises(NotImplementedError, match="margin"):
+        gradients(lambda *x: attention(*x, sm_margin=1, backward_kernel=ampere), inputs, dout)
 
 
-@pytest.mark.parametrize("name", ["attention_chunk", "tree_mask", "sm_margin"])
+@pytest.mark.parametrize("name", ["attention_chunk", "tree_mask"])
 def test_what_the_backward_pass_refuses(name):
     q, k, v = qkv(batch=1)
     option = {name: normal(3, 3) > 0 if name == "tree_mask" else 1}
