@@ -184,8 +184,8 @@ def margins(group, arch=None, **options):
     DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper"
 )
 def test_sms_are_left_free_during_transfers():
-    assert on_ranks(2, margins) == [[4, 0, 0, 0]] * 2
-    assert on_ranks(2, margins, sm_margin=1) == [[1, 0, 0, 0]] * 2
+    assert on_ranks(2, margins) == [[4, 0, 4, 4]] * 2
+    assert on_ranks(2, margins, sm_margin=1) == [[1, 0, 1, 1]] * 2
     assert on_ranks(2, margins, "sm_80") == [[0, 0, 0, 0]] * 2
 
 

@@ -56,12 +56,13 @@ class Ring:
         q, k, v, sinks, out, lse = saved
         dq, dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
         dsinks = None if sinks is None else torch.zeros_like(sinks)
+        margin = self.sm_margin if len(self.steps) > 1 else 0
 
         def of_keys(block: Block, keys: Tensor, values: Tensor) -> Sequence[Tensor]:
             own_q, own_out, own_dout = _rows(block.queries, q, out, dout)
             own_lse, own_dlse = (_columns(block.queries, x) for x in (lse, dlse))
             inputs = own_q, *_rows(block.keys, keys, values), own_out, own_lse, own_dout
-            options = self._options(block, sinks, 0, q.device)
+            options = self._options(block, sinks, margin, q.device)
             of_q, of_k, of_v, of_sinks = _differentiate(block, inputs, own_dlse, options)
             _add([dq], [(block.queries, [of_q])])
             if dsinks is not None and block.is_diagonal:
