@@ -170,6 +170,7 @@ fn through_the_lse() -> Vec<Case> {
         case("rows-without-keys", dense(1, 150, 70).causal()).tier(Tier::Full),
         case("rows-with-only-a-sink", dense(2, 150, 70).causal().sinks()).tier(Tier::Full),
         case("packed", ragged()).tier(Tier::Full),
+        case("no-keys-but-sinks", dense(2, 70, 0).sinks()),
         case("packed-with-sinks", ragged().sinks()),
         case("softcap-and-dropout", dense(1, 70, 150).softcap(2.0).dropout(0.3)),
         case("short", dense(9, 20, 20).heads(4, 2).causal().sinks()).tier(Tier::Full),
