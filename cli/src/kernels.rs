@@ -67,7 +67,13 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         | Kernel::AmpereBackward(AmpereTile(c)) => {
             ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores)
         }
-        _ => return None,
+        Kernel::Clear
+        | Kernel::Balance
+        | Kernel::Combine
+        | Kernel::Merge
+        | Kernel::Append
+        | Kernel::BackwardPrepare
+        | Kernel::BackwardFinish => return None,
     })
 }
 
