@@ -95,7 +95,8 @@ impl Inspector {
             ptx_loop: LoopMix::of(&Listing::parse(&kernel.ptx)),
             sass_loop: LoopMix::of(&sass),
             simulated: flashcore
-                .filter(|_| resources.shared_bytes > 0)
+                // `bench` runs only kernels that compute attention or its gradients.
+                .filter(|_| resources.shared_bytes > 0 && variant.kernel != Family::Balance)
                 .map(|binary| self.simulate(kernel, binary))
                 .transpose()?,
         })
