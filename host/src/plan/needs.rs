@@ -70,6 +70,13 @@ impl Needs {
             batch: _,
             heads: _,
             unused: _,
+            room_for_block_mask: _,
+
+            room_for_scores: _,
+
+            room_for_scales: _,
+
+            room_for_key_lists: _,
         } = *problem;
         let uses = Uses {
             attention_chunk: window.chunk != Window::ALL.chunk,

@@ -29,6 +29,17 @@ pub struct Backward {
     pub shares: KeyShares,
     /// Who computes which part of dQ, in a kernel that has a pass for that.
     pub query_schedule: QuerySchedule,
+    /// Not read.
+    pub room_for_block_mask: [u64; 8],
+
+    /// Not read.
+    pub room_for_dbias: [u64; 12],
+
+    /// Not read.
+    pub room_for_wide: [u64; 4],
+
+    /// Not read.
+    pub room_for_shares: [u64; 8],
 }
 
 /// Rows whose elements are aligned only to their own size, and need not be adjacent.

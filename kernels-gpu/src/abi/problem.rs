@@ -39,6 +39,17 @@ pub struct Problem {
     pub scale: f32,
     /// Fills the struct to a multiple of 16 bytes.
     pub unused: [u32; 3],
+    /// Not read.
+    pub room_for_block_mask: [u64; 16],
+
+    /// Not read.
+    pub room_for_scores: [u64; 4],
+
+    /// Not read.
+    pub room_for_scales: [u64; 14],
+
+    /// Not read.
+    pub room_for_key_lists: [u64; 8],
 }
 
 /// Where each sequence lies in a tensor. The arrays hold `i32`, and kernels clamp what they read.
