@@ -14,7 +14,7 @@ use crate::kernels::Kernel;
 use crate::plan::family::Grid;
 use crate::plan::hopper::backward_parameters;
 use crate::plan::launch::Parameters;
-use crate::plan::needs::Needs;
+use crate::plan::needs::{Needs, Uses};
 
 /// Multiply-adds that an SM does in a cycle with `wgmma`.
 const WGMMA_RATE: u32 = 2048;
@@ -31,9 +31,7 @@ pub(crate) trait Family: Sync + RefUnwindSafe {
     fn describe(&self, registers: u32, arch: Arch) -> Description;
 
     /// Names an option that it lacks, if the call has one.
-    fn refusal(&self, _: &Needs) -> Option<&'static str> {
-        None
-    }
+    fn refusal(&self, needs: &Needs) -> Option<&'static str>;
 
     /// What it is launched with.
     fn parameters(&self, element: Element, backward: Backward) -> Parameters;
@@ -96,6 +94,24 @@ impl Family for HopperTile {
         Description { tile, grid, dq, items_per_sm: 1, cycles_per_step, cycles_per_item: 4000 }
     }
 
+    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
+        let Uses {
+            softcap: _,
+            alibi_slopes: _,
+            bias: _,
+            mask: _,
+            dropout: _,
+            sm_margin: _,
+            scale_above_one: _,
+            // Validation has refused these.
+            attention_chunk: _,
+            tree_mask: _,
+            block_table: _,
+            small_pages: _,
+        } = needs.uses;
+        None
+    }
+
     fn parameters(&self, element: Element, backward: Backward) -> Parameters {
         backward_parameters(element, &self.0, backward)
     }
@@ -115,6 +131,24 @@ impl Family for TwoPassTile {
             cycles_per_step: products(&self.0, 2, 2) / WGMMA_RATE + 350,
             cycles_per_item: 4000,
         }
+    }
+
+    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
+        let Uses {
+            softcap: _,
+            alibi_slopes: _,
+            bias: _,
+            mask: _,
+            dropout: _,
+            sm_margin: _,
+            scale_above_one: _,
+            // Validation has refused these.
+            attention_chunk: _,
+            tree_mask: _,
+            block_table: _,
+            small_pages: _,
+        } = needs.uses;
+        None
     }
 
     fn parameters(&self, element: Element, backward: Backward) -> Parameters {
@@ -151,7 +185,21 @@ impl Family for AmpereTile {
     }
 
     fn refusal(&self, needs: &Needs) -> Option<&'static str> {
-        needs.uses.sm_margin.then_some("it takes no `sm_margin`, since its CTAs go to any free SM")
+        let Uses {
+            softcap: _,
+            alibi_slopes: _,
+            bias: _,
+            mask: _,
+            dropout: _,
+            sm_margin,
+            scale_above_one: _,
+            // Validation has refused these.
+            attention_chunk: _,
+            tree_mask: _,
+            block_table: _,
+            small_pages: _,
+        } = needs.uses;
+        sm_margin.then_some("it takes no `sm_margin`, since its CTAs go to any free SM")
     }
 
     fn parameters(&self, _: Element, backward: Backward) -> Parameters {
