@@ -113,8 +113,8 @@ impl<'a, T> Attention<'a, T> {
     /// Attention of `q`, `[batch, seq_q, heads, dim]`, over `k`, `[batch, seq_k, kv_heads, dim]`,
     /// and `v`, `[batch, seq_k, kv_heads, dim_v]`: all `f16` or all `bf16`.
     ///
-    /// `heads` is a multiple of `kv_heads`, and the dims are multiples of 8 up to 256. The last
-    /// dimension is contiguous; addresses and the other strides are multiples of 16 bytes.
+    /// `heads` is a multiple of `kv_heads`, and the dims are multiples of 8, up to 576 and 512. The
+    /// last dimension is contiguous; addresses and the other strides are multiples of 16 bytes.
     pub fn new(q: &'a T, k: &'a T, v: &'a T) -> Self {
         Self { q, k, v, optional: Optional::NONE, settings: Settings::default() }
     }

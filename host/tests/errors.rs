@@ -41,7 +41,7 @@ fn inputs_that_disagree() {
     for (shape, message) in [
         ([2, 7, 2, 32], "`k` has head dim 32, and `q` has 64"),
         ([2, 7, 2, 60], "`k` has head dim 60; it must be a multiple of 8"),
-        ([2, 7, 2, 264], "`k` has head dim 264"),
+        ([2, 7, 2, 584], "`k` has head dim 584"),
         ([2, 7, 3, 64], "`k` has 3 heads, which do not divide the 4"),
         ([2, 7, 0, 64], "`k` has 0 heads"),
         ([3, 7, 2, 64], "`k` has a batch of 3, and the queries have 2"),

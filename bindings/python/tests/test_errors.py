@@ -31,7 +31,7 @@ from oracle import integers, needs_gpu, normal, qkv
         (lambda q, k, v: {"q": q[:, :, :3]}, ValueError, "heads"),
         (lambda q, k, v: {"v": v[:, :5]}, ValueError, r"\bv\b"),
         (lambda q, k, v: {"q": q[..., :60], "k": k[..., :62]}, ValueError, "head dims"),
-        (lambda q, k, v: dict(zip("qkv", qkv(dim=264), strict=True)), NotImplementedError, "256"),
+        (lambda q, k, v: dict(zip("qkv", qkv(dim=584), strict=True)), NotImplementedError, "576"),
         (lambda *_: {"dropout_p": 1.0}, ValueError, "dropout_p"),
         (lambda *_: {"dropout_p": -1.0}, ValueError, "dropout_p"),
         (lambda *_: {"softcap": -1.0}, ValueError, "softcap"),

@@ -126,7 +126,7 @@ fn count(text: &str) -> Result<usize, String> {
 }
 
 fn dim(text: &str) -> Result<usize, String> {
-    up_to(256, text)
+    up_to(576, text)
 }
 
 fn up_to(most: usize, text: &str) -> Result<usize, String> {

@@ -54,6 +54,11 @@ fn choose_default<'d>(
     (needs, load): &(Needs, Workload),
 ) -> Result<Choice<'d>> {
     let candidates = candidates(needs, kernels);
+    if candidates.is_empty() {
+        let tile = |kernel: &Kernel| Some(family_of(kernel)?.tile(needs, kernel.registers));
+        let tiles = defaults(needs, kernels).filter_map(tile);
+        needs.require_width("forward", tiles.map(|tile| [tile.dim_qk, tile.dim_v]))?;
+    }
     let modelled = fastest(needs, load, candidates.iter().copied());
     let modelled = modelled.ok_or_else(|| {
         let lack = defaults(needs, kernels).find_map(|kernel| family_of(kernel)?.refusal(needs));

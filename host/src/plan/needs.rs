@@ -7,6 +7,7 @@ use flashcore_kernels::abi::{Modifiers, Pages, Problem, Window};
 use flashcore_kernels::variants::{Element, Scores};
 
 use super::Machine;
+use crate::error::require;
 use crate::kernels::Kernel;
 use crate::validate::Request;
 
@@ -92,6 +93,22 @@ impl Needs {
             scale_above_one: scale.abs() > 1.0,
         };
         Self { machine, element, dim_qk, dim_v, scores, splits, uses }
+    }
+
+    /// Refuses the call, unless one of the `dims` of this pass's kernels is wide enough for it.
+    pub fn require_width(
+        &self,
+        pass: &str,
+        mut dims: impl Iterator<Item = [u32; 2]>,
+    ) -> crate::Result<()> {
+        let Self { dim_qk, dim_v, machine, .. } = self;
+        require!(
+            dims.any(|[keys, values]| keys >= *dim_qk && values >= *dim_v),
+            Unsupported("q"),
+            "has head dim {dim_qk}, and `v` has {dim_v}; no {pass} kernel for {} is that wide",
+            machine.arch
+        );
+        Ok(())
     }
 
     /// Says why not, unless a kernel with these head dims and scores can run the call.

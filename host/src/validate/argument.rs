@@ -9,7 +9,8 @@ use crate::{DType, RawTensor, Result};
 
 /// The bytes that kernels move at once, which rows of Q, K, V and the output are aligned to.
 pub(crate) const ALIGNMENT: u64 = 16;
-const MAX_DIM: usize = 256;
+/// The widest key of any kernel: that of latent attention.
+const MAX_DIM: usize = 576;
 /// A tensor map's limit.
 const STRIDE_BYTES_LIMIT: u64 = 1 << 40;
 

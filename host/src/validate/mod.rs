@@ -20,6 +20,9 @@ use crate::{Alignment, Attention, DType, Error, RawTensor, Result, Workspace};
 
 type Call<'a> = Attention<'a, RawTensor>;
 
+/// The widest value of any kernel.
+const MAX_DIM_V: u32 = 512;
+
 /// A valid forward call.
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
@@ -143,6 +146,12 @@ fn inputs(call: &Call) -> Result<[Rows; 3]> {
     let k = Argument::new("k", call.k).rows(dtype, packed_keys)?;
     let v = Argument::new("v", call.v).rows(dtype, packed_keys)?;
     require!(k.dim == q.dim, "k", "has head dim {}, and `q` has {}; they must agree", k.dim, q.dim);
+    require!(
+        v.dim <= MAX_DIM_V,
+        Unsupported("v"),
+        "has head dim {}; it must be at most {MAX_DIM_V}",
+        v.dim
+    );
     require!(
         (v.entries, v.rows, v.heads) == (k.entries, k.rows, k.heads),
         "v",

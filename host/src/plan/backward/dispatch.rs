@@ -59,6 +59,9 @@ pub(super) fn choose<'d>(
     let best = candidates.map(|candidate| estimate(request, candidate, machine)).reduce(better);
     best.unwrap_or_else(|| {
         require!(!needs.uses.sm_margin, Unsupported("sm_margin"), "needs the kernels for Hopper");
+        let here = kernels.iter().filter(|kernel| machine.arch.runs(&kernel.variant));
+        let tiles = here.filter_map(family_of).map(Family::tile);
+        needs.require_width("backward", tiles.map(|tile| [tile.dim_qk, tile.dim_v]))?;
         Err(no_kernel(machine))
     })
 }
