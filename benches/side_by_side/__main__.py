@@ -49,7 +49,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, metavar="N", help=f"timings of each (default: {ROUNDS})")
     add("--quick", action="store_true", help=f"{QUICK_ROUNDS} rounds by default, and no charts")
     add("--no-charts", action="store_true", help="--redraw can draw them later")
-    add("--timeout", type=float, default=30, metavar="SECONDS", help="for each cell (default: 30)")
+    add("--timeout", type=float, default=90, metavar="SECONDS", help="for each cell (default: 90)")
     add("--restarts", type=int, default=2, metavar="N", help="after a fault or a hang (default: 2)")
     add("--redraw", nargs="+", type=Path, metavar="JSON", help="only print and draw stored results")
     options = parser.parse_args(arguments)

@@ -57,6 +57,7 @@ def sdpa_call(function: Callable[..., torch.Tensor], problem: Problem, inputs: I
         function,
         *(tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v)),
         attn_mask=inputs.attn_mask,
+        dropout_p=problem.dropout or 0.0,
         is_causal=problem.causal,
         enable_gqa=problem.heads != problem.kv_heads,
     )

@@ -34,13 +34,13 @@ class Reference:
             return torch.cat([_unfused(problem, inputs, s, dtype) for s in self._samples])
 
         self._exact = computed_in(torch.float64)
-        self._bound = _bound(self._exact, computed_in(inputs.q.dtype), times=2, floor=1e-5)
+        self._bound = bound_on(self._exact, computed_in(inputs.q.dtype), times=2, floor=1e-5)
 
     def judge(self, *results: torch.Tensor) -> tuple[float, float]:
         """The sample's largest error, or infinity if any row is not finite; and the bound."""
         (out,) = results
         sampled = torch.cat([out[s.entry, s.rows, s.head] for s in self._samples])
-        return _error(out, sampled, self._exact), self._bound
+        return largest_error(out, sampled, self._exact), self._bound
 
 
 class GradientReference:
@@ -54,13 +54,14 @@ class GradientReference:
             self._parts += [(0, spans[lengths.index(end(lengths))], 0) for end in (min, max)]
         self._exact, rounded = (self._gradients(inputs, t) for t in (torch.float64, inputs.q.dtype))
         pairs = zip(self._exact, rounded, strict=True)
-        self._bounds = [_bound(*pair, times=3, floor=2e-4) for pair in pairs]
+        self._bounds = [bound_on(*pair, times=3, floor=2e-4) for pair in pairs]
 
     def judge(self, *results: torch.Tensor) -> tuple[float, float]:
         """The error and the bound of the gradient that comes nearest to its bound."""
         pairs = zip(results, self._exact, strict=True)
         errors = [
-            _error(whole, torch.cat(self._parts_of(whole), 1), exact) for whole, exact in pairs
+            largest_error(whole, torch.cat(self._parts_of(whole), 1), exact)
+            for whole, exact in pairs
         ]
         return max(zip(errors, self._bounds, strict=True), key=lambda pair: pair[0] / pair[1])
 
@@ -73,17 +74,30 @@ class GradientReference:
         assert inputs.dout is not None
         tensors = (inputs.q, inputs.k, inputs.v, inputs.dout)
         gradients = [
-            self._differentiate(*(tensor.to(dtype) for tensor in part))
-            for part in zip(*map(self._parts_of, tensors), strict=True)
+            self._differentiate(
+                self._of_heads(inputs, entry, kv_head), *(x.to(dtype) for x in part)
+            )
+            for (entry, _, kv_head), *part in zip(
+                self._parts, *map(self._parts_of, tensors), strict=True
+            )
         ]
         return [torch.cat(parts, 1) for parts in zip(*gradients, strict=True)]
 
+    def _of_heads(self, inputs: Inputs, entry: int, kv_head: int) -> Inputs:
+        """With the mask and the slopes of one part."""
+        problem, mask, slopes = self._problem, inputs.attn_mask, inputs.slopes
+        if mask is not None:
+            mask = mask.expand(problem.batch, problem.heads, -1, -1)[entry]
+            mask = mask.chunk(problem.kv_heads)[kv_head][None]
+        slopes = None if slopes is None else slopes.chunk(problem.kv_heads)[kv_head]
+        return replace(inputs, attn_mask=mask, slopes=slopes)
+
     def _differentiate(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dout: torch.Tensor
+        self, inputs: Inputs, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dout: torch.Tensor
     ) -> list[torch.Tensor]:
-        leaves = Inputs(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
+        leaves = replace(inputs, q=q.requires_grad_(), k=k.requires_grad_(), v=v.requires_grad_())
         _, length, heads, _ = q.shape
-        part = replace(self._problem, heads=heads, kv_heads=1)
+        part = replace(self._problem, batch=1, heads=heads, kv_heads=1)
         rows, whole = torch.arange(length, device=q.device), slice(0, length)
         for head in range(heads):
             out = _unfused(part, leaves, _Sample(0, head, rows, whole, whole), q.dtype)
@@ -91,13 +105,13 @@ class GradientReference:
         return [leaf.grad for leaf in (q, k, v) if leaf.grad is not None]
 
 
-def _bound(exact: torch.Tensor, unfused: torch.Tensor, times: int, floor: float) -> float:
+def bound_on(exact: torch.Tensor, unfused: torch.Tensor, times: int, floor: float) -> float:
     binade = 2.0 ** math.floor(math.log2(exact.abs().max().item()))
     step = binade * torch.finfo(unfused.dtype).eps
     return times * (unfused.double() - exact).abs().max().item() + step + floor
 
 
-def _error(whole: torch.Tensor, sampled: torch.Tensor, exact: torch.Tensor) -> float:
+def largest_error(whole: torch.Tensor, sampled: torch.Tensor, exact: torch.Tensor) -> float:
     return (sampled.double() - exact).abs().max().item() if whole.isfinite().all() else math.inf
 
 
@@ -129,6 +143,10 @@ def _unfused(problem: Problem, inputs: Inputs, sample: _Sample, dtype: torch.dty
 
     positions = sample.rows + (sample.keys.stop - sample.queries.stop)
     age = positions[:, None] - torch.arange(sample.keys.start, sample.keys.stop, device=q.device)
+    if problem.softcap:
+        scores = (scores / problem.softcap).tanh() * problem.softcap
+    if inputs.slopes is not None:
+        scores = scores - (inputs.slopes[sample.head] * age.abs()).to(dtype)
     if problem.causal:
         scores.masked_fill_(age < 0, -math.inf)
     if problem.window:
@@ -137,4 +155,4 @@ def _unfused(problem: Problem, inputs: Inputs, sample: _Sample, dtype: torch.dty
         whole = inputs.attn_mask.expand(problem.batch, problem.heads, problem.seq_q, problem.seq)
         rows = whole[sample.entry, sample.head, sample.rows]
         scores = scores.masked_fill(~rows, -math.inf) if rows.dtype == torch.bool else scores + rows
-    return scores.softmax(-1) @ v
+    return torch.nn.functional.dropout(scores.softmax(-1), problem.dropout or 0.0) @ v

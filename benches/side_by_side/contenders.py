@@ -11,14 +11,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import flashcore
 from flashcore import _hooks
 
-from . import arguments, peers
+from . import arguments, mask_calls, peers
 from .arguments import Forward
 from .cells import OURS, Contender
 from .inputs import Inputs
 from .problem import Problem
 
 Results = tuple[torch.Tensor, ...]
-"""The output or, in training, the gradients of Q, K and V."""
+"""The output or, in training, the gradients of Q, K, V and any bias."""
 
 Call = Callable[[], Results]
 
@@ -52,11 +52,14 @@ def make_call(contender: Contender, inputs: Inputs) -> Call:
     if contender.problem.packed_lengths:
         dout = dout[0]
     tensors, others = forward.args[:3], forward.args[3:]
+    biases = ["attn_mask"] if contender.problem.modifier == "bias" else []
 
     def recorded() -> tuple[torch.Tensor, list[torch.Tensor]]:
         # Fresh leaves, since autograd ties a leaf to the stream on which it was first used.
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        return forward.func(*leaves, *others, **forward.keywords), leaves
+        learned = {name: forward.keywords[name].detach().requires_grad_() for name in biases}
+        out = forward.func(*leaves, *others, **forward.keywords | learned)
+        return out, [*leaves, *learned.values()]
 
     if contender.problem.backward_only:
         recorded_once = cache(recorded)
@@ -73,8 +76,10 @@ def in_layout_of_q(contender: Contender, out: torch.Tensor) -> torch.Tensor:
 
 def _has_heads_first(contender: Contender) -> bool:
     """Whether the call has PyTorch's signature."""
+    if contender.problem.pattern:
+        return True
     if contender.backend == OURS:
-        return contender.problem.modifier is not None
+        return bool(contender.problem.modifier or contender.problem.dropout)
     return (
         contender.backend in ("sdpa", "pytorch", *BACKENDS) and not contender.problem.packed_lengths
     )
@@ -82,6 +87,8 @@ def _has_heads_first(contender: Contender) -> bool:
 
 def _forward_call(contender: Contender, inputs: Inputs) -> Forward:
     problem = contender.problem
+    if problem.pattern:
+        return mask_calls.forward_call(contender.backend, problem, inputs)
     if contender.is_peer:
         return peers.forward_call(contender.backend, problem, inputs)
     if _has_heads_first(contender):
@@ -91,6 +98,8 @@ def _forward_call(contender: Contender, inputs: Inputs) -> Forward:
     if problem.reads_cache:
         return _call_on_cache(problem, inputs)
     options = arguments.flash_attn_options(problem)
+    if problem.alibi or problem.softcap:
+        options |= {"alibi_slopes": inputs.slopes, "softcap": problem.softcap or 0.0}
     if problem.packed_lengths:
         varlen = flashcore.flash_attn_varlen_func
         return partial(varlen, *arguments.packed(problem, inputs), **options)

@@ -18,6 +18,7 @@ from .contenders import Call
 from .inputs import Inputs, make_inputs
 from .problem import Problem
 from .report import Record
+from .score_checking import reference_for
 
 
 class Heat:
@@ -63,8 +64,7 @@ class Heat:
             return self._results[name]
         with self._spending(name, "checking"):
             if problem not in self._references:
-                kind = GradientReference if problem.training else Reference
-                self._references[problem] = kind(problem, self._inputs[problem][-1])
+                self._references[problem] = reference_for(problem, self._inputs[problem][-1])
             meter = self._meters[name]
             computed = [contenders.in_layout_of_q(contender, tensor) for tensor in meter.out]
             verdict = _verdict(*self._references[problem].judge(*computed))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from . import mask_mods
 from .problem import Problem
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -33,6 +34,7 @@ class Inputs:
     attn_mask: torch.Tensor | None = None
     dout: torch.Tensor | None = None
     pages: Pages | None = None
+    slopes: torch.Tensor | None = None
 
 
 def make_inputs(problem: Problem, device: torch.device, l2_bytes: int) -> list[Inputs]:
@@ -53,7 +55,7 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
 
     q = normal(batch, problem.seq_q, problem.heads, problem.dim) * (problem.spread or 1)
     k, v = (normal(batch, seq, problem.kv_heads, dim) for dim in (problem.dim, problem.value_dim))
-    attn_mask = None
+    attn_mask = mask_mods.dense(problem.pattern, seq, device) if problem.pattern else None
     match problem.modifier:
         case "bias":
             attn_mask = normal(1, problem.heads, problem.seq_q, seq)
@@ -63,7 +65,9 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
             attn_mask = torch.arange(seq, device=device) < seq * (1 + uniform(batch, 1, 1, 1)) / 2
     dout = normal(*q.shape[:3], problem.value_dim) if problem.training else None
     pages = _in_pages(problem, k, v, problem.page_rows) if problem.page_rows else None
-    return Inputs(q, k, v, attn_mask, dout, pages)
+    steps = torch.arange(1, problem.heads + 1, device=device)
+    slopes = torch.exp2(-8 * steps / problem.heads) if problem.alibi else None
+    return Inputs(q, k, v, attn_mask, dout, pages, slopes)
 
 
 def _in_pages(problem: Problem, k: torch.Tensor, v: torch.Tensor, page_rows: int) -> Pages:

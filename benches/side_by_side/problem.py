@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal
 
+from .patterns import Pattern, kept_scores
+
 ELEMENT_BYTES = 2
 
 Dtype = Literal["fp16", "bf16"]
@@ -30,10 +32,15 @@ class Problem:
     """The one batch entry holds sequences of these lengths, end to end."""
     modifier: Literal["bias", "mask", "padding"] | None = None
     """A bias for each head, a mask for each sequence, or a mask of each sequence's last keys."""
+    pattern: Pattern | None = None
+    """A sparse mask, the same for every sequence and head."""
+    alibi: bool = False
+    softcap: float | None = None
+    dropout: float | None = None
     spread: int | None = None
     """Q is multiplied by this, which is then the standard deviation of the scores."""
     training: bool = False
-    """The backward pass follows the forward one, with five products to its two."""
+    """The backward pass follows the forward one, with five products to its two. A bias learns."""
     backward_only: bool = False
     """In training, the forward pass is run beforehand, and is not measured."""
     deterministic: bool = False
@@ -83,6 +90,8 @@ class Problem:
         return self.batch * self.seq_q * self.heads * self.dim * ELEMENT_BYTES + self.cache_bytes
 
     def _scores_per_head(self) -> float:
+        if self.pattern is not None:
+            return kept_scores(self.pattern, self.seq)
         if self.window is not None:
             window = min(self.window, self.seq)
             return window * (self.seq - window / 2)

@@ -31,6 +31,8 @@ PROBLEMS = {
     "packed training": replace(PACKED, training=True),
     "step": replace(PACKED, query_lengths=(3, 7, 1), page_rows=16),
     "even step": replace(PACKED, query_lengths=(2, 2, 2), page_rows=16),
+    "alibi": replace(TINY, kv_heads=2, causal=True, training=True, alibi=True, softcap=2.0),
+    "documents": replace(TINY, pattern="documents", training=True),
     "decode": replace(TINY, decode=True),
     "paged": replace(TINY, decode=True, page_rows=16),
     **{modifier: replace(TINY, modifier=modifier) for modifier in ("bias", "mask", "padding")},
