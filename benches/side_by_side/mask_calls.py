@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
@@ -37,7 +38,7 @@ def forward_call(backend: str, problem: Problem, inputs: Inputs) -> Forward:
     )
 
 
-def _compiled_anew() -> Callable[..., torch.Tensor]:
+def _compiled_anew() -> Callable[..., Any]:
     """Past its limit of recompilations, PyTorch would run the unfused code without a word."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)  # type: ignore[return-value]
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
