@@ -44,7 +44,7 @@ impl Format {
 }
 
 #[inline(always)]
-fn round_off(bits: u32, places: u32) -> u32 {
+pub fn round_off(bits: u32, places: u32) -> u32 {
     (bits + (1 << (places - 1)) - 1 + (bits >> places & 1)) >> places
 }
 

@@ -27,6 +27,7 @@ mod counters;
 mod decode;
 mod fault;
 mod float16;
+mod float8;
 mod grid;
 mod instructions;
 mod lanes;

@@ -11,6 +11,7 @@ pub enum Type {
     F32,
     Half(Format),
     HalfPair(Format),
+    E4m3Pair,
 }
 
 impl Type {
@@ -26,6 +27,7 @@ impl Type {
             "bf16" => Self::Half(Format::Bf16),
             "f16x2" => Self::HalfPair(Format::F16),
             "bf16x2" => Self::HalfPair(Format::Bf16),
+            "e4m3x2" => Self::E4m3Pair,
             _ => return None,
         })
     }
@@ -33,7 +35,7 @@ impl Type {
     pub fn bits(self) -> u32 {
         match self {
             Self::Unsigned(bits) | Self::Signed(bits) => bits,
-            Self::Half(_) => 16,
+            Self::Half(_) | Self::E4m3Pair => 16,
             Self::Predicate | Self::F32 | Self::HalfPair(_) => 32,
         }
     }

@@ -3,8 +3,10 @@
 use super::float::{canonical_bits, flusher};
 use super::lanewise::{narrow, wide};
 use super::unsupported;
-use crate::decode::Type::{F32, Half, HalfPair, Signed, Unsigned};
+use crate::decode::Type::{E4m3Pair, F32, Half, HalfPair, Signed, Unsigned};
 use crate::decode::{Decoded, Decoder, Type};
+use crate::float8;
+use crate::float16::Format::F16;
 
 pub fn convert(d: &mut Decoder) -> Decoded {
     let (to, from) = (d.ty()?, d.ty()?);
@@ -34,6 +36,21 @@ pub fn convert(d: &mut Decoder) -> Decoded {
             d,
             #[inline(always)]
             move |[high, low]| format.narrow(single(high)) << 16 | format.narrow(single(low)),
+        ),
+        (E4m3Pair, F32, None) if d.flag("satfinite") => narrow(
+            d,
+            #[inline(always)]
+            move |[high, low]| float8::narrow(single(high)) << 8 | float8::narrow(single(low)),
+        ),
+        (E4m3Pair, HalfPair(F16), None) if d.flag("satfinite") => narrow(
+            d,
+            #[inline(always)]
+            |[pair]| float8::narrow(F16.widen(pair >> 16)) << 8 | float8::narrow(F16.widen(pair)),
+        ),
+        (HalfPair(F16), E4m3Pair, None) => narrow(
+            d,
+            #[inline(always)]
+            |[pair]| F16.narrow(float8::widen(pair >> 8)) << 16 | F16.narrow(float8::widen(pair)),
         ),
         (F32 | Half(_), F32 | Half(_), None) => narrow(
             d,

@@ -148,7 +148,7 @@ fn dot_products(a: &Rows, b: &Columns, parity: usize) -> [Lanes<f32>; 2] {
 
 /// The lanes that hold one of `rows`, or one of the even `columns`.
 #[inline(always)]
-fn spoiled_lanes(rows: u8, columns: u8) -> Mask {
+pub fn spoiled_lanes(rows: u8, columns: u8) -> Mask {
     if rows | columns == 0 {
         0
     } else {

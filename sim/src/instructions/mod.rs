@@ -14,6 +14,7 @@ mod compare;
 mod control;
 mod convert;
 mod float;
+mod fp8_product;
 mod integer;
 mod lanewise;
 mod load_store;

@@ -4,7 +4,7 @@
 //! none of them reads its operands any more, and one thread may release a buffer for all.
 
 use super::mma::{self, Columns, DEPTH, ROWS, Rows};
-use super::{action, effect, no_effect, unsupported};
+use super::{action, effect, fp8_product, no_effect, unsupported};
 use crate::Swizzle;
 use crate::decode::{Convergence, Decoded, Decoder};
 use crate::fault::{Checked, violation};
@@ -114,6 +114,7 @@ enum OperandA {
 
 struct Product {
     format: Format,
+    is_fp8: bool,
     accumulators: Vec<Register>,
     a: OperandA,
     b: Register,
@@ -126,13 +127,16 @@ struct Product {
 pub fn multiply(d: &mut Decoder) -> Decoded {
     d.ignore(&["mma_async", "sync", "aligned"]);
     d.convergence = Convergence::Whole;
+    let is_fp8 = d.has("e4m3");
+    let depth = if is_fp8 { "k32" } else { "k16" };
     let width =
-        d.modifier(|shape| shape.strip_prefix("m64n")?.strip_suffix("k16")?.parse::<usize>().ok());
+        d.modifier(|shape| shape.strip_prefix("m64n")?.strip_suffix(depth)?.parse::<usize>().ok());
     let Some(width) = width.filter(|width| (8..=256).contains(width) && width.is_multiple_of(8))
     else {
         return unsupported();
     };
-    let (format, accumulators) = (mma::operand_format(d)?, d.destination_vector(width / 2)?);
+    let format = if is_fp8 { fp8_format(d)? } else { mma::operand_format(d)? };
+    let accumulators = d.destination_vector(width / 2)?;
     // One product may follow another on the same accumulators without a wait.
     d.skip_in_flight_check();
     let a = if d.is_vector(0) {
@@ -141,11 +145,32 @@ pub fn multiply(d: &mut Decoder) -> Decoded {
         OperandA::Descriptor(d.source()?)
     };
     let (b, accumulates, negates) = (d.source()?, d.predicate()?, d.immediate()? != d.immediate()?);
-    let a_transposed = matches!(a, OperandA::Descriptor(_)) && d.immediate()? != 0;
-    let b_transposed = d.immediate()? != 0;
-    let product =
-        Product { format, accumulators, a, b, accumulates, negates, a_transposed, b_transposed };
+    if is_fp8 && negates {
+        return unsupported();
+    }
+    // Operands of 8 bits cannot be transposed.
+    let a_transposed = !is_fp8 && matches!(a, OperandA::Descriptor(_)) && d.immediate()? != 0;
+    let b_transposed = !is_fp8 && d.immediate()? != 0;
+    let product = Product {
+        format,
+        is_fp8,
+        accumulators,
+        a,
+        b,
+        accumulates,
+        negates,
+        a_transposed,
+        b_transposed,
+    };
     action(move |step| product.issue(step))
+}
+
+/// Takes the types `.f32.e4m3.e4m3`.
+fn fp8_format(d: &mut Decoder) -> Decoded<Format> {
+    for modifier in ["f32", "e4m3", "e4m3"] {
+        d.require(&[modifier])?;
+    }
+    Ok(fp8_product::PAIRS)
 }
 
 impl Product {
@@ -162,10 +187,20 @@ impl Product {
             ALL_LANES => Some(&self.accumulators[..]),
             lanes => violation!(Divergence, "scale-d holds only in lanes {lanes:#010x}"),
         };
-        mma::count_flops(step, 2 * self.accumulators.len());
+        mma::count_flops(step, (2 * self.accumulators.len()) << u8::from(self.is_fp8));
         let Warpgroup { gate, columns, .. } = &mut step.block.warpgroups[step.warp.group()];
         let registers = &mut step.warp.registers;
-        mma::multiply_add(registers, &a, columns, addends, &self.accumulators);
+        if self.is_fp8 {
+            fp8_product::multiply_add(
+                registers,
+                &a,
+                columns,
+                addends.is_some(),
+                &self.accumulators,
+            );
+        } else {
+            mma::multiply_add(registers, &a, columns, addends, &self.accumulators);
+        }
         self.accumulators
             .iter()
             .for_each(|it| registers.holders[it.low] = (stamp, Role::Accumulator));

@@ -4,7 +4,7 @@ use crate::harness::Test;
 
 /// Runs each snippet, whose answer is in `%r0`, `%d0`, `%h0` or `%p0`: whichever it names last.
 #[track_caller]
-fn check(cases: &[(&str, u64)]) {
+pub fn check(cases: &[(&str, u64)]) {
     for &(snippet, expected) in cases {
         let stores = [
             ("%r0", "st.global.b32 [%out], %r0;"),

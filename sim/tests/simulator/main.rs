@@ -4,6 +4,7 @@ mod arithmetic;
 mod barriers;
 mod clusters;
 mod copies;
+mod fp8;
 mod harness;
 mod interface;
 mod memory;
