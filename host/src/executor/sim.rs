@@ -7,7 +7,7 @@ use flashcore_kernels::variants::Element;
 use flashcore_sim as sim;
 
 use super::{Description, Executor};
-use crate::plan::{Launch, Machine, TensorMapLayout};
+use crate::plan::{Launch, Machine, MapElement, TensorMapLayout};
 use crate::{Arch, Error, Result};
 
 type Progress = Box<dyn Fn(u64, u64) + Send + Sync>;
@@ -82,8 +82,9 @@ impl State {
 fn encode_tensor_map(layout: &TensorMapLayout) -> Result<[u8; 128]> {
     let map = sim::TensorMap {
         element: match layout.element {
-            Element::F16 => sim::Element::F16,
-            Element::Bf16 => sim::Element::Bf16,
+            MapElement::Byte => sim::Element::U8,
+            MapElement::Half(Element::F16) => sim::Element::F16,
+            MapElement::Half(Element::Bf16) => sim::Element::Bf16,
         },
         base: layout.base,
         dims: layout.dims(),

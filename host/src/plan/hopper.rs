@@ -6,7 +6,7 @@ use flashcore_kernels::abi::{
 use flashcore_kernels::variants::{BackwardTile, Element, Hopper};
 
 use super::family::{Family, Grid, Tile};
-use super::launch::{Axis, Parameters, TensorMapLayout};
+use super::launch::{Axis, MapElement, Parameters, TensorMapLayout};
 use super::needs::{Needs, Uses};
 
 /// Multiply-adds that an SM's tensor cores do in a cycle.
@@ -72,14 +72,23 @@ impl Family for Hopper {
     }
 
     fn parameters(&self, element: Element, forward: Forward) -> Parameters {
-        let problem = &forward.problem;
-        let maps = [
-            query_map(element, &forward),
-            cache_map(element, problem, &problem.k, problem.dim_qk),
-            cache_map(element, problem, &problem.v, problem.dim_v),
-        ];
-        Parameters::Hopper { maps, forward }
+        forward_parameters(element.into(), element.into(), forward)
     }
+}
+
+/// The parameters of a kernel that loads Q, and a `cache` of K and V, by TMA.
+pub(super) fn forward_parameters(
+    query: MapElement,
+    cache: MapElement,
+    forward: Forward,
+) -> Parameters {
+    let problem = &forward.problem;
+    let maps = [
+        query_map(query, &forward),
+        cache_map(cache, problem, &problem.k, problem.dim_qk),
+        cache_map(cache, problem, &problem.v, problem.dim_v),
+    ];
+    Parameters::Hopper { maps, forward }
 }
 
 /// The time that a block's K and V take to load, where that can exceed the time of its step. The copy
@@ -110,7 +119,7 @@ pub(super) fn backward_parameters(
     let Problem { q, k, v, queries, keys, heads, dim_qk, dim_v, .. } = problem;
     let map = |view, sequences: &Sequences, heads, dim, chunk| {
         let shape = [sequences.entries, sequences.rows, heads, dim];
-        rows_map(element, view, shape, chunk)
+        rows_map(element.into(), view, shape, chunk)
     };
     let maps = [
         map(q, queries, *heads, *dim_qk, tile.part_m),
@@ -125,10 +134,10 @@ fn axis(size: u32, stride_bytes: u64, copied: u32) -> Axis {
     Axis { size: size.max(1), stride_bytes, copied }
 }
 
-fn query_map(element: Element, Forward { problem, schedule, .. }: &Forward) -> TensorMapLayout {
+fn query_map(element: MapElement, Forward { problem, schedule, .. }: &Forward) -> TensorMapLayout {
     let q = &problem.q;
     let axes = [
-        axis(problem.dim_qk, 2, PANEL_COLUMNS),
+        element.columns(problem.dim_qk),
         axis(problem.heads, q.head_stride, schedule.heads_per_group()),
         axis(problem.queries.rows, q.row_stride, schedule.queries_per_group),
         axis(problem.queries.entries, q.batch_stride, 1),
@@ -137,7 +146,7 @@ fn query_map(element: Element, Forward { problem, schedule, .. }: &Forward) -> T
 }
 
 /// The map of K or V.
-fn cache_map(element: Element, problem: &Problem, view: &View, dim: u32) -> TensorMapLayout {
+fn cache_map(element: MapElement, problem: &Problem, view: &View, dim: u32) -> TensorMapLayout {
     let Problem { keys, pages, .. } = problem;
     let (entries, rows) =
         if pages.table == 0 { (keys.entries, keys.rows) } else { (pages.count, pages.rows.get()) };
@@ -146,10 +155,10 @@ fn cache_map(element: Element, problem: &Problem, view: &View, dim: u32) -> Tens
 }
 
 /// A map that copies `chunk` rows of one head.
-fn rows_map(element: Element, view: &View, shape: [u32; 4], chunk: u32) -> TensorMapLayout {
+fn rows_map(element: MapElement, view: &View, shape: [u32; 4], chunk: u32) -> TensorMapLayout {
     let [entries, rows, heads, dim] = shape;
     let axes = [
-        axis(dim, 2, PANEL_COLUMNS),
+        element.columns(dim),
         axis(rows, view.row_stride, chunk),
         axis(heads, view.head_stride, 1),
         axis(entries, view.batch_stride, 1),

@@ -2,6 +2,7 @@
 
 use flashcore_kernels::abi::{
     Append, Backward, Balance, Clear, Combine, Forward, HopperBackward, HopperForward, Merge,
+    PANEL_ROW_BYTES,
 };
 use flashcore_kernels::variants::Element;
 
@@ -88,10 +89,35 @@ pub(super) struct Axis {
     pub copied: u32,
 }
 
+/// What a tensor map holds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum MapElement {
+    Half(Element),
+    #[allow(dead_code, reason = "no kernel loads bytes yet")]
+    Byte,
+}
+
+impl From<Element> for MapElement {
+    fn from(element: Element) -> Self {
+        Self::Half(element)
+    }
+}
+
+impl MapElement {
+    /// The innermost axis, of which one copy covers a panel.
+    pub(super) fn columns(self, size: u32) -> Axis {
+        let bytes = match self {
+            Self::Half(_) => 2,
+            Self::Byte => 1,
+        };
+        Axis { size, stride_bytes: bytes.into(), copied: PANEL_ROW_BYTES / bytes }
+    }
+}
+
 /// A tensor map with 128-byte swizzle and zeros out of bounds. Dimensions go innermost first.
 #[derive(Debug)]
 pub(crate) struct TensorMapLayout {
-    pub element: Element,
+    pub element: MapElement,
     pub base: u64,
     rank: usize,
     dims: [u64; Self::MAX_RANK],
@@ -102,7 +128,7 @@ pub(crate) struct TensorMapLayout {
 impl TensorMapLayout {
     pub const MAX_RANK: usize = 5;
 
-    pub(super) fn new(element: Element, base: u64, axes: &[Axis]) -> Self {
+    pub(super) fn new(element: MapElement, base: u64, axes: &[Axis]) -> Self {
         let padded: [_; Self::MAX_RANK] = std::array::from_fn(|at| axes[at.min(axes.len() - 1)]);
         Self {
             element,

@@ -29,7 +29,7 @@ use self::attend::Attend;
 pub(crate) use self::backward::{BackwardPlan, family_of as backward_family};
 use self::dispatch::Choice;
 pub(crate) use self::family::family_of;
-pub(crate) use self::launch::{Launch, Parameters, TensorMapLayout};
+pub(crate) use self::launch::{Launch, MapElement, Parameters, TensorMapLayout};
 use self::needs::Needs;
 pub(crate) use self::recent::Recent;
 use crate::error::require;

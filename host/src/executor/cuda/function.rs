@@ -9,7 +9,7 @@ use flashcore_kernels::variants::Element;
 use super::context::Context;
 use super::driver::{EncodedTensorMap, LaunchAttribute, LaunchConfig, call, code, sys};
 use crate::kernels::Kernel;
-use crate::plan::{Launch, TensorMapLayout};
+use crate::plan::{Launch, MapElement, TensorMapLayout};
 use crate::unstable::Usage;
 use crate::{Error, Result};
 
@@ -123,8 +123,9 @@ fn encode_tensor_map(layout: &TensorMapLayout) -> Result<[u8; 128]> {
     const L2_PROMOTION_128_BYTES: u32 = 2;
     const FILL_WITH_ZEROS: u32 = 0;
     let element = match layout.element {
-        Element::F16 => 6,
-        Element::Bf16 => 9,
+        MapElement::Byte => 0,
+        MapElement::Half(Element::F16) => 6,
+        MapElement::Half(Element::Bf16) => 9,
     };
     let element_strides = [1; TensorMapLayout::MAX_RANK];
     let mut map = EncodedTensorMap([0; 128]);
