@@ -34,8 +34,11 @@ pub const MAX_ROWS: u32 = 1 << 29;
 /// The most parts that a tile's keys are split into.
 pub const MAX_SPLITS: u32 = 256;
 
-/// The columns that one tensor copy moves: one 128-byte swizzle span of 16-bit elements.
-pub const PANEL_COLUMNS: u32 = 64;
+/// What one tensor copy moves of each row: one span of the swizzle.
+pub const PANEL_ROW_BYTES: u32 = 128;
+
+/// The 16-bit elements in that.
+pub const PANEL_COLUMNS: u32 = PANEL_ROW_BYTES / 2;
 
 /// A tensor indexed by batch entry, row and head. What lies at each index is contiguous.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -20,6 +20,8 @@ pure! {
     pub fn abs(x: f32) -> f32 = "abs.f32 {}, {};";
     /// The larger of the two; a NaN counts as missing.
     pub fn max(a: f32, b: f32) -> f32 = "max.f32 {}, {}, {};";
+    /// Byte `i` of the result is the one of the eight in `low` and `high` that nibble `i` of `choice` names.
+    pub fn permute_bytes(low: u32, high: u32, choice: u32) -> u32 = "prmt.b32 {}, {}, {}, {};";
 
     fn pack_f16(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};";
     fn pack_bf16(low: f32, high: f32) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};";

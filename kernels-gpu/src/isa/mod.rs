@@ -6,6 +6,7 @@
 pub mod barrier;
 pub mod cluster;
 pub mod cp_async;
+pub mod fp8;
 pub mod global;
 pub mod loops;
 pub mod math;
@@ -19,8 +20,14 @@ mod word;
 
 use crate::variants::Element;
 
+/// A type that tensors and tiles hold.
+pub trait Stored: Copy {
+    /// The size of one element.
+    const BYTES: u32;
+}
+
 /// A 16-bit floating-point type. Values travel in pairs, the first in the low half of a `u32`.
-pub trait Half: Copy {
+pub trait Half: Stored {
     /// Which of the two it is.
     const ELEMENT: Element;
 }
@@ -32,6 +39,22 @@ pub struct F16;
 /// bfloat16.
 #[derive(Clone, Copy)]
 pub struct Bf16;
+
+/// 8-bit floating point, with four bits of exponent and three of mantissa.
+#[derive(Clone, Copy)]
+pub struct E4m3;
+
+impl Stored for F16 {
+    const BYTES: u32 = 2;
+}
+
+impl Stored for Bf16 {
+    const BYTES: u32 = 2;
+}
+
+impl Stored for E4m3 {
+    const BYTES: u32 = 1;
+}
 
 impl Half for F16 {
     const ELEMENT: Element = Element::F16;

@@ -53,6 +53,11 @@ impl<B: Buffer> Ring<B> {
         Self { next: nth, stride: groups, ..self }
     }
 
+    /// How many stages it has.
+    pub fn stages(&self) -> u32 {
+        self.stages
+    }
+
     /// Stage `stage` alone, as a ring of its own.
     pub fn lone_stage(self, stage: u32) -> Self {
         let buffers = self.buffers + stage * B::BYTES;

@@ -3,9 +3,9 @@
 use core::marker::PhantomData;
 
 use super::{Extent, Operand, Place, RowBuffer, SharedStrip, Strip, unrolled};
-use crate::abi::PANEL_COLUMNS;
+use crate::abi::PANEL_ROW_BYTES;
 use crate::isa::wgmma::Descriptor;
-use crate::isa::{Half, shared, warp};
+use crate::isa::{Half, Stored, shared, warp};
 
 /// Something that occupies shared memory.
 pub trait Buffer: Copy {
@@ -60,7 +60,7 @@ impl Arena {
 
 /// `R` rows by `C` columns of `E`, as the copy engine writes and the tensor cores read them.
 ///
-/// The tile is cut into *panels* of 64 columns, stored one after another. In a panel's row `r`, the
+/// The tile is cut into *panels* 128 bytes wide, stored one after another. In a panel's row `r`, the
 /// 16-byte piece `i` is at place `i ^ (r % 8)`, which spreads a column over all the banks.
 #[derive(Clone, Copy)]
 pub struct SharedTile<E, R, C> {
@@ -68,7 +68,7 @@ pub struct SharedTile<E, R, C> {
     shape: PhantomData<(E, R, C)>,
 }
 
-impl<E: Half, R: Extent, C: Extent> Buffer for SharedTile<E, R, C> {
+impl<E: Stored, R: Extent, C: Extent> Buffer for SharedTile<E, R, C> {
     const BYTES: u32 = Self::PANELS * Self::PANEL_BYTES;
     const ALIGN: u32 = 8 * Self::ROW_BYTES;
 
@@ -77,28 +77,30 @@ impl<E: Half, R: Extent, C: Extent> Buffer for SharedTile<E, R, C> {
     }
 }
 
-impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
+impl<E: Stored, R: Extent, C: Extent> SharedTile<E, R, C> {
+    /// The columns of a panel.
+    pub const PANEL_COLUMNS: u32 = PANEL_ROW_BYTES / E::BYTES;
     /// The number of panels.
-    pub const PANELS: u32 = C::LEN.div_ceil(PANEL_COLUMNS);
+    pub const PANELS: u32 = C::LEN.div_ceil(Self::PANEL_COLUMNS);
     /// The size of one row of one panel.
-    pub const ROW_BYTES: u32 = 2 * PANEL_COLUMNS;
+    pub const ROW_BYTES: u32 = PANEL_ROW_BYTES;
     const PANEL_BYTES: u32 = R::LEN * Self::ROW_BYTES;
 
     /// Where an element would be without the swizzle.
     pub(super) fn offset(row: u32, column: u32) -> u32 {
-        column / PANEL_COLUMNS * Self::PANEL_BYTES
+        column / Self::PANEL_COLUMNS * Self::PANEL_BYTES
             + row * Self::ROW_BYTES
-            + column % PANEL_COLUMNS * 2
+            + column % Self::PANEL_COLUMNS * E::BYTES
     }
 
     /// Where a panel's `row` starts.
     pub fn panel_row(self, panel: u32, row: u32) -> u32 {
-        self.address + Self::offset(row, panel * PANEL_COLUMNS)
+        self.address + Self::offset(row, panel * Self::PANEL_COLUMNS)
     }
 
     /// The `N` columns from `first` on, which must be the start of a panel.
     pub fn columns<N: Extent>(self, first: u32) -> SharedTile<E, R, N> {
-        SharedTile { address: self.panel_row(first / PANEL_COLUMNS, 0), shape: PhantomData }
+        SharedTile { address: self.panel_row(first / Self::PANEL_COLUMNS, 0), shape: PhantomData }
     }
 
     /// Where an element is.
@@ -112,7 +114,7 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
         let first = Self::offset(row, column) ^ (row % 8 * 16);
         move |row_block, column_block| {
             let column = 16 * column_block as u32;
-            let in_panel = column % PANEL_COLUMNS;
+            let in_panel = column % Self::PANEL_COLUMNS;
             self.address
                 + (first ^ Self::offset(0, in_panel))
                 + Self::offset(16 * row_block as u32, column - in_panel)
@@ -125,7 +127,9 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
         let origin = Descriptor::new(self.panel_row(0, first_row), Self::PANEL_BYTES);
         move |row, column| origin.advance(Self::offset(16 * row as u32, 16 * column as u32))
     }
+}
 
+impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
     /// Loads the 16 rows from `first_row` on into registers. The whole warp must call it.
     pub fn load_rows(self, first_row: u32) -> Operand<E, C> {
         let strip = SharedStrip { tile: self, first_row };
@@ -171,7 +175,7 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
     }
 }
 
-impl<E: Half, R: Extent, C: Extent> RowBuffer for SharedTile<E, R, C> {
+impl<E: Stored, R: Extent, C: Extent> RowBuffer for SharedTile<E, R, C> {
     const ROWS: u32 = R::LEN;
 
     fn zero_rows_from(self, first_row: u32) {
