@@ -7,13 +7,13 @@ use core::hint::select_unpredictable;
 use core::mem::replace;
 
 use super::Config;
-use crate::abi::{Forward, MAX_ROWS, PANEL_COLUMNS, View};
+use crate::abi::{Forward, MAX_ROWS, View};
 use crate::attention::{KeyBlocks, Span, Work};
 use crate::isa::barrier::MBarrier;
 use crate::isa::loops::opaque;
 use crate::isa::tma::Map;
 use crate::isa::warp::lane_id;
-use crate::isa::{Half, thread};
+use crate::isa::{Stored, thread};
 use crate::tile::{Cluster, Extent, Ring, SharedTile};
 
 fn blocks_of<C: Config>(work: &Work) -> KeyBlocks {
@@ -22,11 +22,11 @@ fn blocks_of<C: Config>(work: &Work) -> KeyBlocks {
 
 /// Fills `ring` row by row from `view`, for pages that are too small for TMA. Calls `started` with
 /// those left after each block. The members of a cluster each load all of it.
-pub fn gather<C: Config, D: Extent>(
+pub fn gather<C: Config, E: Stored, D: Extent>(
     Forward { problem, .. }: &Forward,
     work: &Work,
     (view, columns): (&View, u32),
-    ring: &mut Ring<SharedTile<C::Element, C::Keys, D>>,
+    ring: &mut Ring<SharedTile<E, C::Keys, D>>,
     mut started: impl FnMut(&KeyBlocks),
 ) {
     let (pages, head) = (&problem.pages, work.kv_head(problem));
@@ -105,7 +105,7 @@ pub struct Block {
 
 impl Block {
     /// The members of `cluster` take the chunks in turn, and copy each to all of them.
-    pub fn copy_to<E: Half, R: Extent, D: Extent>(
+    pub fn copy_to<E: Stored, R: Extent, D: Extent>(
         &self,
         tile: SharedTile<E, R, D>,
         done: MBarrier,
@@ -117,7 +117,7 @@ impl Block {
         if self.row_in_block < R::LEN && cluster.is_dealt(lane_id()) {
             for panel in 0..SharedTile::<E, R, D>::PANELS {
                 let to = tile.panel_row(panel, self.row_in_block);
-                let corner = [panel * PANEL_COLUMNS, row, head, entry];
+                let corner = [panel * SharedTile::<E, R, D>::PANEL_COLUMNS, row, head, entry];
                 // SAFETY: the stage is ours to fill, and the box is this lane's part of a panel.
                 unsafe {
                     match cluster.blocks {

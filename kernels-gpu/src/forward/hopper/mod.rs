@@ -41,9 +41,10 @@ pub trait Config {
     const CLUSTER: Cluster = Cluster { blocks: Self::TILE.cluster_blocks };
 }
 
-type QTile<C> = SharedTile<<C as Config>::Element, Blocks<4>, <C as Config>::DimQk>;
-type KTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Config>::DimQk>;
-type VTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Config>::DimV>;
+type QTile<C, E = <C as Config>::Element> = SharedTile<E, Blocks<4>, <C as Config>::DimQk>;
+type KTile<C, E = <C as Config>::Element> =
+    SharedTile<E, <C as Config>::Keys, <C as Config>::DimQk>;
+type VTile<C, E = <C as Config>::Element> = SharedTile<E, <C as Config>::Keys, <C as Config>::DimV>;
 
 /// The kernel. Its constants are the [registers](Hopper::registers) of a thread in each role.
 ///
@@ -87,11 +88,12 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
         if C::TILE.consumers() > 1 {
             thread::shrink_registers::<PRODUCER_REGISTERS>();
         }
+        let Shared { q, k, v, v_patch, work, announcer, .. } = shared;
         match warp {
-            0 => producer::schedule(params, shared, k_map, v_map),
-            1 => producer::load_keys(params, shared, k_map),
-            2 => producer::load_values(params, shared, v_map),
-            _ => producer::load_queries(params, shared, q_map.streaming()),
+            0 => producer::schedule::<C, C::Element>(params, work, announcer, [k_map, v_map]),
+            1 => producer::load_keys::<C, _>(params, work, k, k_map),
+            2 => producer::load_values::<C, _>(params, work, (v, v_patch), v_map),
+            _ => producer::load_queries::<C, _>(params, work, q, q_map.streaming()),
         }
     } else {
         if C::TILE.consumers() > 1 {

@@ -1,25 +1,30 @@
 //! The warps that schedule and load. Each operand has its own, so that none waits behind another's
-//! full ring.
+//! full ring. The rings may hold any type.
 
-use super::{Config, KTile, QTile, Shared, VTile, WorkBox, blocks};
-use crate::abi::{Forward, PANEL_COLUMNS, Problem};
+use super::{Config, KTile, QTile, VTile, WorkBox, blocks};
+use crate::abi::{Forward, Problem};
 use crate::attention::{Item, Items, KeyBlocks, Work};
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::isa::{cp_async, thread};
-use crate::tile::{Barrier, Cluster, Extent, Ring};
+use crate::isa::{Stored, cp_async, thread};
+use crate::tile::{Announcer, Barrier, Cluster, Extent, Patch, Ring};
 
 /// The loader of K asks the scheduler for more work when this few keys are left to load, which hides
 /// the drawing of the work and the loading of its Q. Drawing any earlier would balance the blocks worse.
 const KEYS_LEFT_WHEN_ASKING: u32 = 384;
 
-/// Draws the cluster's work, and tells the block's other warps.
-pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>, k_map: Map, v_map: Map) {
+/// Draws the cluster's work, and tells the block's other warps. K and V hold `E`.
+pub fn schedule<C: Config, E: Stored>(
+    params: &Forward,
+    mut messages: Ring<WorkBox>,
+    announcer: Announcer,
+    [k_map, v_map]: [Map; 2],
+) {
     let Problem { queries, keys, pages, .. } = &params.problem;
     let schedule = &params.schedule;
     let is_decode = schedule.order.tiles_per_column == 1 && schedule.columns_per_kv_head.get() == 1;
     if is_decode || schedule.shares.are_given() {
-        prefetch_first_blocks::<C>(params, k_map, v_map);
+        prefetch_first_blocks::<C, E>(params, k_map, v_map);
     }
     // Where nothing on the device decides it, the first tile is found while earlier kernels run.
     if queries.is_on_device() || keys.is_on_device() || pages.table != 0 {
@@ -27,30 +32,35 @@ pub fn schedule<C: Config>(params: &Forward, mut shared: Shared<C>, k_map: Map, 
         // The prefetch may have left stale lengths and page numbers in L1.
         thread::device_fence();
     }
-    for number in Items::new(schedule, C::CLUSTER, shared.announcer) {
+    for number in Items::new(schedule, C::CLUSTER, announcer) {
         let item = Item::numbered(params, number);
         let Some(work) = Work::of(params, item, C::Keys::LEN) else { continue };
-        shared.work.acquire().send_work(Some(work));
+        messages.acquire().send_work(Some(work));
         Barrier::MoreWork.wait();
         // The kernel before this one zeroes the counter.
         thread::wait_for_earlier_kernels();
     }
-    shared.work.acquire().send_work(None);
+    messages.acquire().send_work(None);
 }
 
 /// Loads K.
-pub fn load_keys<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
+pub fn load_keys<C: Config, E: Stored>(
+    params: &Forward,
+    messages: Ring<WorkBox>,
+    mut ring: Ring<KTile<C, E>>,
+    map: Map,
+) {
     let problem = &params.problem;
     if problem.pages.are_gathered() {
-        return for_each_work(shared.work, |work| {
+        return for_each_work(messages, |work| {
             let keys = (&problem.k, problem.dim_qk);
-            blocks::gather::<C, _>(params, work, keys, &mut shared.k, ask_for_more());
+            blocks::gather::<C, _, _>(params, work, keys, &mut ring, ask_for_more());
         });
     }
-    for_each_work(shared.work, |work| {
+    for_each_work(messages, |work| {
         let mut started = ask_for_more();
         blocks::for_each::<C>(params, work, map, |block, left| {
-            shared.k.acquire().fill(|tile, done| block.copy_to(tile, done, C::CLUSTER));
+            ring.acquire().fill(|tile, done| block.copy_to(tile, done, C::CLUSTER));
             started(left);
         });
     });
@@ -69,26 +79,25 @@ fn ask_for_more() -> impl FnMut(&KeyBlocks) {
 
 /// Loads V. Whatever follows a sequence in memory must not stay in its last block: the mask hides
 /// such keys, but a weight of 0 would not hide a NaN in their values.
-pub fn load_values<C: Config>(params: &Forward, mut shared: Shared<C>, map: Map) {
+pub fn load_values<C: Config, E: Stored>(
+    params: &Forward,
+    messages: Ring<WorkBox>,
+    (mut ring, mut patch): (Ring<VTile<C, E>>, Patch),
+    map: Map,
+) {
     let problem = &params.problem;
     if problem.pages.are_gathered() {
-        return for_each_work(shared.work, |work| {
-            blocks::gather::<C, _>(
-                params,
-                work,
-                (&problem.v, problem.dim_v),
-                &mut shared.v,
-                |_| {},
-            );
+        return for_each_work(messages, |work| {
+            blocks::gather::<C, _, _>(params, work, (&problem.v, problem.dim_v), &mut ring, |_| {});
         });
     }
-    for_each_work(shared.work, |work| {
+    for_each_work(messages, |work| {
         blocks::for_each::<C>(params, work, map, |block, _| {
             let rows = rows_left(problem, work, block.first_key);
             // The wait for a block that will be patched counts on this warp's own copies alone.
             let cluster = if rows < C::Keys::LEN { Cluster::LONE } else { C::CLUSTER };
             let copy = |tile, done| block.copy_to(tile, done, cluster);
-            shared.v.acquire().fill_rows(rows, &mut shared.v_patch, copy);
+            ring.acquire().fill_rows(rows, &mut patch, copy);
         });
     });
 }
@@ -106,7 +115,7 @@ fn for_each_work(mut messages: Ring<WorkBox>, mut load: impl FnMut(&Work)) {
 /// Brings the first keys and values into L2 while earlier kernels may still run. What it reads of
 /// lengths and pages may then be stale, which is harmless: it is clamped, and only a hint. So is
 /// the host's numbering where the device makes its own, which keeps memory busy meanwhile.
-fn prefetch_first_blocks<C: Config>(params: &Forward, k_map: Map, v_map: Map) {
+fn prefetch_first_blocks<C: Config, E: Stored>(params: &Forward, k_map: Map, v_map: Map) {
     let problem = &params.problem;
     let number = thread::block_idx_x() / C::CLUSTER.blocks;
     if number >= params.schedule.items_by_host {
@@ -118,44 +127,46 @@ fn prefetch_first_blocks<C: Config>(params: &Forward, k_map: Map, v_map: Map) {
     let key = work.key_begin + offset;
     if offset < C::TILE.stages * C::Keys::LEN && key < work.key_end {
         let (entry, row) = problem.pages.locate(work.keys, key);
-        let corner = |panel: u32| [panel * PANEL_COLUMNS, row, work.kv_head(problem), entry];
-        (0..KTile::<C>::PANELS).for_each(|panel| k_map.prefetch_4d(corner(panel)));
-        (0..VTile::<C>::PANELS).for_each(|panel| v_map.prefetch_4d(corner(panel)));
+        let corner =
+            |panel: u32| [panel * KTile::<C, E>::PANEL_COLUMNS, row, work.kv_head(problem), entry];
+        (0..KTile::<C, E>::PANELS).for_each(|panel| k_map.prefetch_4d(corner(panel)));
+        (0..VTile::<C, E>::PANELS).for_each(|panel| v_map.prefetch_4d(corner(panel)));
     }
     sync_warp();
 }
 
 /// Loads each row group of Q.
-pub fn load_queries<C: Config>(
+pub fn load_queries<C: Config, E: Stored>(
     Forward { schedule, .. }: &Forward,
-    mut shared: Shared<C>,
+    mut messages: Ring<WorkBox>,
+    mut ring: Ring<QTile<C, E>>,
     map: Map,
 ) {
     let rows = schedule.queries_per_group * schedule.heads_per_group();
-    let panels = 0..QTile::<C>::PANELS;
+    let panels = 0..QTile::<C, E>::PANELS;
     // Idle rows have no result, but their weights still have a vote.
-    shared.q.zero_rows_from(rows);
-    while let Some((work, message)) = shared.work.next_work() {
+    ring.zero_rows_from(rows);
+    while let Some((work, message)) = messages.next_work() {
         message.release();
         let corner = |group: u32, panel: u32| {
             let group = C::CLUSTER.dealt(group);
             let query = work.queries.start + work.first_query + group * schedule.query_step;
             [
-                panel * PANEL_COLUMNS,
+                panel * QTile::<C, E>::PANEL_COLUMNS,
                 work.first_head + group * schedule.head_step,
                 query,
                 work.queries.entry,
             ]
         };
         // A lone buffer comes free just before it is needed again: too late for a trip to memory.
-        if C::TILE.q_stages() == 1 && lane_id() == 0 {
+        if ring.stages() == C::TILE.row_groups() && lane_id() == 0 {
             for group in 0..C::TILE.row_groups() {
                 panels.clone().for_each(|panel| map.prefetch_4d(corner(group, panel)));
             }
         }
         sync_warp();
         for group in 0..C::TILE.row_groups() {
-            let (tile, done) = shared.q.acquire().expect(panels.end * rows * QTile::<C>::ROW_BYTES);
+            let (tile, done) = ring.acquire().expect(panels.end * rows * QTile::<C, E>::ROW_BYTES);
             thread::wait_for_earlier_kernels();
             if lane_id() == 0 {
                 for panel in panels.clone() {
