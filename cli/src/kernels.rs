@@ -4,15 +4,18 @@ use anyhow::{Context, Result, ensure};
 use flashcore::Device;
 use flashcore::unstable::{self, CompiledKernel};
 use flashcore_kernels::variants::{
-    self, AmpereTile, HopperTile, Kernel, Scores, TwoPassTile, Variant,
+    self, AmpereTile, HopperTile, Kernel, Scores, Storage, TwoPassTile, Variant,
 };
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
+
+use crate::workload::Fp8Use;
 
 /// What `check` needs to know to aim at a kernel's edges.
 pub struct KernelInfo {
     pub name: String,
     pub element: Element,
+    pub fp8: Option<Fp8Use>,
     pub dim: usize,
     pub dim_v: usize,
     /// The queries of a tile.
@@ -44,6 +47,11 @@ impl KernelInfo {
             is_backward,
             name: name.to_owned(),
             element,
+            fp8: match variant.storage() {
+                Storage::Half => None,
+                Storage::Fp8Cache => Some(Fp8Use::Cache),
+                Storage::Fp8 => Some(Fp8Use::All),
+            },
             dim,
             dim_v,
             block_m,

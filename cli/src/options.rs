@@ -55,3 +55,10 @@ fn reach(text: &str) -> Result<usize, &'static str> {
     let reach = text.parse::<u32>().map(|reach| reach as usize);
     reach.map_err(|_| "expected a whole number below 2^32; leave the flag out for no limit")
 }
+
+/// A 16-bit type.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Dtype {
+    F16,
+    Bf16,
+}

@@ -1,6 +1,6 @@
 //! The description of one attention call.
 
-use crate::{RawTensor, Tensor};
+use crate::{DType, RawTensor, Tensor};
 
 /// Which position a query has among the keys, when their numbers differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -42,6 +42,8 @@ pub(crate) struct Settings<'a> {
     pub backward_kernel: Option<&'a str>,
     pub dropout: Dropout,
     pub deterministic: bool,
+    pub out_dtype: Option<DType>,
+    pub quantize: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,6 +77,7 @@ macro_rules! optional_tensors {
 }
 
 optional_tensors! {
+    q_descale, k_descale, v_descale,
     alibi_slopes, sinks, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
     cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin, dropout_state, dlse,
     seqused_q, tree_mask, cu_seqlens_k_new, rotary_seqlens
@@ -111,10 +114,11 @@ macro_rules! setters {
 
 impl<'a, T> Attention<'a, T> {
     /// Attention of `q`, `[batch, seq_q, heads, dim]`, over `k`, `[batch, seq_k, kv_heads, dim]`,
-    /// and `v`, `[batch, seq_k, kv_heads, dim_v]`: all `f16` or all `bf16`.
+    /// and `v`, `[batch, seq_k, kv_heads, dim_v]`: all `f16` or all `bf16`. Or `k` and `v` are
+    /// `e4m3`, with [scales](Self::k_descale), and then `q` may be too.
     ///
     /// `heads` is a multiple of `kv_heads`, and the dims are multiples of 8, up to 576 and 512. The
-    /// last dimension is contiguous; addresses and the other strides are multiples of 16 bytes.
+    /// last dimension is contiguous; rows, addresses and the other strides are multiples of 16 bytes.
     pub fn new(q: &'a T, k: &'a T, v: &'a T) -> Self {
         Self { q, k, v, optional: Optional::NONE, settings: Settings::default() }
     }
@@ -168,6 +172,16 @@ impl<'a, T> Attention<'a, T> {
         optional.tree_mask: &'a T;
         /// Is added to the scores: `f32` or the type of `q`, shaped as a [`mask`](Self::mask) is.
         optional.bias: &'a T;
+        /// What the stored queries are multiplied by, as [`k_descale`](Self::k_descale) is for keys.
+        /// The query heads of a KV head share one.
+        optional.q_descale: &'a T;
+        /// What the stored keys are multiplied by, if they are `e4m3`: `f32`, broadcast to
+        /// `[batch, kv_heads]`. By default, 1. FP8 has no backward pass.
+        optional.k_descale: &'a T;
+        /// The same for the values.
+        optional.v_descale: &'a T;
+        /// The type of the output, if `q` is `e4m3`: `f16`, or by default `bf16`.
+        settings.out_dtype: DType;
         /// Packs the queries: `q` and the output are `[total_q, heads, dim]`, the LSE is
         /// `[heads, total_q]`, and sequence `b` has the rows from element `b` of this `i32`
         /// `[batch + 1]` up to the next. Rows outside every sequence are not written.
@@ -232,18 +246,30 @@ impl<'a, T> Attention<'a, T> {
         self
     }
 
+    /// Whether 16-bit Q, K and V are first rounded to `e4m3`, with a scale for each sequence and KV
+    /// head, and then multiplied on Hopper's FP8 tensor cores. The workspace holds the copies.
+    ///
+    /// This costs accuracy. The dims are multiples of 16, and there is no backward pass.
+    pub fn quantize(mut self, quantize: bool) -> Self {
+        self.settings.quantize = quantize;
+        self
+    }
+
     /// First **writes** new keys and values, `[batch, seq_new, kv_heads, dim]`, into `k` and `v`
     /// from row [`seqused_k`](Self::seqused_k) on, and then attends to them too.
     ///
     /// A row is dropped if it does not fit the cache, or if its sequence's length, cache index or
     /// page is out of range. `seqused_k` itself is left as it was.
+    ///
+    /// Into an `e4m3` cache, `e4m3` rows go as they are. Rows of the output's type are divided by
+    /// their [scale](Self::k_descale) and rounded, and saturate at ±448.
     pub fn append(mut self, k_new: &'a T, v_new: &'a T) -> Self {
         (self.optional.k_new, self.optional.v_new) = (Some(k_new), Some(v_new));
         self
     }
 
     /// Rotates the first `rotary_dim` elements, a multiple of 16, of the queries and the
-    /// [appended](Self::append) keys. `cos` and `sin` have the type of `q`, and a row of
+    /// [appended](Self::append) keys. `cos` and `sin` have the output's type, and a row of
     /// `rotary_dim / 2` for each row of the cache.
     ///
     /// New key `i` is at `seqused_k + i`. So is query `i` under a causal mask, a window or chunks;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use flashcore_kernels::abi::{round_to_e4m3, value_of_e4m3};
 use half::{bf16, f16};
 
 /// The type of a tensor's elements.
@@ -20,13 +21,15 @@ pub enum DType {
     I64,
     /// One byte: 0 is false, and anything else true.
     Bool,
+    /// FP8 with four bits of exponent and no infinity: PyTorch's `float8_e4m3fn`.
+    E4m3,
 }
 
 impl DType {
     /// The size of one element.
     pub const fn bytes(self) -> usize {
         match self {
-            Self::Bool => 1,
+            Self::Bool | Self::E4m3 => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -43,7 +46,38 @@ impl fmt::Display for DType {
             Self::I32 => "i32",
             Self::I64 => "i64",
             Self::Bool => "bool",
+            Self::E4m3 => "e4m3",
         })
+    }
+}
+
+/// An element of a [`DType::E4m3`] tensor.
+#[derive(Clone, Copy, Default, bytemuck::NoUninit)]
+#[repr(transparent)]
+#[expect(non_camel_case_types, reason = "it stands beside `f16` and `bf16`")]
+pub struct e4m3(u8);
+
+impl e4m3 {
+    /// The nearest one, with ties to even. Anything beyond ±448 becomes that, and NaN stays NaN.
+    pub const fn from_f32(value: f32) -> Self {
+        Self(round_to_e4m3(value))
+    }
+
+    /// Its exact value.
+    pub const fn to_f32(self) -> f32 {
+        value_of_e4m3(self.0)
+    }
+}
+
+impl PartialEq for e4m3 {
+    fn eq(&self, other: &Self) -> bool {
+        self.to_f32() == other.to_f32()
+    }
+}
+
+impl fmt::Debug for e4m3 {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_f32().fmt(f)
     }
 }
 
@@ -81,4 +115,5 @@ elements! {
     i32: I32, bytemuck::pod_read_unaligned;
     i64: I64, bytemuck::pod_read_unaligned;
     bool: Bool, |bytes| bytes != [0];
+    e4m3: E4m3, |bytes: &[u8]| e4m3(bytes[0]);
 }

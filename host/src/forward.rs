@@ -22,7 +22,7 @@ impl Attention<'_, Tensor> {
         let plan = self.plan_on_own_device()?;
         let has_unwritten_rows = plan.forward.request.problem.queries.may_leave_rows_out();
         let allocate = if has_unwritten_rows { Tensor::zeros } else { Tensor::unwritten };
-        let out = allocate(plan.device, self.q.dtype(), plan.out_shape())?;
+        let out = allocate(plan.device, plan.forward.request.results.dtype, plan.out_shape())?;
         let lse = allocate(plan.device, DType::F32, plan.lse_shape())?;
         self.run(&plan, &out, Some(&lse))?;
         Ok(Output { out, lse })

@@ -61,7 +61,7 @@ pub use attention::{Alignment, Attention, RotaryLayout};
 pub use backward::{BackwardPlan, Gradients};
 pub use cache_write::CacheWrite;
 pub use device::Device;
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, e4m3};
 pub use error::{Error, Result};
 pub use forward::{Output, Plan};
 pub use merge::Merge;

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use crate::{Element, Expected, GradientRow, Problem, Row};
+use rayon::prelude::*;
+
+use crate::{Element, Expected, GradientRow, Problem, Row, Serving};
 
 /// A rule for how far a result may be from float64.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,17 +68,64 @@ impl Problem {
     /// Compares each `expected` row with the result in the same place of `actual`. A NaN on either
     /// side fails.
     pub fn compare(&self, expected: &[Expected], actual: &[Actual], bound: Bound) -> Accuracy {
+        self.compare_with_slack(expected, actual, bound, &[])
+    }
+
+    /// As [`compare`](Self::compare), for a result of FP8 tensor cores, whose weights are e4m3 too.
+    /// [`Bound::Unfused`] is widened by what that rounding can cost each value.
+    pub fn compare_fp8(
+        &self,
+        serving: &Serving,
+        expected: &[Expected],
+        actual: &[Actual],
+    ) -> Accuracy {
+        let slack: Vec<_> =
+            expected.par_iter().map(|exact| self.fp8_slack(serving, exact)).collect();
+        self.compare_with_slack(expected, actual, Bound::Unfused, &slack)
+    }
+
+    /// A weight is off by up to a sixteenth, at random, or is lost if it is faint. Sums of 8-bit
+    /// products keep fewer bits than `f32`.
+    fn fp8_slack(&self, serving: &Serving, exact: &Expected) -> Slack {
+        const FAINT: f64 = 1.0 / 65_536.0;
+        let (keys, v_descale) = self.descaled_keys(serving, exact.row);
+        let (weights, _) = self.weights(exact.row, &keys, |exact| exact);
+        let faint = FAINT * weights.iter().take(keys.len()).copied().fold(0.0, f64::max);
+        let of_column = |column: usize| {
+            let (mut squares, mut steady) = (0.0, 0.0);
+            for (key, &weight) in keys.iter().zip(&weights) {
+                let term = (weight * key.kept * v_descale * f64::from(key.value[column])).abs();
+                squares += term * term;
+                steady += if weight < faint { term } else { 0.005 * term };
+            }
+            f64::sqrt(squares) / 4.0 + steady
+        };
+        let out = (0..exact.out.len()).map(of_column).collect();
+        Slack { out, lse: 1e-3 * exact.largest_product }
+    }
+
+    /// `slack` has an entry for each row, or none at all.
+    fn compare_with_slack(
+        &self,
+        expected: &[Expected],
+        actual: &[Actual],
+        bound: Bound,
+        slack: &[Slack],
+    ) -> Accuracy {
         assert_eq!(expected.len(), actual.len(), "one result for each expected row");
         let unfused_bound =
             OUTPUT.allowed(self.element, expected.iter().map(|row| (&row.out, &row.unfused)));
         let mut accuracy = Accuracy::default();
-        for (exact @ &Expected { row, .. }, actual) in expected.iter().zip(actual) {
+        for (nth, (exact @ &Expected { row, .. }, actual)) in
+            expected.iter().zip(actual).enumerate()
+        {
+            let slack = slack.get(nth);
             assert_eq!(exact.out.len(), actual.out.len(), "columns of the output");
             let sees_nothing = exact.lse == f64::NEG_INFINITY;
             for (column, (&got, &expected)) in actual.out.iter().zip(&exact.out).enumerate() {
                 let allowed = match bound {
                     _ if sees_nothing => 0.0,
-                    Bound::Unfused => unfused_bound,
+                    Bound::Unfused => unfused_bound + slack.map_or(0.0, |slack| slack.out[column]),
                     Bound::AllClose(tolerance) => tolerance * (1.0 + expected.abs()),
                 };
                 let place = Place::Out(row, column);
@@ -84,7 +133,7 @@ impl Problem {
             }
             let allowed = match bound {
                 _ if sees_nothing => 0.0,
-                Bound::Unfused => self.lse_bound(exact),
+                Bound::Unfused => self.lse_bound(exact) + slack.map_or(0.0, |slack| slack.lse),
                 Bound::AllClose(tolerance) => tolerance * (1.0 + exact.lse.abs()),
             };
             let (place, got) = (Place::Lse(row), actual.lse.into());
@@ -122,6 +171,12 @@ impl Problem {
         let capped = self.softcap.map_or(0.0, |softcap| exact.largest_product.min(softcap.into()));
         1e-4 + 1e-5 * exact.lse.abs().max(exact.largest_product) + capped / 1024.0
     }
+}
+
+/// What one row may be off by, on top of the bound for 16 bits.
+struct Slack {
+    out: Vec<f64>,
+    lse: f64,
 }
 
 /// How much worse than the unfused computation a result may be.

@@ -73,6 +73,9 @@ impl Problem {
                     next.k.row_mut(to).copy_from_slice(append.k.row(from));
                     next.v.row_mut(to).copy_from_slice(append.v.row(from));
                     rotate(next.k.row_mut(to), sequence, new);
+                    if let Some(fp8) = &serving.fp8 {
+                        fp8.store(sequence, kv_head, next.k.row_mut(to), next.v.row_mut(to));
+                    }
                 }
             }
         }

@@ -37,9 +37,9 @@ impl Problem {
 
     /// Computes one row of a serving step.
     pub fn expect_in(&self, serving: &Serving, row: Row) -> Expected {
-        let keys = self.visible_keys(row, serving.keys(self, row));
-        let (out, lse) = self.attend(row, &keys, |exact| exact);
-        let (unfused, _) = self.attend(row, &keys, |exact| self.element.round(exact));
+        let (keys, v_descale) = self.descaled_keys(serving, row);
+        let (out, lse) = self.attend(row, &keys, v_descale, |exact| exact);
+        let (unfused, _) = self.attend(row, &keys, v_descale, |exact| self.element.round(exact));
         let largest = keys.iter().map(|key| key.product.abs()).fold(0.0, f64::max);
         Expected { row, out, lse, unfused, largest_product: largest * self.scale().abs() }
     }
@@ -55,6 +55,14 @@ impl Problem {
 
     pub(crate) fn kv_head(&self, row: Row) -> usize {
         row.head / (self.heads() / self.k.shape()[2])
+    }
+
+    /// The keys that a row of a serving step sees, and what their stored values are multiplied by.
+    pub(crate) fn descaled_keys(&self, serving: &Serving, row: Row) -> (Vec<Visible<'_>>, f64) {
+        let mut keys = self.visible_keys(row, serving.keys(self, row));
+        let [of_products, of_values] = self.descales(serving.fp8.as_ref(), row);
+        keys.iter_mut().for_each(|key| key.product *= of_products);
+        (keys, of_values)
     }
 
     /// Those of `keys` that the mask leaves.
@@ -78,7 +86,13 @@ impl Problem {
     }
 
     /// The output and the LSE, with `round` applied wherever unfused code would store a tensor.
-    fn attend(&self, row: Row, keys: &[Visible], round: impl Fn(f64) -> f64) -> (Vec<f64>, f64) {
+    fn attend(
+        &self,
+        row: Row,
+        keys: &[Visible],
+        v_descale: f64,
+        round: impl Fn(f64) -> f64,
+    ) -> (Vec<f64>, f64) {
         let (weights, lse) = self.weights(row, keys, &round);
         let mut out = vec![0.0; self.v.shape()[3]];
         for (key, weight) in keys.iter().zip(weights) {
@@ -87,7 +101,7 @@ impl Problem {
                 *sum += weight * f64::from(value);
             }
         }
-        (out.into_iter().map(round).collect(), lse)
+        (out.into_iter().map(|sum| round(sum * v_descale)).collect(), lse)
     }
 
     /// The softmax of the keys and then of any sink, and the LSE.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Problem, Row, Tensor};
+use crate::{Fp8, Problem, Row, Tensor};
 
 /// What a serving step adds to a [`Problem`]. By default, nothing.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +18,8 @@ pub struct Serving {
     /// For each sequence, the rotary position of its first new key and its first query, if that is
     /// not its used length.
     pub rotary_starts: Option<Vec<i32>>,
+    /// The keys and values are e4m3, with these scales.
+    pub fp8: Option<Fp8>,
 }
 
 impl Serving {

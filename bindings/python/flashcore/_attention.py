@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 from . import _autograd, _dtensor, _native, _operators, _transforms
 from ._devices import opened
 from ._dropout import seeded
+from ._fp8 import out_dtype
 from ._options import Append, Options, converted
 from ._routing import REFUSALS, is_watched, require_buffer, require_inputs, require_new_rows
 
@@ -32,13 +33,16 @@ def attention(
     No tensor is read on the host, so a captured call follows changes to lengths and tables.
 
     Args:
-        q: (batch, seq_q, heads, dim), float16 or bfloat16, on a GPU.
-        k: (batch, seq_k, kv_heads, dim), where `kv_heads` divides `heads`.
+        q: (batch, seq_q, heads, dim), float16 or bfloat16, on a GPU. It may be float8_e4m3fn if
+            `k` and `v` are.
+        k: (batch, seq_k, kv_heads, dim), where `kv_heads` divides `heads`. Of the type of `q`, or
+            float8_e4m3fn, which has no backward pass.
         v: (batch, seq_k, kv_heads, dim_v).
         out: Receives the output, and is returned. It shares no memory with an input.
         return_lse: Return `(out, lse)`, with a float32 (batch, heads, seq_q) log-sum-exp.
         append: New keys and values, (batch, new, kv_heads, dim). They are written into `k` and `v`
-            from row `seqused_k` on, and are attended to.
+            from row `seqused_k` on, and are attended to. For an FP8 cache, 16-bit rows are divided
+            by their descale and rounded, and saturate.
         rotary: `(cos, sin, "halves" or "interleaved")`, each table (positions, rotary_dim / 2).
             Rotates `q` and the appended keys by their rows; without `causal`, a window or chunks,
             every query counts as being at row `seqused_k`.
@@ -75,6 +79,12 @@ def attention(
         left_padding: (batch,): how many of each sequence's first keys to skip.
         cu_seqlens_k_new: (batch + 1,): packs `append`, which is then (total_new, kv_heads, dim).
         rotary_seqlens: (batch,): takes the place of `seqused_k` in the positions of `rotary`.
+        q_descale: What the stored queries are multiplied by, as `k_descale` is for keys.
+        k_descale: float32, broadcast to (batch, kv_heads): what FP8 keys are multiplied by.
+        v_descale: The same for values.
+        out_dtype: The type of the output if `q` is FP8: float16, or by default bfloat16.
+        quantize: Round 16-bit `q`, `k` and `v` to FP8, with scales that fit each sequence and KV
+            head, and multiply in FP8. It costs accuracy, needs Hopper, and has no backward pass.
         splits: Parts to split the keys into, up to 256. By default the lengths decide.
         sm_margin: How many SMs both passes leave free, as for communication; needs Hopper.
         kernel: The name of a kernel to run, and not the one that looks fastest.
@@ -120,7 +130,7 @@ def _call_operator(
     keywords = converted(options)
     require_inputs(q, k, v, options)
     if out is not None:
-        require_buffer("out", out, q, (*q.shape[:-1], v.shape[-1]))
+        require_buffer("out", out, q, (*q.shape[:-1], v.shape[-1]), out_dtype(q, options))
     if _dtensor.is_dtensor(q):
         result, lse = _dtensor.attention(attend, (q, k, v), options, append)
     elif append is None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._fp8 import DESCALES
 from ._options import PUBLIC_NAMES, Append, Options
 
 
@@ -144,6 +145,8 @@ class Sharding:
     def local_options(self, options: Options) -> Any:
         local: dict[str, Any] = {}
         for name, value in options.items():
+            if name in DESCALES and value is not None:
+                raise NotImplementedError(f"{name} cannot go with a DTensor: pass local shards")
             if isinstance(value, Tensor) and name not in OF_OPTIONS and self.ways["batch"] > 1:
                 raise NotImplementedError(f"{PUBLIC_NAMES[name]} cannot go with a sharded batch")
             local[name] = self.local(value, OF_OPTIONS.get(name, Axes()))

@@ -1,12 +1,15 @@
 """The operators' work: launches on real tensors, copying those that the kernels cannot read."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from . import _native
 from ._devices import opened
+from ._fp8 import dim_multiple, out_dtype
 from ._options import Append, Options
 
 DIM_MULTIPLE = 8
@@ -23,7 +26,11 @@ NO_BUFFERS = (None, None, None, None)
 def empty_results(q: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The output and the LSE, laid out as the native module does it."""
     *batch, rows, heads, dim = q.shape
-    out = torch.empty_like(q) if dim == v.shape[-1] else q.new_empty((*q.shape[:-1], v.shape[-1]))
+    dtype = out_dtype(q, options)
+    if dim == v.shape[-1]:
+        out = torch.empty_like(q, dtype=dtype)
+    else:
+        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
     if options.get("heads_first"):
         rows, heads = heads, rows
     return out, q.new_empty((*batch, heads, rows), dtype=torch.float32)
@@ -32,10 +39,11 @@ def empty_results(q: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tenso
 def forward(
     q: Tensor, k: Tensor, v: Tensor, options: Options, append: Append | None
 ) -> tuple[Tensor, Tensor | None]:
-    try:
-        return _native.forward(opened, False, q, k, v, options, append, None, True)[:2]
-    except _native.LayoutError:
-        pass
+    multiple = dim_multiple(k, options)
+    usable = partial(_usable, multiple=multiple)
+    if q.shape[-1] % multiple == v.shape[-1] % multiple == 0:
+        with suppress(_native.LayoutError):
+            return _native.forward(opened, False, q, k, v, options, append, None, True)[:2]
     # Padding would hide these mismatches from the library's own checks.
     require_same_dim(q=q, k=k)
     if append:
@@ -43,15 +51,15 @@ def forward(
         require_same_dim(v_cache=v, v=append.v_new)
         if append.rotary_cos is not None and 2 * append.rotary_cos.shape[-1] > q.shape[-1]:
             raise ValueError(f"rotary_cos covers more than the head dim of {q.shape[-1]}")
-        append = append._replace(k_new=_usable(append.k_new), v_new=_usable(append.v_new))
-    options = _with_unpadded_scale(q, options)
+        append = append._replace(k_new=usable(append.k_new), v_new=usable(append.v_new))
+    options = _with_unpadded_scale(q, options, multiple)
 
     out, _ = empty_results(q, v, options)
     if options.get("seqused_q") is not None:
         out.zero_()
-    usable_k, usable_v, usable_out = _usable(k), _usable(v), _usable(out)
+    usable_k, usable_v, usable_out = usable(k), usable(v), usable(out)
     _, lse, _ = _native.forward(
-        opened, False, _usable(q), usable_k, usable_v, options, append, usable_out, True
+        opened, False, usable(q), usable_k, usable_v, options, append, usable_out, True
     )
     _copy_back(usable_out, out)
     if append:
@@ -110,18 +118,18 @@ def require_same_dim(**tensors: Tensor) -> None:
         raise ValueError(f"head dims must be equal, but they are {dims}")
 
 
-def _with_unpadded_scale(q: Tensor, options: Options) -> Options:
-    if options.get("scale") is None and q.shape[-1] % DIM_MULTIPLE:
+def _with_unpadded_scale(q: Tensor, options: Options, multiple: int = DIM_MULTIPLE) -> Options:
+    if options.get("scale") is None and q.shape[-1] % multiple:
         return {**options, "scale": q.shape[-1] ** -0.5}
     return options
 
 
-def _usable(tensor: Tensor) -> Tensor:
+def _usable(tensor: Tensor, multiple: int = DIM_MULTIPLE) -> Tensor:
     """The tensor itself if it has aligned rows, or else a copy with rows padded by zeros."""
-    if _native.has_aligned_rows(tensor):
+    if _native.has_aligned_rows(tensor) and tensor.shape[-1] % multiple == 0:
         return tensor
     *leading, dim = tensor.shape
-    padding = -dim % DIM_MULTIPLE
+    padding = -dim % multiple
     copy = (tensor.new_zeros if padding else tensor.new_empty)((*leading, dim + padding))
     copy[..., :dim] = tensor
     return copy

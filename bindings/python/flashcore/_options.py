@@ -55,6 +55,11 @@ class Options(TypedDict, total=False):
     sm_margin: int | None
     cu_seqlens_k_new: Indices
     rotary_seqlens: Indices
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    out_dtype: torch.dtype | None
+    quantize: bool | None
 
 
 class Append(NamedTuple):
@@ -113,6 +118,12 @@ def _text(name: str, value: object) -> str:
     return value
 
 
+def _dtype(name: str, value: object) -> torch.dtype:
+    if not isinstance(value, torch.dtype):
+        raise TypeError(f"{name} must be a torch.dtype, not {value!r}")
+    return value
+
+
 def _window(name: str, value: Any) -> tuple[int, int]:
     try:
         left, right = value
@@ -142,6 +153,7 @@ _KINDS: dict[object, tuple[str, Callable[[str, Any], object]]] = {
     str | None: ("str", _text),
     Literal["bottom_right", "top_left"] | None: ("str", _text),
     Window | None: ("SymInt[]", _window),
+    torch.dtype | None: ("ScalarType", _dtype),
     Tensor | None: ("Tensor", require_tensor),
     Indices: ("Tensor", _indices),
 }

@@ -5,6 +5,7 @@ launch, so an operator is called only when something watches, or when the native
 arguments as they are. They are then converted, or refused for good.
 """
 
+import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
@@ -54,10 +55,17 @@ def require_new_rows(append: Append, options: Options) -> None:
         require_tensor("rotary_sin", append.rotary_sin)
 
 
-def require_buffer(name: str, buffer: Tensor, model: Tensor, shape: tuple[int, ...]) -> None:
+def require_buffer(
+    name: str,
+    buffer: Tensor,
+    model: Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype | None = None,
+) -> None:
     """`Tensor.copy_` would broadcast, convert or move a result without a word."""
-    if require_tensor(name, buffer).dtype != model.dtype:
-        raise TypeError(f"{name} is {buffer.dtype}; it must be {model.dtype}")
+    dtype = dtype or model.dtype
+    if require_tensor(name, buffer).dtype != dtype:
+        raise TypeError(f"{name} is {buffer.dtype}; it must be {dtype}")
     if buffer.shape != shape or buffer.device != model.device:
         raise ValueError(
             f"{name} has shape {tuple(buffer.shape)} on {buffer.device}; "

@@ -8,6 +8,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ._attention import attend
+from ._fp8 import refuse_fp8
 from ._native import needs_no_broadcast
 from ._options import Options, require_tensor
 
@@ -115,6 +116,7 @@ def _to_native_shape(
 ) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor]:
     """The output's dims before `seq`, and the tensors as (batch, heads, seq, dim)."""
     _require_matrices(query=query, key=key, value=value)
+    refuse_fp8("only flashcore.attention takes its scales", query=query, key=key, value=value)
     if enable_gqa and min(query.ndim, key.ndim, value.ndim) > 2:
         kv_heads = key.shape[-3]
         if value.shape[-3] != kv_heads:

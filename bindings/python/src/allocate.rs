@@ -9,7 +9,7 @@ use crate::errors::OrRaise;
 use crate::torch;
 use crate::view::{Place, View, torch_type};
 
-/// What `torch.empty_like` gives for `tensor`, which `view` and `dtype` describe.
+/// What `torch.empty_like` gives for `tensor`, which `view` describes, and `dtype`.
 pub fn empty_like<'py>(
     tensor: &Bound<'py, PyAny>,
     view: &View,
@@ -18,7 +18,9 @@ pub fn empty_like<'py>(
     if is_dense(view.shape(), view.strides()) {
         return empty(tensor.py(), view.place, dtype, view.shape(), view.strides());
     }
-    torch::EMPTY_LIKE.call(tensor)
+    let py = tensor.py();
+    let keywords = [("dtype", torch_type(py, dtype)?)].into_py_dict(py)?;
+    torch::EMPTY_LIKE.get(py)?.call((tensor,), Some(&keywords))
 }
 
 pub fn contiguous<'py>(

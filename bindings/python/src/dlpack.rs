@@ -111,12 +111,14 @@ impl DlTensor {
         const FLOAT: u8 = 2;
         const BFLOAT: u8 = 4;
         const BOOL: u8 = 6;
+        const FLOAT8_E4M3FN: u8 = 10;
         match (self.type_code, self.bits, self.lanes) {
             (FLOAT, 16, 1) => Some(DType::F16),
             (BFLOAT, 16, 1) => Some(DType::Bf16),
             (FLOAT, 32, 1) => Some(DType::F32),
             (INT, 32, 1) => Some(DType::I32),
             (INT, 64, 1) => Some(DType::I64),
+            (FLOAT8_E4M3FN, 8, 1) => Some(DType::E4m3),
             (BOOL, 8, 1) => Some(DType::Bool),
             _ => None,
         }

@@ -9,6 +9,7 @@ use crate::append::Append;
 use crate::errors::OrRaise;
 use crate::options::Options;
 use crate::tensors::{Tensor, Tensors, dim_of};
+use crate::view::library_type;
 
 /// Returns the output, the LSE if the caller or autograd needs it, and whether autograd has to
 /// record the call. A refusal comes before any launch.
@@ -26,7 +27,10 @@ pub fn forward<'py>(
     out: Option<&Tensor<'py>>,
     return_lse: &Bound<'py, PyAny>,
 ) -> PyResult<(Tensor<'py>, Option<Tensor<'py>>, bool)> {
-    let mut tensors = Tensors::new(devices, is_direct, "q", q)?;
+    let mut tensors = Tensors::taking_fp8(devices, is_direct, "q", q)?;
+    tensors.choose_element(|| {
+        keywords.get_item("out_dtype")?.map_or(Ok(None), |t| library_type(&t))
+    })?;
     let mut options = Options::default();
     options.read(keywords, &mut tensors)?;
     let raw_q = tensors.read_rows("q", q)?;

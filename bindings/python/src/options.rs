@@ -7,6 +7,7 @@ use pyo3::types::{PyDict, PyFloat, PyInt, PyString};
 
 use crate::errors::public_name;
 use crate::tensors::Tensors;
+use crate::view::library_type;
 
 pub type Call<'a> = Attention<'a, RawTensor>;
 
@@ -70,8 +71,13 @@ options! {
         deterministic: bool,
         attention_chunk: usize,
         sm_margin: usize,
+        out_dtype: DType,
+        quantize: bool,
     }
     tensors(element) {
+        q_descale: [DType::F32],
+        k_descale: [DType::F32],
+        v_descale: [DType::F32],
         alibi_slopes: [DType::F32],
         sinks: [DType::F32],
         mask: [DType::Bool],
@@ -167,6 +173,12 @@ impl Scalar for f32 {
             return value.extract();
         }
         Err(PyTypeError::new_err("it must be a float"))
+    }
+}
+
+impl Scalar for DType {
+    fn read(value: &Bound<PyAny>) -> PyResult<Self> {
+        library_type(value)?.ok_or_else(|| PyTypeError::new_err("it must be float16 or bfloat16"))
     }
 }
 

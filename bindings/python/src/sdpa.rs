@@ -1,5 +1,6 @@
 //! The one check that PyTorch's signature adds to every call.
 
+use flashcore::DType;
 use pyo3::prelude::*;
 
 use crate::tensors::Tensor;
@@ -19,7 +20,8 @@ pub fn needs_no_broadcast(
     let batch_and_heads = |tensor| {
         torch::TENSOR.is_class_of(tensor).ok()?.then_some(())?;
         let view = View::of("an input", tensor).ok()?;
-        (view.rank == 4).then_some([view.shape[0], view.shape[1]])
+        (view.rank == 4 && view.dtype != Some(DType::E4m3))
+            .then_some([view.shape[0], view.shape[1]])
     };
     let [Some(q), Some(k), Some(v)] = [query, key, value].map(batch_and_heads) else {
         return Ok(false);

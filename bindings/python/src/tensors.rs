@@ -14,7 +14,7 @@ use crate::mirror::Mirror;
 use crate::view::{Place, View};
 use crate::{allocate, torch};
 
-/// The types that Q, K, V and the output may have.
+/// The types that the output may have, and Q, K and V unless they are FP8.
 const ELEMENTS: &[DType] = &[DType::F16, DType::Bf16];
 
 /// One of PyTorch's tensors.
@@ -25,6 +25,8 @@ pub struct Tensors<'a, 'py> {
     first: &'a Tensor<'py>,
     first_view: View,
     element: DType,
+    /// Whether rows may be e4m3 too.
+    takes_fp8: bool,
     device: Bound<'py, Device>,
     /// PyTorch's current stream on that device.
     stream: usize,
@@ -48,6 +50,25 @@ impl<'a, 'py> Tensors<'a, 'py> {
         name: &str,
         first: &'a Tensor<'py>,
     ) -> PyResult<Self> {
+        Self::open(devices, is_direct, (name, first), false)
+    }
+
+    /// As [`new`](Self::new), for a call whose rows may be e4m3.
+    pub fn taking_fp8(
+        devices: &Bound<'py, PyAny>,
+        is_direct: bool,
+        name: &str,
+        first: &'a Tensor<'py>,
+    ) -> PyResult<Self> {
+        Self::open(devices, is_direct, (name, first), true)
+    }
+
+    fn open(
+        devices: &Bound<'py, PyAny>,
+        is_direct: bool,
+        (name, first): (&str, &'a Tensor<'py>),
+        takes_fp8: bool,
+    ) -> PyResult<Self> {
         let py = first.py();
         let view = view(name, first, is_direct)?;
         let device = devices.get_item(view.place.index())?.cast_into::<Device>()?;
@@ -55,7 +76,11 @@ impl<'a, 'py> Tensors<'a, 'py> {
         Ok(Self {
             first,
             first_view: view,
-            element: view.dtype_among(name, first, ELEMENTS)?,
+            element: match view.dtype {
+                Some(DType::E4m3) if takes_fp8 => DType::Bf16,
+                _ => view.dtype_among(name, first, ELEMENTS)?,
+            },
+            takes_fp8,
             is_direct,
             heads_first: false,
             clears_results: false,
@@ -77,9 +102,20 @@ impl<'a, 'py> Tensors<'a, 'py> {
         self.device.clone()
     }
 
-    /// The type of the first tensor.
+    /// The call's 16-bit type: that of the first tensor, unless that is e4m3.
     pub fn element(&self) -> DType {
         self.element
+    }
+
+    /// If the first tensor is e4m3, this makes the 16-bit type f16 where `find` says so, and not bf16.
+    pub fn choose_element(
+        &mut self,
+        find: impl FnOnce() -> PyResult<Option<DType>>,
+    ) -> PyResult<()> {
+        if self.first_view.dtype == Some(DType::E4m3) && find()? == Some(DType::F16) {
+            self.element = DType::F16;
+        }
+        Ok(())
     }
 
     /// Whether autograd has to record the call, for the sake of any tensor that has been read.
@@ -96,14 +132,17 @@ impl<'a, 'py> Tensors<'a, 'py> {
     /// Describes queries, keys, values or outputs in the library's order of axes, or raises
     /// [`LayoutError`].
     pub fn read_rows(&mut self, name: &str, tensor: &Tensor) -> PyResult<RawTensor> {
-        let (view, _) = self.describe(name, tensor, &[self.element])?;
-        self.aligned_rows(name, view)
+        let view = self.view_of(name, tensor)?;
+        let is_fp8 = self.takes_fp8 && view.dtype == Some(DType::E4m3);
+        let dtype = if is_fp8 { DType::E4m3 } else { self.element };
+        self.admit(name, tensor, &view, &[dtype])?;
+        self.aligned_rows(name, view, dtype)
     }
 
     /// As [`read_rows`](Self::read_rows), for rows that may have any strides.
     pub fn read_loose_rows(&mut self, name: &str, tensor: &Tensor) -> PyResult<RawTensor> {
         let (view, _) = self.describe(name, tensor, &[self.element])?;
-        self.rows(view)
+        self.rows(view, self.element)
     }
 
     /// Rows of length `dim` for each of those of `model`, which has been read. If they are as long
@@ -121,7 +160,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
             }
             _ => allocate::empty_like(model, &view, self.element)?,
         };
-        let raw = self.aligned_rows("a result", self.result(&fresh)?)?;
+        let raw = self.aligned_rows("a result", self.result(&fresh)?, self.element)?;
         Ok((fresh, raw))
     }
 
@@ -186,8 +225,22 @@ impl<'a, 'py> Tensors<'a, 'py> {
         tensor: &Tensor,
         dtypes: &[DType],
     ) -> PyResult<(View, DType)> {
-        let is_first = tensor.is(self.first);
-        let view = if is_first { self.first_view } else { view(name, tensor, self.is_direct)? };
+        let view = self.view_of(name, tensor)?;
+        Ok((view, self.admit(name, tensor, &view, dtypes)?))
+    }
+
+    fn view_of(&self, name: &str, tensor: &Tensor) -> PyResult<View> {
+        if tensor.is(self.first) { Ok(self.first_view) } else { view(name, tensor, self.is_direct) }
+    }
+
+    /// Checks a tensor's type, which it returns, and its place.
+    fn admit(
+        &mut self,
+        name: &str,
+        tensor: &Tensor,
+        view: &View,
+        dtypes: &[DType],
+    ) -> PyResult<DType> {
         let dtype = view.dtype_among(name, tensor, dtypes)?;
         if view.place != self.first_view.place {
             let name = public_name(name);
@@ -199,17 +252,17 @@ impl<'a, 'py> Tensors<'a, 'py> {
             self.needs_gradient =
                 tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy()?;
         }
-        Ok((view, dtype))
+        Ok(dtype)
     }
 
-    fn aligned_rows(&mut self, name: &str, view: View) -> PyResult<RawTensor> {
-        if !view.has_aligned_rows(self.element) {
+    fn aligned_rows(&mut self, name: &str, view: View, dtype: DType) -> PyResult<RawTensor> {
+        if !view.has_aligned_rows(dtype) {
             return Err(LayoutError::new_err(format!("{name} is not aligned")));
         }
-        self.rows(view)
+        self.rows(view, dtype)
     }
 
-    fn rows(&mut self, mut view: View) -> PyResult<RawTensor> {
+    fn rows(&mut self, mut view: View, dtype: DType) -> PyResult<RawTensor> {
         if self.heads_first {
             if view.rank != 4 {
                 return Err(PyValueError::new_err("heads_first is for tensors of four dims"));
@@ -217,7 +270,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
             view.shape.swap(1, 2);
             view.strides.swap(1, 2);
         }
-        self.on_device(&view, self.element)
+        self.on_device(&view, dtype)
     }
 
     fn on_device(&mut self, view: &View, dtype: DType) -> PyResult<RawTensor> {
@@ -251,6 +304,11 @@ fn view(name: &str, tensor: &Tensor, is_direct: bool) -> PyResult<View> {
 /// Whether the kernels can use a tensor of queries, keys, values or outputs as it is.
 #[pyfunction]
 pub fn has_aligned_rows(tensor: &Bound<PyAny>) -> PyResult<bool> {
-    // Both element types have this size, and the launch refuses any other by the argument's name.
-    Ok(View::of("an input", tensor)?.has_aligned_rows(DType::F16))
+    let view = View::of("an input", tensor)?;
+    // The launch refuses a type of any other size by the argument's name.
+    Ok(view.has_aligned_rows(if view.dtype == Some(DType::E4m3) {
+        DType::E4m3
+    } else {
+        DType::F16
+    }))
 }

@@ -102,7 +102,7 @@ impl View {
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
         Ok(Self {
             place: place(name, tensor)?,
-            dtype: torch_types(py)?.iter().find(|t| t.object.is(&dtype)).map(|t| t.dtype),
+            dtype: library_type(&dtype)?,
             address: tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
             rank: shape.len(),
             shape: integers(&shape)?,
@@ -147,11 +147,17 @@ pub fn torch_type(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAny>> {
         .bind(py))
 }
 
+/// The library's type for one of PyTorch's, if it has one.
+pub fn library_type(object: &Bound<PyAny>) -> PyResult<Option<DType>> {
+    Ok(torch_types(object.py())?.iter().find(|t| t.object.is(object)).map(|t| t.dtype))
+}
+
 fn torch_types(py: Python<'_>) -> PyResult<&[TorchType]> {
     static TYPES: PyOnceLock<Vec<TorchType>> = PyOnceLock::new();
     let spellings = [
         (DType::F16, "float16", ".half()"),
         (DType::Bf16, "bfloat16", ".bfloat16()"),
+        (DType::E4m3, "float8_e4m3fn", ".to(torch.float8_e4m3fn)"),
         (DType::F32, "float32", ".float()"),
         (DType::I32, "int32", ".int()"),
         (DType::I64, "int64", ".long()"),

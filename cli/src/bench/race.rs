@@ -99,12 +99,8 @@ impl Race<'_> {
             || unstable::simulator(device).map(|simulator| simulator.take_counters());
         take_counters();
         let (flops, bytes) = match workload.backward {
-            true => {
-                (work::backward_flops(problem), work::backward_bytes(problem, workload.f32_bias))
-            }
-            false => {
-                (work::flops(problem, serving), work::bytes(problem, serving, workload.f32_bias))
-            }
+            true => (work::backward_flops(problem), work::backward_bytes(problem, workload)),
+            false => (work::flops(problem, serving), work::bytes(problem, serving, workload)),
         };
         let check = |(forced, calls): &Contender| {
             let kernel = calls[0].kernel_name().context("the problem is empty")?;

@@ -35,7 +35,7 @@ impl Rig {
         let others =
             (1..cache_count(device, &first)).map(|_| Operands::new(device, workload, &inputs));
         let copies = [Ok(first)].into_iter().chain(others).try_collect()?;
-        Ok(Self { copies, outputs, oracle: Oracle::new(&inputs, MULTIPLICATIONS) })
+        Ok(Self { copies, outputs, oracle: Oracle::new(workload, &inputs, MULTIPLICATIONS) })
     }
 
     /// The calls of one kernel, or of dispatch's choice, which take turns in a timing.

@@ -7,8 +7,10 @@ use flashcore_reference::{Alignment, Element};
 use itertools::{Itertools, iproduct};
 
 use crate::kernels::KernelInfo;
-use crate::options::{self, AxisOrder, ScoreOptions};
-use crate::workload::{Extent, Layout, Rotation, Slopes, SlotType, Tree, Workload, dense, packed};
+use crate::options::{self, AxisOrder, Dtype, ScoreOptions};
+use crate::workload::{
+    Extent, Fp8Use, Layout, Rotation, Slopes, SlotType, Tree, Workload, dense, packed,
+};
 
 /// No tensor may have more elements: 128 GiB in 16 bits.
 const MOST_ELEMENTS: f64 = (1u64 << 36) as f64;
@@ -53,6 +55,9 @@ pub struct Shapes {
     /// Type of Q, K and V [default: f16, or the one that the --kernel list shares]
     #[arg(long, value_delimiter = ',')]
     dtype: Vec<Dtype>,
+    /// Use FP8 in this way; --dtype is then the type of the other tensors
+    #[arg(long, value_delimiter = ',', value_name = "USE", conflicts_with = "backward")]
+    fp8: Vec<Fp8Use>,
     /// Order of the axes in memory
     #[arg(long, default_value = "bshd")]
     layout: AxisOrder,
@@ -109,12 +114,6 @@ enum Suite {
     Decode,
     /// A packed batch of 32 lengths from 64 to 8,192, dim 128, full and causal
     Packed,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Dtype {
-    F16,
-    Bf16,
 }
 
 fn size(text: &str) -> Result<usize, String> {
@@ -174,9 +173,11 @@ impl Shapes {
         let dims = kernel.map_or((64, 64), |kernel| (kernel.dim, kernel.dim_v));
         let sizes = if self.suite.is_empty() { self.sizes(dims) } else { self.suite_sizes() };
         ensure!(!sizes.is_empty(), "no shape of the suite has that --dim and --seq");
-        iproduct!(sizes, elements, &self.page_size, &self.splits)
-            .map(|(size, element, &page_size, &splits)| {
-                let workload = self.with_options(size.element(element));
+        let fp8 = self.fp8.iter().copied().map(Some).collect_vec();
+        let fp8 = or(&fp8, kernel.and_then(|kernel| kernel.fp8));
+        iproduct!(sizes, elements, fp8, &self.page_size, &self.splits)
+            .map(|(size, element, fp8, &page_size, &splits)| {
+                let workload = self.with_options(Workload { fp8, ..size.element(element) });
                 check_size(&workload)?;
                 let workload = self.with_cache(workload, page_size.into())?;
                 let used_q = self.used_q.map(|queries| vec![queries; workload.batch]);

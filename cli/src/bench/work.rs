@@ -2,6 +2,8 @@
 
 use flashcore_reference::{Problem, Row, Serving, Tensor};
 
+use crate::workload::Workload;
+
 /// The floating-point operations of the two products, over the keys within each query's window and chunk.
 /// A square causal problem counts as half of a full one, as is the custom.
 pub fn flops(problem: &Problem, serving: &Serving) -> f64 {
@@ -19,17 +21,20 @@ pub fn flops(problem: &Problem, serving: &Serving) -> f64 {
 }
 
 /// The bytes of Q, the output, the keys and values within some window, and any mask or bias.
-pub fn bytes(problem: &Problem, serving: &Serving, f32_bias: bool) -> f64 {
-    let rows = |sequence| {
+pub fn bytes(problem: &Problem, serving: &Serving, workload: &Workload) -> f64 {
+    let width = |name| if workload.is_e4m3(name) { 1 } else { 2 };
+    let query_bytes = width("q") * problem.q.shape()[3] + 2 * problem.v.shape()[3];
+    let key_bytes = width("k") * columns(problem);
+    let row_bytes = |sequence| {
         let seq_q = problem.seq_q(sequence);
         let window = |query| serving.window(problem, Row { sequence, query, head: 0 });
         let keys = seq_q.checked_sub(1).map_or(0, |last| (window(0).start..window(last).end).len());
-        seq_q * problem.heads() + keys * problem.k.shape()[2]
+        seq_q * problem.heads() * query_bytes + keys * problem.k.shape()[2] * key_bytes
     };
     let elements =
         |scores: &Option<Tensor>| scores.as_ref().map_or(0, |t| t.shape().iter().product());
-    let bias_bytes = elements(&problem.bias) * if f32_bias { 4 } else { 2 };
-    let row_bytes = (0..problem.batch()).map(rows).sum::<usize>() * 2 * columns(problem);
+    let bias_bytes = elements(&problem.bias) * if workload.f32_bias { 4 } else { 2 };
+    let row_bytes = (0..problem.batch()).map(row_bytes).sum::<usize>();
     (row_bytes + bias_bytes + elements(&problem.mask)) as f64
 }
 
@@ -40,9 +45,9 @@ pub fn backward_flops(problem: &Problem) -> f64 {
 }
 
 /// What the forward pass moves, and a gradient for each of its rows.
-pub fn backward_bytes(problem: &Problem, f32_bias: bool) -> f64 {
+pub fn backward_bytes(problem: &Problem, workload: &Workload) -> f64 {
     let (rows, none) = (Problem { mask: None, bias: None, ..problem.clone() }, Serving::default());
-    bytes(problem, &none, f32_bias) + bytes(&rows, &none, false)
+    bytes(problem, &none, workload) + bytes(&rows, &none, workload)
 }
 
 fn columns(problem: &Problem) -> usize {
@@ -55,7 +60,10 @@ mod tests {
 
     fn flops_and_bytes(workload: Workload) -> (usize, usize) {
         let Inputs { problem, serving, .. } = &workload.inputs();
-        (super::flops(problem, serving) as usize, super::bytes(problem, serving, false) as usize)
+        (
+            super::flops(problem, serving) as usize,
+            super::bytes(problem, serving, &workload) as usize,
+        )
     }
 
     #[test]

@@ -44,7 +44,7 @@ impl<'a> Prepared<'a> {
         // The forward pass has cases of its own, so those for gradients spend little on it.
         let multiplications =
             if workload.backward { MULTIPLICATIONS / 64 } else { MULTIPLICATIONS };
-        let oracle = Oracle::new(&inputs, multiplications);
+        let oracle = Oracle::new(workload, &inputs, multiplications);
         if let Trial::OutOfRange(spoil) = case.trial {
             spoil(&mut inputs);
         }

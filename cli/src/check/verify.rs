@@ -1,7 +1,7 @@
 //! What must hold of a result.
 
 use anyhow::{Result, bail, ensure};
-use flashcore_reference::{Accuracy, Actual, Bound, Expected, Problem, Row, Tensor};
+use flashcore_reference::{Accuracy, Actual, Bound, Expected, Fp8, Problem, Row, Tensor};
 
 use crate::workload::{Inputs, Layout, Operands, Oracle, Results, side_by_side};
 
@@ -16,7 +16,7 @@ pub fn accurate(
     let expected: Vec<Expected> = oracle.expected.iter().filter(|row| keep(row)).cloned().collect();
     let read = |expected: &Expected| results.row(problem.query_index(expected.row));
     let actual: Vec<Actual> = expected.iter().map(read).collect();
-    let accuracy = problem.compare(&expected, &actual, bound);
+    let accuracy = oracle.compare_some(&expected, &actual, bound);
     match accuracy.first_mismatch {
         Some(first) => {
             bail!("{first} ({} values wrong in {} rows checked)", accuracy.mismatches, actual.len())
@@ -71,7 +71,9 @@ pub fn appended(operands: &Operands, inputs: &Inputs) -> Result<()> {
     let element = attended.element;
     let is_rotated = inputs.append.as_ref().is_some_and(|append| append.rotary.is_some());
     let holds = |name: &str, expected: &Tensor, steps: f64| {
-        let values = element.decode(&operands.placed(name).read(name)?);
+        let bytes = operands.placed(name).read(name)?;
+        let is_e4m3 = operands.workload.is_e4m3(name);
+        let values = if is_e4m3 { Fp8::decode(&bytes) } else { element.decode(&bytes) };
         for (index, row) in expected.row_indices().zip(values.chunks(expected.shape()[3])) {
             for (column, (&got, &exact)) in row.iter().zip(expected.row(index)).enumerate() {
                 let agree = got == exact

@@ -15,12 +15,13 @@ use itertools::Itertools;
 use safetensors::tensor::TensorView;
 
 use self::tensors::{Tensors, file_dtype};
-use crate::options::{Align, AxisOrder, ScoreOptions};
+use crate::options::{Align, AxisOrder, Dtype, ScoreOptions};
 use crate::{device, progress};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Reads q, k and v (f16 or bf16), and writes out and lse. Optional inputs: cu_seqlens_q, \
+Reads q, k and v (f16, bf16 or e4m3), and writes out and lse. Optional inputs: q_descale, \
+k_descale, v_descale (f32); cu_seqlens_q, \
 cu_seqlens_k, seqused_q, seqused_k, block_table (i32); alibi_slopes, sinks (f32); mask, tree_mask \
 (bool); bias; kv, in place of k and v; k_new and v_new, which add the cache to the output, with \
 slots or with cu_seqlens_k_new, rotary_cos, rotary_sin and rotary_seqlens; \
@@ -49,6 +50,12 @@ pub struct Args {
     /// Rotate neighbouring columns together, as GPT-J does, not the two halves
     #[arg(long)]
     rotary_interleaved: bool,
+    /// The type of the output, if q is e4m3 [default: bf16]
+    #[arg(long, value_name = "TYPE")]
+    out_dtype: Option<Dtype>,
+    /// Round q, k and v to e4m3, and multiply them on the FP8 tensor cores
+    #[arg(long)]
+    quantize: bool,
     #[command(flatten)]
     scores: ScoreOptions,
 }
@@ -98,6 +105,14 @@ fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Result<Attention<'a>> {
     let scores = &args.scores;
     let mut attention = Attention::new(&tensors.q, &tensors.k, &tensors.v)
         .deterministic(args.deterministic)
+        .out_dtype(args.out_dtype.map(|dtype| match dtype {
+            Dtype::F16 => DType::F16,
+            Dtype::Bf16 => DType::Bf16,
+        }))
+        .quantize(args.quantize)
+        .q_descale(tensors.optional("q_descale"))
+        .k_descale(tensors.optional("k_descale"))
+        .v_descale(tensors.optional("v_descale"))
         .dropout(scores.dropout.unwrap_or(0.0), args.seed, 0)
         .causal(scores.causal)
         .alignment(match scores.align {

@@ -10,19 +10,23 @@ use safetensors::{Dtype, SafeTensors};
 use crate::options::AxisOrder;
 
 const HALF: &[DType] = &[DType::F16, DType::Bf16];
+const ROWS: &[DType] = &[DType::F16, DType::Bf16, DType::E4m3];
 
 /// Every tensor that is read, and the types that it may have.
 const INPUTS: &[(&str, &[DType])] = &[
-    ("q", HALF),
-    ("k", HALF),
-    ("v", HALF),
-    ("kv", HALF),
-    ("k_new", HALF),
-    ("v_new", HALF),
+    ("q", ROWS),
+    ("k", ROWS),
+    ("v", ROWS),
+    ("kv", ROWS),
+    ("k_new", ROWS),
+    ("v_new", ROWS),
     ("rotary_cos", HALF),
     ("rotary_sin", HALF),
     ("dout", HALF),
     ("dlse", &[DType::F32]),
+    ("q_descale", &[DType::F32]),
+    ("k_descale", &[DType::F32]),
+    ("v_descale", &[DType::F32]),
     ("cu_seqlens_q", &[DType::I32]),
     ("cu_seqlens_k", &[DType::I32]),
     ("cu_seqlens_k_new", &[DType::I32]),
@@ -156,6 +160,7 @@ pub fn file_dtype(dtype: DType) -> Dtype {
     match dtype {
         DType::F16 => Dtype::F16,
         DType::Bf16 => Dtype::BF16,
+        DType::E4m3 => Dtype::F8_E4M3,
         DType::F32 => Dtype::F32,
         DType::I32 => Dtype::I32,
         DType::I64 => Dtype::I64,

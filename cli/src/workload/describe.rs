@@ -34,6 +34,7 @@ impl Workload {
             })
         };
         vec![
+            self.fp8.map(|usage| value("fp8", &usage)),
             self.window_left.map(|reach| value("left", &reach)),
             self.window_right.map(|reach| match reach {
                 0 => "causal".to_owned(),

@@ -9,7 +9,7 @@ use rand::{Rng, SeedableRng};
 
 use super::layout::Role;
 use super::step::Write;
-use super::{Extent, Layout, Rotation, Slopes, Workload};
+use super::{Extent, Layout, Rotation, Slopes, Workload, fp8};
 
 /// The values of every input of a call.
 #[derive(Clone, Debug)]
@@ -108,7 +108,9 @@ impl Workload {
                 });
             }
         }
-        Inputs { problem, serving, append, write, dout, dlse }
+        let mut inputs = Inputs { problem, serving, append, write, dout, dlse };
+        self.round_to_e4m3(&mut inputs);
+        inputs
     }
 
     fn outer_axes(&self, packed: &Option<Vec<usize>>, entries: usize, rows: usize) -> [usize; 2] {
@@ -152,8 +154,9 @@ impl Inputs {
     pub fn attended(&self) -> Problem {
         let mut problem = self.problem.clone();
         if let Some(Write { k, v, slots }) = &self.write {
-            write_cache(&mut problem.k, k, slots);
-            write_cache(&mut problem.v, v, slots);
+            let [k, v] = fp8::stored(self.serving.fp8.as_ref(), k.clone(), v.clone());
+            write_cache(&mut problem.k, &k, slots);
+            write_cache(&mut problem.v, &v, slots);
         }
         match &self.append {
             Some(new) => problem.after_in(&self.serving, new),

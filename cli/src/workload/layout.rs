@@ -66,7 +66,7 @@ impl Layout {
             (Self::Fused, _) => {
                 cut_from([batch, rows, 3 * heads, dim], role as usize % 3 * heads * dim)
             }
-            (Self::Padded, _) => cut_from([batch, rows + 3, heads + 1, dim + 24], 8),
+            (Self::Padded, _) => cut_from([batch, rows + 3, heads + 1, dim + 48], 16),
             (Self::Misaligned, Role::Q | Role::K | Role::V | Role::Dout) => cut_from(shape, 1),
             (Self::Constant, Role::Dout) => Geometry { shape, strides: [0; 4], offset: 0 },
             _ => Geometry::contiguous(shape),

@@ -4,6 +4,7 @@
 mod call;
 mod describe;
 mod distribution;
+mod fp8;
 mod generate;
 mod gradients;
 mod layout;
@@ -17,6 +18,7 @@ use flashcore_reference::{Alignment, Element};
 
 pub use call::Call;
 pub use distribution::{Distribution, Place};
+pub use fp8::Fp8Use;
 pub use generate::Inputs;
 pub use gradients::{GradientOracle, GradientOutputs, GradientResults};
 pub use layout::Layout;
@@ -29,6 +31,7 @@ pub use step::{SlotType, Tree};
 #[derive(Clone, Debug)]
 pub struct Workload {
     pub element: Element,
+    pub fp8: Option<Fp8Use>,
     pub batch: usize,
     /// The queries of a sequence; when packed, of the longest.
     pub seq_q: usize,
@@ -123,6 +126,7 @@ pub enum Extent {
 pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
     Workload {
         element: Element::F16,
+        fp8: None,
         batch,
         seq_q,
         seq_k,

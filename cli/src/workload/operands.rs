@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use flashcore::{Attention, CacheWrite, DType, Device, RotaryLayout, Tensor};
-use flashcore_reference::{self as reference, Alignment, Element};
+use flashcore_reference::{self as reference, Alignment, Element, Fp8};
 
 use super::layout::{Geometry, Role};
 use super::placed::Placed;
-use super::{Inputs, Layout, Slopes, SlotType, Tree, Workload};
+use super::{Fp8Use, Inputs, Layout, Slopes, SlotType, Tree, Workload};
 
 /// The part of dropout's seed and offset that a call carries. The rest is in device memory.
 const SEED: u64 = 0x0123_4567_89ab_cdef;
@@ -101,6 +101,11 @@ impl Operands {
             .softcap(workload.softcap)
             .sm_margin(workload.sm_margin)
             .deterministic(workload.deterministic)
+            .out_dtype(dtype(workload.element))
+            .quantize(workload.fp8 == Some(Fp8Use::Quantize))
+            .q_descale(given("q_descale"))
+            .k_descale(given("k_descale"))
+            .v_descale(given("v_descale"))
             .splits(workload.splits.map(|splits| splits as usize))
             .max_seqlen_q(hint(&workload.packed_q, workload.seq_q))
             .max_seqlen_k(hint(&workload.packed_k, workload.seq_k))
@@ -152,7 +157,9 @@ fn uploads(workload: &Workload, inputs: &Inputs) -> Vec<Upload> {
     let half = dtype(workload.element);
     let values = |name, dtype, role: Option<Role>, rank, tensor: &reference::Tensor| {
         let (shape, values) = (tensor.shape(), tensor.period());
+        let dtype = if workload.is_e4m3(name) { DType::E4m3 } else { dtype };
         let period = match dtype {
+            DType::E4m3 => Fp8::encode(values),
             DType::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
             DType::Bool => values.iter().map(|&value| u8::from(value != 0.0)).collect(),
             _ => workload.element.encode(values),
@@ -182,7 +189,12 @@ fn uploads(workload: &Workload, inputs: &Inputs) -> Vec<Upload> {
     let tree_rank = if matches!(workload.tree, Some(Tree::Shared(_))) { 2 } else { 3 };
     let bias_type = if workload.f32_bias { DType::F32 } else { half };
     let (append, rotary) = (append.as_ref(), append.as_ref().and_then(|new| new.rotary.as_ref()));
+    let fp8 = serving.fp8.clone().unwrap_or_default();
+    let descale_rank = if write.is_some() { 1 } else { 2 };
     let optional = [
+        ("q_descale", DType::F32, None, descale_rank, fp8.q_descale.as_ref()),
+        ("k_descale", DType::F32, None, descale_rank, fp8.k_descale.as_ref()),
+        ("v_descale", DType::F32, None, descale_rank, fp8.v_descale.as_ref()),
         ("dout", half, Some(Role::Dout), rank(&workload.packed_q), dout.as_ref()),
         ("mask", DType::Bool, Some(Role::Scores), 4, problem.mask.as_ref()),
         ("bias", bias_type, Some(Role::Scores), 4, problem.bias.as_ref()),

@@ -8,7 +8,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 
-use super::Inputs;
+use super::{Fp8Use, Inputs, Workload, fp8};
 
 /// However long the rows are, a sample has this many.
 const FEWEST_ROWS: usize = 48;
@@ -18,12 +18,16 @@ pub struct Oracle {
     pub problem: Problem,
     pub serving: Serving,
     pub expected: Vec<Expected>,
+    multiplies_in_fp8: bool,
 }
 
 impl Oracle {
     /// Computes as many rows as take about `multiplications`.
-    pub fn new(inputs: &Inputs, multiplications: usize) -> Self {
-        let (problem, serving) = (inputs.attended(), inputs.serving.clone());
+    pub fn new(workload: &Workload, inputs: &Inputs, multiplications: usize) -> Self {
+        let (mut problem, serving) = (inputs.attended(), inputs.serving.clone());
+        if workload.fp8 == Some(Fp8Use::Quantize) {
+            problem = fp8::quantized(problem);
+        }
         let sequences = 0..problem.batch();
         let longest = sequences.clone().map(|sequence| problem.seq_k(sequence)).max().unwrap_or(0);
         let row_cost = longest.max(1) * (problem.k.shape()[3] + problem.v.shape()[3]);
@@ -35,7 +39,7 @@ impl Oracle {
             sample(&problem, affordable)
         };
         let expected = rows.par_iter().map(|&row| problem.expect_in(&serving, row)).collect();
-        Self { problem, serving, expected }
+        Self { problem, serving, expected, multiplies_in_fp8: workload.multiplies_in_fp8() }
     }
 
     /// The index in the output of each expected row.
@@ -45,7 +49,15 @@ impl Oracle {
 
     /// Compares the rows at [`Self::indices`].
     pub fn compare(&self, actual: &[Actual], bound: Bound) -> Accuracy {
-        self.problem.compare(&self.expected, actual, bound)
+        self.compare_some(&self.expected, actual, bound)
+    }
+
+    /// Compares some of the expected rows.
+    pub fn compare_some(&self, expected: &[Expected], actual: &[Actual], bound: Bound) -> Accuracy {
+        if self.multiplies_in_fp8 && bound == Bound::Unfused {
+            return self.problem.compare_fp8(&self.serving, expected, actual);
+        }
+        self.problem.compare(expected, actual, bound)
     }
 }
 

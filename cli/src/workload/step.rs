@@ -60,6 +60,7 @@ impl Workload {
     pub(super) fn serving(&self, mut normal: impl FnMut([usize; 4]) -> Tensor) -> Serving {
         let mut serving = Serving::default();
         serving.chunk = self.chunk;
+        serving.fp8 = self.descales(&mut normal);
         serving.new_starts = self.packed_new.as_deref().map(starts);
         serving.tree_mask = self.tree.map(|tree| {
             let shape = match tree {

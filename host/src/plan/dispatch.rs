@@ -2,7 +2,7 @@
 //! shape near it, or else whatever a small [model](Model) of their cost expects to finish first.
 
 use arrayvec::ArrayVec;
-use flashcore_kernels::variants::Scores;
+use flashcore_kernels::variants::{Scores, Storage};
 
 use super::cost::Model;
 use super::family::{Family, Grid, Tile, family_of};
@@ -61,8 +61,11 @@ fn choose_default<'d>(
     }
     let modelled = fastest(needs, load, candidates.iter().copied());
     let modelled = modelled.ok_or_else(|| {
-        let lack = defaults(needs, kernels).find_map(|kernel| family_of(kernel)?.refusal(needs));
-        let (arch, lack) = (needs.machine.arch, lack.unwrap_or("none fits"));
+        let mut alike = defaults(needs, kernels).filter(|k| k.variant.storage() == needs.storage);
+        let lack = alike.find_map(|kernel| family_of(kernel)?.refusal(needs));
+        let otherwise =
+            if needs.storage == Storage::Half { "none fits" } else { "none fits in FP8" };
+        let (arch, lack) = (needs.machine.arch, lack.unwrap_or(otherwise));
         let reason = format!("is {arch}, whose kernel cannot run this problem: {lack}");
         Error::Unsupported { argument: "device", reason }
     })?;
@@ -126,6 +129,12 @@ pub(super) fn check_forced(kernel: &Kernel, needs: &Needs) -> Result<Tile> {
 /// The kernel's tile if it can run the call, and otherwise why not.
 fn fit(kernel: &Kernel, needs: &Needs) -> Result<Tile, &'static str> {
     let family = family_of(kernel).ok_or("it is no attention kernel")?;
+    match kernel.variant.storage() {
+        own if own == needs.storage => {}
+        Storage::Half => return Err("it takes no FP8"),
+        Storage::Fp8Cache => return Err("it is for an FP8 cache under 16-bit queries"),
+        Storage::Fp8 => return Err("it is for FP8 queries, keys and values"),
+    }
     let tile = family.tile(needs, kernel.registers);
     needs.admit(kernel, [tile.dim_qk, tile.dim_v], tile.scores)?;
     family.refusal(needs).map_or(Ok(tile), Err)

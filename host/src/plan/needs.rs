@@ -4,7 +4,7 @@
 //! two are thus a complete key for its [memo](super::recent).
 
 use flashcore_kernels::abi::{Modifiers, Pages, Problem, Window};
-use flashcore_kernels::variants::{Element, Scores};
+use flashcore_kernels::variants::{Element, Scores, Storage};
 
 use super::Machine;
 use crate::error::require;
@@ -15,6 +15,7 @@ use crate::validate::Request;
 pub(crate) struct Needs {
     pub machine: Machine,
     pub element: Element,
+    pub storage: Storage,
     pub dim_qk: u32,
     pub dim_v: u32,
     pub scores: Scores,
@@ -46,6 +47,7 @@ impl Needs {
         let Request {
             ref problem,
             element,
+            storage,
             scores,
             splits,
             sm_margin,
@@ -75,6 +77,7 @@ impl Needs {
 
             room_for_scores: _,
 
+            descales: _,
             room_for_scales: _,
 
             room_for_key_lists: _,
@@ -92,7 +95,7 @@ impl Needs {
             block_table: pages.table != 0,
             scale_above_one: scale.abs() > 1.0,
         };
-        Self { machine, element, dim_qk, dim_v, scores, splits, uses }
+        Self { machine, element, storage, dim_qk, dim_v, scores, splits, uses }
     }
 
     /// Refuses the call, unless one of the `dims` of this pass's kernels is wide enough for it.

@@ -32,6 +32,7 @@ pub(super) fn check(call: &Call, problem: &mut Problem, k: &Rows) -> Result<Opti
         Unsupported("append"),
         "cannot be combined with `cu_seqlens_k`"
     );
+    require!(call.k.dtype() != DType::E4m3, Unsupported("append"), "has no kernel for e4m3");
     Argument::new("k", call.k).writable()?;
     Argument::new("v", call.v).writable()?;
 

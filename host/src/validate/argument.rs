@@ -31,6 +31,13 @@ pub(crate) struct Rows {
     pub dim: u32,
 }
 
+pub(crate) fn dtype_of(element: Element) -> DType {
+    match element {
+        Element::F16 => DType::F16,
+        Element::Bf16 => DType::Bf16,
+    }
+}
+
 impl<'a> Argument<'a> {
     pub fn new(name: &'static str, tensor: &'a RawTensor) -> Self {
         Self { name, tensor }
@@ -153,10 +160,11 @@ impl<'a> Argument<'a> {
         } else {
             self.sizes("[batch, seq, heads, dim], or come with cu_seqlens")?
         };
+        let unit = ALIGNMENT as u32 / dtype.bytes() as u32;
         require!(
-            (1..=MAX_DIM).contains(&(dim as usize)) && dim.is_multiple_of(8),
+            (1..=MAX_DIM).contains(&(dim as usize)) && dim.is_multiple_of(unit),
             Unsupported(self.name),
-            "has head dim {dim}; it must be a multiple of 8 from 8 to {MAX_DIM}"
+            "has head dim {dim}; it must be a multiple of {unit} from {unit} to {MAX_DIM}"
         );
         let [batch_stride, row_stride, head_stride, _] = self.with_aligned_rows()?.strides_bytes();
         let view = View { address: self.tensor.address(), batch_stride, row_stride, head_stride };

@@ -2,10 +2,10 @@
 
 use flashcore_kernels::abi::{self, LooseView, View};
 
-use super::{Argument, Call, Request, not_in_place};
+use super::{Argument, Call, Request, fp8, not_in_place};
 use crate::attention::{Optional, Settings};
 use crate::error::require;
-use crate::{DType, Gradients, RawTensor, Result};
+use crate::{DType, Error, Gradients, RawTensor, Result};
 
 /// A valid backward call.
 #[derive(Clone, Debug)]
@@ -31,6 +31,10 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         k_new,
         tree_mask,
         dlse,
+        // These come only with e4m3 keys.
+        q_descale: _,
+        k_descale: _,
+        v_descale: _,
         // These come only with `k_new`.
         v_new: _,
         cu_seqlens_k_new: _,
@@ -52,6 +56,9 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
     let Settings {
         attention_chunk,
         deterministic,
+        // For `fp8::first_use`.
+        out_dtype: _,
+        quantize: _,
         // As above.
         rotary_layout: _,
         scale: _,
@@ -77,6 +84,10 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         ("attention_chunk", attention_chunk.is_some()),
     ] {
         require!(!is_given, Unsupported(name), "is for inference; it has no backward pass");
+    }
+    if let Some(argument) = fp8::first_use(call) {
+        let reason = "makes this an FP8 call, which has no backward pass".into();
+        return Err(Error::Unsupported { argument, reason });
     }
     let forward = super::forward(call)?;
     let results = &forward.results;

@@ -4,14 +4,15 @@
 mod append;
 mod argument;
 mod backward;
+mod fp8;
 mod modifiers;
 mod results;
 mod sequences;
 
 use flashcore_kernels::abi::{Divisor, MAX_ROWS, MAX_SPLITS, Problem, Sweep, View, Window};
-use flashcore_kernels::variants::{Element, Scores};
+use flashcore_kernels::variants::{Element, Scores, Storage};
 
-pub(crate) use self::argument::{ALIGNMENT, Argument, Rows};
+pub(crate) use self::argument::{ALIGNMENT, Argument, Rows, dtype_of};
 pub(crate) use self::backward::{BackwardRequest, backward};
 pub(crate) use self::results::{Results, not_in_place};
 use crate::attention::{Optional, Settings};
@@ -28,7 +29,9 @@ const MAX_DIM_V: u32 = 512;
 pub(crate) struct Request {
     /// All but `pages.chunk_rows`, which depends on the kernel.
     pub problem: Problem,
+    /// The type of the output.
     pub element: Element,
+    pub storage: Storage,
     pub scores: Scores,
     pub results: Results,
     /// The most queries in one sequence, as far as the host can tell.
@@ -58,6 +61,10 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         tree_mask: _,
         bias: _,
         dropout_state: _,
+        // For `fp8`.
+        q_descale: _,
+        k_descale: _,
+        v_descale: _,
         // For `append`.
         k_new: _,
         v_new: _,
@@ -82,6 +89,9 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         // For `modifiers`.
         softcap: _,
         dropout: _,
+        // For `fp8`.
+        out_dtype: _,
+        quantize: _,
         // For `append`.
         rotary_layout: _,
         // For `Attention::plan`.
@@ -90,7 +100,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         backward_kernel: _,
         deterministic: _,
     } = call.settings;
-    let element = Argument::new("q", call.q).element()?;
+    let (element, storage) = fp8::types(call)?;
     let [q, k, v] = inputs(call)?;
     let layout = sequences::layout(call, &q, &k)?;
     let mut problem = Problem {
@@ -120,14 +130,16 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         problem.v = problem.k;
     }
     problem.sinks = Argument::vector("sinks", sinks, DType::F32, "[heads]", q.heads)?;
-    modifiers::apply(call, &mut problem)?;
+    problem.descales = fp8::descales(call, problem.batch, k.heads)?;
+    modifiers::apply(call, &mut problem, dtype_of(element))?;
     let is_plain =
         problem.modifiers == Default::default() && Scores::PLAIN_SCALES.contains(&problem.scale);
     let hinted = |hint: Option<usize>, rows: u32| hint.unwrap_or(usize::MAX).min(rows as usize);
     Ok(Request {
         element,
+        storage,
         scores: if is_plain { Scores::Plain } else { Scores::General },
-        results: Results::new(call.q, v.dim),
+        results: Results::new(call.q, v.dim, dtype_of(element)),
         max_queries: hinted(max_seqlen_q, problem.queries.longest) as u32,
         max_keys: hinted(max_seqlen_k, problem.keys.longest) as u32,
         splits: splits.map(split_count).transpose()?,
@@ -139,10 +151,10 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
 
 /// Q, K and V, each valid and in agreement with the others.
 fn inputs(call: &Call) -> Result<[Rows; 3]> {
-    let dtype = call.q.dtype();
+    let dtype = fp8::cache_dtype(call);
     let packed_queries = call.optional.cu_seqlens_q.is_some();
     let packed_keys = call.optional.cu_seqlens_k.is_some();
-    let q = Argument::new("q", call.q).rows(dtype, packed_queries)?;
+    let q = Argument::new("q", call.q).rows(call.q.dtype(), packed_queries)?;
     let k = Argument::new("k", call.k).rows(dtype, packed_keys)?;
     let v = Argument::new("v", call.v).rows(dtype, packed_keys)?;
     require!(k.dim == q.dim, "k", "has head dim {}, and `q` has {}; they must agree", k.dim, q.dim);

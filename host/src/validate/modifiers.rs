@@ -7,7 +7,7 @@ use crate::error::require;
 use crate::{DType, RawTensor, Result};
 
 /// Fills in the problem's modifiers, and cuts its sequences to what a mask or bias covers.
-pub(super) fn apply(call: &Call, problem: &mut Problem) -> Result<()> {
+pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Result<()> {
     if let Some(softcap) = call.settings.softcap {
         let is_usable = softcap.is_normal() && softcap > 0.0;
         require!(is_usable, "softcap", "is {softcap:?}; it must be positive and finite");
@@ -17,7 +17,7 @@ pub(super) fn apply(call: &Call, problem: &mut Problem) -> Result<()> {
         problem.modifiers.slopes = slope_view(slopes, problem)?;
     }
     if let Some(bias) = call.optional.bias {
-        let (dtype, element) = (bias.dtype(), call.q.dtype());
+        let dtype = bias.dtype();
         let is_f32 = dtype == DType::F32;
         require!(is_f32 || dtype == element, "bias", "is {dtype}; convert it to f32 or {element}");
         problem.modifiers.bias_type = if is_f32 { BiasType::F32 } else { BiasType::Element };

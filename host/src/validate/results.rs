@@ -13,18 +13,18 @@ use crate::{DType, RawTensor, Result};
 pub(crate) struct Results {
     pub out_shape: ArrayVec<usize, MAX_RANK>,
     pub lse_shape: ArrayVec<usize, MAX_RANK>,
-    dtype: DType,
+    pub dtype: DType,
 }
 
 impl Results {
     /// The results for valid queries `q` and values of length `dim_v`.
-    pub fn new(q: &RawTensor, dim_v: u32) -> Self {
+    pub fn new(q: &RawTensor, dim_v: u32, dtype: DType) -> Self {
         let rank = q.shape().len();
         let mut lse_shape: ArrayVec<_, _> = q.shape()[..rank - 1].iter().copied().collect();
         let mut out_shape = lse_shape.clone();
         out_shape.push(dim_v as usize);
         lse_shape.swap(rank - 3, rank - 2);
-        Self { out_shape, lse_shape, dtype: q.dtype() }
+        Self { out_shape, lse_shape, dtype }
     }
 
     /// Checks tensors that are to be written.

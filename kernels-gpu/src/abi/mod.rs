@@ -9,6 +9,7 @@ mod balance;
 mod combine;
 mod divisor;
 mod forward;
+mod fp8;
 mod order;
 mod problem;
 mod sweep;
@@ -21,6 +22,7 @@ pub use balance::{Balance, Share, Shares, Totals};
 pub use combine::{Combine, Merge};
 pub use divisor::Divisor;
 pub use forward::{Clear, Forward, Output, Partials, Schedule};
+pub use fp8::{Descales, E4M3_MAX, round_to_e4m3, value_of_e4m3};
 pub use order::Order;
 pub use problem::{
     BiasType, Dropout, Modifiers, Pages, Problem, ScoreView, Sequences, TreeMask, Window,

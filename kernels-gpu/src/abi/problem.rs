@@ -1,6 +1,6 @@
 //! What is to be computed, whichever kernel computes it.
 
-use super::{Divisor, MAX_ROWS, View};
+use super::{Descales, Divisor, MAX_ROWS, View};
 
 /// The inputs of attention, and what decides each score.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -45,8 +45,10 @@ pub struct Problem {
     /// Not read.
     pub room_for_scores: [u64; 4],
 
+    /// The scales of e4m3 inputs.
+    pub descales: Descales,
     /// Not read.
-    pub room_for_scales: [u64; 14],
+    pub room_for_scales: [u64; 2],
 
     /// Not read.
     pub room_for_key_lists: [u64; 8],

@@ -7,6 +7,7 @@
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
 
+mod descales;
 mod dropout;
 mod epilogue;
 mod gradient;

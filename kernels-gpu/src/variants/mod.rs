@@ -39,7 +39,7 @@ configuration! {
     pub struct Variant {
         /// The architecture that its PTX is for.
         pub target: Target,
-        /// The type of Q, K, V and the output.
+        /// The type of the output, and of each input that its [`Storage`] leaves in 16 bits.
         pub element: Element,
         /// The kernel, with its compile-time configuration.
         pub kernel: Kernel,
@@ -91,6 +91,18 @@ configuration! {
         Bf16,
     }
 
+    /// Which of Q, K and V are e4m3.
+    #[derive(Default)]
+    pub enum Storage {
+        /// None.
+        #[default]
+        Half,
+        /// K and V, which are widened to the type of Q.
+        Fp8Cache,
+        /// All three, for the FP8 tensor cores.
+        Fp8,
+    }
+
     /// What the inner loop can do to a score.
     pub enum Scores {
         /// Multiply by a scale within [`Scores::PLAIN_SCALES`], and mask by position.
@@ -104,6 +116,18 @@ impl Scores {
     /// The scales that plain scores can take. They are scaled after the row maximum is found,
     /// which needs a positive factor that neither vanishes nor overflows.
     pub const PLAIN_SCALES: core::ops::RangeInclusive<f32> = 1e-18..=1e4;
+}
+
+impl Storage {
+    /// The size of an element of Q.
+    pub const fn query_bytes(self) -> u32 {
+        if matches!(self, Self::Fp8) { 1 } else { 2 }
+    }
+
+    /// The size of an element of K or V.
+    pub const fn cache_bytes(self) -> u32 {
+        if matches!(self, Self::Half) { 2 } else { 1 }
+    }
 }
 
 impl Target {
@@ -187,6 +211,11 @@ impl Variant {
             Kernel::AmpereBackward(tile) => tile.resources(),
             Kernel::BackwardPrepare | Kernel::BackwardFinish => Resources::SWEEP,
         }
+    }
+
+    /// Which inputs of attention it takes as e4m3.
+    pub const fn storage(&self) -> Storage {
+        Storage::Half
     }
 
     /// Whether dispatch can pick it, in which case it must be free of spills and stack frames.

@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 from .._attention import attend
 from .._devices import opened
 from .._dtensor import is_dtensor
+from .._fp8 import refuse_fp8
 from .._options import Options, converted, without_gradient
 from .._routing import DENSE, HEADS_FIRST, PACKED, require_rank
 from ._group import Group, Ranks
@@ -150,6 +151,7 @@ def _validate(
     """Refuses now, on every rank, what a kernel's call would refuse later on some."""
     for name, x in (("q", q), ("k", k)):
         require_share(name, x.shape[1], method, ranks)
+    refuse_fp8(f'method "{method}" does not support FP8', q=q, k=k, v=v)
     for name in options:
         if name not in SUPPORTED[method]:
             raise NotImplementedError(f'method "{method}" does not support {name}')

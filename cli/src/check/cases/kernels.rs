@@ -23,12 +23,13 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
 
     let force = |case: Case| {
         // Only `narrow` leaves columns of the tile empty.
-        let shrink = if case.name == "narrow" { 8 } else { 0 };
+        let vector = if kernel.fp8.is_some() { 16 } else { 8 };
+        let shrink = if case.name == "narrow" { vector } else { 0 };
         let workload = case.workload.dims(kernel.dim - shrink, kernel.dim_v - shrink);
         let backward = kernel.is_backward || workload.backward;
         Case {
             name: format!("kernels/{}/{}", kernel.name, case.name),
-            workload: Workload { backward, ..workload.element(kernel.element) },
+            workload: Workload { backward, fp8: kernel.fp8, ..workload.element(kernel.element) },
             kernel: Some(kernel.name.clone()),
             ..case
         }
@@ -140,7 +141,8 @@ fn distributions(kernel: &KernelInfo) -> Vec<Case> {
     // A third block follows another also where two warpgroups take the blocks in turn.
     let shape = few_queries(2 * kernel.block_n + 5);
     let (dominant, is_value_row) = VALUE_ROW;
-    let both_passes = Workload { backward: kernel.pages_and_splits, ..shape.clone() };
+    let backward = kernel.pages_and_splits && kernel.fp8.is_none();
+    let both_passes = Workload { backward, ..shape.clone() };
     vec![
         case("value-row", shape.heads(1, 1).values(dominant)).trial(is_value_row),
         case("values-dominant", both_passes.clone().values(leading(Place::Last, 18.0))),

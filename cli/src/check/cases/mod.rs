@@ -107,6 +107,7 @@ impl Case {
             inputs.poison_unused_rows();
         }
         (self.edit)(&mut inputs.problem);
+        workload.round_to_e4m3(&mut inputs);
         inputs
     }
 
