@@ -12,7 +12,7 @@ use crate::attention::{KeyBlocks, Span, Work};
 use crate::isa::barrier::MBarrier;
 use crate::isa::loops::opaque;
 use crate::isa::tma::Map;
-use crate::isa::warp::lane_id;
+use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Stored, thread};
 use crate::tile::{Cluster, Extent, Ring, SharedTile};
 
@@ -95,6 +95,7 @@ pub fn for_each<C: Config>(
 /// A block of K or V. Each lane copies one chunk of its rows. There is one chunk for each member of
 /// the cluster, unless pages are smaller.
 pub struct Block {
+    /// Counted within the sequence.
     pub first_key: u32,
     map: Map,
     /// Where this lane's chunk starts; past the end if it has none.
@@ -111,13 +112,36 @@ impl Block {
         done: MBarrier,
         cluster: Cluster,
     ) {
+        self.copy_columns(0, tile, done, cluster);
+    }
+
+    /// Starts bringing the same rows of another `map` into L2, for a tile of this shape.
+    pub fn prefetch<E: Stored, R: Extent, D: Extent>(&self, map: Map, cluster: Cluster) {
+        let [row, head, entry] = self.source;
+        if self.row_in_block < R::LEN && cluster.is_dealt(lane_id()) {
+            for panel in 0..SharedTile::<E, R, D>::PANELS {
+                map.prefetch_4d([panel * SharedTile::<E, R, D>::PANEL_COLUMNS, row, head, entry]);
+            }
+        }
+        sync_warp();
+    }
+
+    /// [`copy_to`](Self::copy_to), from `first_column` on.
+    pub fn copy_columns<E: Stored, R: Extent, D: Extent>(
+        &self,
+        first_column: u32,
+        tile: SharedTile<E, R, D>,
+        done: MBarrier,
+        cluster: Cluster,
+    ) {
         let [row, head, entry] = self.source;
         // As late as can be, so that the first copy starts the moment that it may.
         thread::wait_for_earlier_kernels();
         if self.row_in_block < R::LEN && cluster.is_dealt(lane_id()) {
             for panel in 0..SharedTile::<E, R, D>::PANELS {
                 let to = tile.panel_row(panel, self.row_in_block);
-                let corner = [panel * SharedTile::<E, R, D>::PANEL_COLUMNS, row, head, entry];
+                let column = first_column + panel * SharedTile::<E, R, D>::PANEL_COLUMNS;
+                let corner = [column, row, head, entry];
                 // SAFETY: the stage is ours to fill, and the box is this lane's part of a panel.
                 unsafe {
                     match cluster.blocks {

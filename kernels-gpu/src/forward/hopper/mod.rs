@@ -9,9 +9,9 @@
 //! both, which saves the power of half the reads from L2. They take the row groups in turn, so that
 //! they see about as many keys under a causal mask.
 
-mod blocks;
+pub mod blocks;
 mod consumer;
-mod producer;
+pub mod producer;
 
 use core::mem::offset_of;
 

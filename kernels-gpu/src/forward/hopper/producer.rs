@@ -1,8 +1,9 @@
 //! The warps that schedule and load. Each operand has its own, so that none waits behind another's
 //! full ring. The rings may hold any type.
 
+use super::blocks::Block;
 use super::{Config, KTile, QTile, VTile, WorkBox, blocks};
-use crate::abi::{Forward, Problem};
+use crate::abi::{Forward, Problem, Schedule};
 use crate::attention::{Item, Items, KeyBlocks, Work};
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
@@ -16,9 +17,20 @@ const KEYS_LEFT_WHEN_ASKING: u32 = 384;
 /// Draws the cluster's work, and tells the block's other warps. K and V hold `E`.
 pub fn schedule<C: Config, E: Stored>(
     params: &Forward,
+    messages: Ring<WorkBox>,
+    announcer: Announcer,
+    maps: [Map; 2],
+) {
+    schedule_and::<C, E>(params, messages, announcer, maps, |_| {});
+}
+
+/// [`schedule`], for a warp that has more to do for each work once it is `sent`.
+pub fn schedule_and<C: Config, E: Stored>(
+    params: &Forward,
     mut messages: Ring<WorkBox>,
     announcer: Announcer,
     [k_map, v_map]: [Map; 2],
+    mut sent: impl FnMut(&Work),
 ) {
     let Problem { queries, keys, pages, .. } = &params.problem;
     let schedule = &params.schedule;
@@ -36,6 +48,7 @@ pub fn schedule<C: Config, E: Stored>(
         let item = Item::numbered(params, number);
         let Some(work) = Work::of(params, item, C::Keys::LEN) else { continue };
         messages.acquire().send_work(Some(work));
+        sent(&work);
         Barrier::MoreWork.wait();
         // The kernel before this one zeroes the counter.
         thread::wait_for_earlier_kernels();
@@ -67,7 +80,7 @@ pub fn load_keys<C: Config, E: Stored>(
 }
 
 /// What the loader of K calls after it has started each block of a tile.
-fn ask_for_more() -> impl FnMut(&KeyBlocks) {
+pub fn ask_for_more() -> impl FnMut(&KeyBlocks) {
     let mut has_asked = false;
     move |left| {
         if !has_asked && left.ends_within(KEYS_LEFT_WHEN_ASKING) {
@@ -77,8 +90,7 @@ fn ask_for_more() -> impl FnMut(&KeyBlocks) {
     }
 }
 
-/// Loads V. Whatever follows a sequence in memory must not stay in its last block: the mask hides
-/// such keys, but a weight of 0 would not hide a NaN in their values.
+/// Loads V.
 pub fn load_values<C: Config, E: Stored>(
     params: &Forward,
     messages: Ring<WorkBox>,
@@ -93,16 +105,27 @@ pub fn load_values<C: Config, E: Stored>(
     }
     for_each_work(messages, |work| {
         blocks::for_each::<C>(params, work, map, |block, _| {
-            let rows = rows_left(problem, work, block.first_key);
-            // The wait for a block that will be patched counts on this warp's own copies alone.
-            let cluster = if rows < C::Keys::LEN { Cluster::LONE } else { C::CLUSTER };
+            let (rows, cluster) = rows_and_copiers::<C>(problem, work, &block);
             let copy = |tile, done| block.copy_to(tile, done, cluster);
             ring.acquire().fill_rows(rows, &mut patch, copy);
         });
     });
 }
 
-fn for_each_work(mut messages: Ring<WorkBox>, mut load: impl FnMut(&Work)) {
+/// The rows to keep of a `block` of V, and who copies it. Whatever follows a sequence in memory must
+/// not stay in its last block: the mask hides such keys, but a weight of 0 would not hide a NaN.
+pub fn rows_and_copiers<C: Config>(
+    problem: &Problem,
+    work: &Work,
+    block: &Block,
+) -> (u32, Cluster) {
+    let rows = rows_left(problem, work, block.first_key);
+    // The wait for a block that will be patched counts on this warp's own copies alone.
+    (rows, if rows < C::Keys::LEN { Cluster::LONE } else { C::CLUSTER })
+}
+
+/// The loop of a loader.
+pub fn for_each_work(mut messages: Ring<WorkBox>, mut load: impl FnMut(&Work)) {
     while let Some((work, message)) = messages.next_work() {
         message.release();
         load(&work);
@@ -149,14 +172,8 @@ pub fn load_queries<C: Config, E: Stored>(
     while let Some((work, message)) = messages.next_work() {
         message.release();
         let corner = |group: u32, panel: u32| {
-            let group = C::CLUSTER.dealt(group);
-            let query = work.queries.start + work.first_query + group * schedule.query_step;
-            [
-                panel * QTile::<C, E>::PANEL_COLUMNS,
-                work.first_head + group * schedule.head_step,
-                query,
-                work.queries.entry,
-            ]
+            let column = panel * QTile::<C, E>::PANEL_COLUMNS;
+            query_corner(schedule, &work, C::CLUSTER.dealt(group), column)
         };
         // A lone buffer comes free just before it is needed again: too late for a trip to memory.
         if ring.stages() == C::TILE.row_groups() && lane_id() == 0 {
@@ -177,6 +194,12 @@ pub fn load_queries<C: Config, E: Stored>(
             sync_warp();
         }
     }
+}
+
+/// Where the tile's row `group` starts in the map of Q, from a `column` on.
+pub fn query_corner(schedule: &Schedule, work: &Work, group: u32, column: u32) -> [u32; 4] {
+    let query = work.queries.start + work.first_query + group * schedule.query_step;
+    [column, work.first_head + group * schedule.head_step, query, work.queries.entry]
 }
 
 /// How many rows from `first_key` on are the sequence's, if other rows follow them in the tensor.
