@@ -15,6 +15,7 @@ from ._flash_attn import score_options
 from ._kvcache import new_rows, used_slots
 from ._merge import merge_in_float32
 from ._options import Options, integer, require_tensor
+from ._padded_pages import without_left_padding
 from ._routing import DENSE, PACKED, require_buffer, require_rank
 
 __all__ = [
@@ -153,7 +154,7 @@ def flash_attn_with_kvcache(
     `flash_attn_func` of this module.
 
     Args:
-        page_table: (batch, pages for each sequence), with any page size. Not with `cache_leftpad`.
+        page_table: (batch, pages for each sequence), with any page size.
         cu_seqlens_q: (batch + 1,): packs `q`, which is then (total_q, heads, dim).
         cu_seqlens_k_new: (batch + 1,): packs `k` and `v` in the same way, and needs them.
         max_seqlen_q: The most queries in a sequence. It guides the choice of kernel.
@@ -180,6 +181,9 @@ def flash_attn_with_kvcache(
     options["cu_seqlens_q"], options["max_seqlen_q"] = cu_seqlens_q, max_seqlen_q
     options["cu_seqlens_k_new"], options["rotary_seqlens"] = cu_seqlens_k_new, rotary_seqlens
     options["left_padding"] = cache_leftpad
+    if page_table is not None and cache_leftpad is not None:
+        rotates = rotary_cos is not None
+        k_cache, v_cache, options = without_left_padding(k_cache, v_cache, options, rotates)
     if not return_softmax_lse:
         return attend(q, k_cache, v_cache, options, False, append)
     out, lse = attend(q, k_cache, v_cache, options, True, append)
