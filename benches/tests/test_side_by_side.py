@@ -135,6 +135,13 @@ def test_a_stand_in_gets_the_right_arguments_but_never_races(
     assert "us" not in result
 
 
+def test_our_own_flash_attn_interface_never_races_as_the_peer(measure):
+    assert (
+        pytest.importorskip(peers.MODULES["fa3"]).flash_attn_func is flashcore.fa3.flash_attn_func
+    )
+    assert "stand-in" in measure(Contender("fa3", PROBLEMS["packed"], "fa3"))["fa3"]["refused"]
+
+
 def test_a_peer_that_cannot_be_imported_is_absent(monkeypatch):
     monkeypatch.setitem(sys.modules, peers.MODULES["fa3"], None)
     monkeypatch.setitem(sys.modules, peers.MODULES["fa4"], STAND_INS["fa4"])

@@ -185,6 +185,7 @@ fn python_sources() -> Result<Vec<Item>> {
     let mut items = Vec::new();
     for (from, to) in [
         ("bindings/python/flashcore", "python/flashcore"),
+        ("bindings/flash-attn/src", "python/flash-attn"),
         ("bindings/python/tests", "python/tests"),
         ("benches/side_by_side", "benches/side_by_side"),
         ("examples", "python/examples"),
