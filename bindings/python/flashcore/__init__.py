@@ -14,6 +14,7 @@ from ._stacked import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ._torch import patch_torch
 from ._transformers import register_transformers
 from ._write_cache import write_cache
 
@@ -31,6 +32,7 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "merge_attention_states",
+    "patch_torch",
     "register_transformers",
     "scaled_dot_product_attention",
     "write_cache",
