@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from .cells import OURS, Cell, Contender
 from .other_build import OtherBuild
-from .precompile import precompiling
 from .problem import Problem
 from .report import Record
 
@@ -75,9 +73,7 @@ class Lineup:
     def measure(self, jobs: list[tuple[str, Cell]]) -> Iterator[Record]:
         """The worker's task. Only the process that calls this loads PyTorch."""
         other = OtherBuild(self.other_build) if self.other_build else None
-        files = Path(self.kernels).glob("*.ptx") if self.kernels else ()
-        with precompiling([file for file in files if self._is_wanted(file.stem)]):
-            from .worker import work
+        from .worker import work
 
         return work(jobs, self, other)
 

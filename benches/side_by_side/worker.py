@@ -3,6 +3,7 @@
 import platform
 import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import torch
 
 import flashcore
-from flashcore import _hooks
+from flashcore import _hooks, precompile
 
 from . import peers
 from .cells import Cell, Contender
@@ -31,6 +32,10 @@ def work(
     absent = peers.absent(lineup.peers)
     lineup = replace(lineup, peers=[peer for peer in lineup.peers if peer not in absent])
     forced_kernels = lineup.matching(_kernel_names(lineup))
+    if lineup.kernels:
+        # A kernel that does not compile fails in its own cells.
+        with suppress(RuntimeError):
+            precompile._compile(forced_kernels, lineup.kernels)
     yield describe_machine() | {"absent": absent}
     for method, cell in jobs:
         if other:

@@ -150,7 +150,7 @@ impl Device {
         self.names_of(Kernel::is_backward)
     }
 
-    fn names_of(&self, suits: fn(&Kernel) -> bool) -> impl Iterator<Item = &str> {
+    pub(crate) fn names_of(&self, suits: fn(&Kernel) -> bool) -> impl Iterator<Item = &str> {
         let suitable = self.kernels.iter().filter(move |kernel| suits(kernel));
         suitable.filter(|kernel| self.arch().runs(&kernel.variant)).map(|kernel| &*kernel.name)
     }

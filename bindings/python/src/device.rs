@@ -68,6 +68,14 @@ impl Device {
     fn backward_kernel_names(&self) -> Vec<&str> {
         self.inner.backward_kernel_names().collect()
     }
+
+    fn all_kernel_names(&self) -> Vec<&str> {
+        flashcore::unstable::runnable_names(&self.inner).collect()
+    }
+
+    fn load(&self, name: &str) -> PyResult<()> {
+        flashcore::unstable::load(&self.inner, name).or_raise()
+    }
 }
 
 impl Device {

@@ -51,6 +51,11 @@ pub fn kernels(device: &Device) -> impl Iterator<Item = &CompiledKernel> {
     device.kernels.iter().map(|kernel| &**kernel)
 }
 
+/// The kernels that the device can run, with those of the steps before and after attention.
+pub fn runnable_names(device: &Device) -> impl Iterator<Item = &str> {
+    device.names_of(|_| true)
+}
+
 /// Has a GPU's driver compile a kernel now, not at its first launch. Threads can each load one.
 #[cfg(feature = "cuda")]
 pub fn load(device: &Device, name: &str) -> Result<()> {
