@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use flashcore::Device;
 use flashcore::unstable::{self, CompiledKernel};
 use flashcore_kernels::variants::{
-    self, AmpereTile, HopperTile, Kernel, Scores, Storage, TwoPassTile, Variant,
+    self, AmpereTile, HopperTile, Kernel, Scores, Storage, TwoPassTile, Variant, WideTile,
 };
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
@@ -72,6 +72,7 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
         Kernel::HopperBackward(HopperTile(c))
         | Kernel::TwoPassBackward(TwoPassTile(c))
+        | Kernel::WideBackward(WideTile(c))
         | Kernel::AmpereBackward(AmpereTile(c)) => {
             ([c.dim_qk, c.dim_v, c.block_m, c.block_n], c.scores)
         }

@@ -104,6 +104,21 @@ macro_rules! entry {
         }
     };
 
+    (@WideBackward $name:ident, $config:expr) => {
+        struct Compiled;
+        impl backward::wide::Config for Compiled {
+            const TILE: BackwardTile = $config.0;
+            type Element = E;
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::HopperBackward) {
+            let maps = $crate::parameter_address!($name);
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { backward::wide::run::<Compiled>(&params.backward, maps) }
+        }
+    };
+
     (@AmpereBackward $name:ident, $config:expr) => {
         $crate::entry!(@backward_config $config.0, $config.strips());
 

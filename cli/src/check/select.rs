@@ -11,6 +11,7 @@ use crate::kernels::{self, KernelInfo};
 pub fn select(args: &Args, options: &device::Options, device: &Device) -> Result<Vec<Case>> {
     let simulated = is_simulated(device) || args.compare_sim;
     let mut cases = every_case(args, options, device)?;
+    cases.retain(|case| !case.needs_hopper() || case.arch.unwrap_or(device.arch()) == Arch::Sm90a);
     let mentions =
         |case: &Case, parts: &[String]| parts.iter().any(|part| case.name.contains(part));
     cases.retain(|case| args.filter.is_empty() || mentions(case, &args.filter));

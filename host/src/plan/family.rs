@@ -33,8 +33,8 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         Ampere(config) => Some(config),
         Tiled(config) => Some(config),
         Clear | Balance | Combine | Merge | Append => None,
-        HopperBackward(_) | TwoPassBackward(_) | AmpereBackward(_) | BackwardPrepare
-        | BackwardFinish => None,
+        HopperBackward(_) | TwoPassBackward(_) | WideBackward(_) | AmpereBackward(_)
+        | BackwardPrepare | BackwardFinish => None,
     }
 }
 

@@ -183,7 +183,7 @@ pub struct QuerySchedule {
     pub order: Order,
 }
 
-/// The parameters of the `hopper` and `two_pass` backward kernels. Every map is built as
+/// The parameters of the backward kernels that use TMA. Every map is built as
 /// [`HopperForward::k_map`](super::HopperForward::k_map) is, with a box of a whole buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]

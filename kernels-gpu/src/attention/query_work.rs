@@ -9,7 +9,6 @@ use super::Span;
 use super::key_work::draw_work;
 use crate::abi::{Backward, Divisor, Window};
 use crate::tile::WorkItem;
-use crate::variants::TwoPassTile;
 
 /// One tile of queries of one head, and the keys to go through for it. Both count within their
 /// sequence.
@@ -42,11 +41,13 @@ unsafe impl WorkItem for QueryWork {
 }
 
 impl QueryWork {
-    /// The next work that no block has taken, until there is none. The whole warp must call it.
-    pub fn draw(params: &Backward) -> Option<Self> {
+    /// The next tile of `rows` that no block has taken, until there is none. The whole warp must call it.
+    pub fn draw(params: &Backward, rows: u32) -> Option<Self> {
         let schedule = &params.query_schedule;
         // SAFETY: the host set the counter aside for this.
-        unsafe { draw_work(schedule.counter, schedule.items, |item| Self::of_item(params, item)) }
+        unsafe {
+            draw_work(schedule.counter, schedule.items, |item| Self::of_item(params, item, rows))
+        }
     }
 
     /// The keys that `query` sees. The range may start before the first key.
@@ -65,8 +66,9 @@ impl QueryWork {
     fn of_item(
         Backward { problem, strips, query_schedule, .. }: &Backward,
         item: u32,
+        rows: u32,
     ) -> Option<Self> {
-        let (order, rows) = (&query_schedule.order, Divisor::new(TwoPassTile::QUERIES));
+        let (order, rows) = (&query_schedule.order, Divisor::new(rows));
         let (column, rank) = order.column_and_rank(item);
         let (entry, head) = strips.sweep.heads.div_rem(column);
         let tile = order.tiles_per_column - 1 - rank;

@@ -3,7 +3,7 @@
 //! 1. [`prepare`] finds each query's [statistics](crate::attention::Statistics), and clears its sums.
 //! 2. [`hopper`] or [`ampere`] keeps a block of keys and values in shared memory, and goes through the queries
 //!    that see them. It gathers dK and dV in registers, and adds each step's part of dQ to the sums.
-//!    [`two_pass`] goes through the scores a second time for dQ instead.
+//!    [`two_pass`] goes through the scores a second time for dQ instead, and [`wide`] once for each gradient.
 //! 3. [`finish`] rounds the sums to dQ, and adds up the [shares](crate::abi::KeyShares) of dK and dV.
 //!
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
@@ -18,6 +18,8 @@ mod rows;
 mod share;
 mod strips;
 pub mod two_pass;
+mod walk;
+pub mod wide;
 
 use crate::abi::PANEL_COLUMNS;
 use crate::attention::Statistics;

@@ -174,12 +174,14 @@ impl StrayRow {
     }
 
     fn clear(&self, gradient: &View, heads: u32, dim: u32) {
-        if 8 * lane_id() < dim {
+        let mut piece = lane_id();
+        while 8 * piece < dim {
             for head in 0..heads {
-                let at = [self.entry, self.row, head, lane_id()];
-                // SAFETY: the row lies within the gradient, and each lane has a piece of its own.
+                let at = [self.entry, self.row, head, piece];
+                // SAFETY: the row lies within the gradient, and each lane has pieces of its own.
                 unsafe { Piece::default().store(gradient.vector_at::<Piece>(at)) }
             }
+            piece += 32;
         }
     }
 }

@@ -5,12 +5,13 @@
 
 use core::mem::offset_of;
 
-use crate::abi::{HopperBackward, PANEL_COLUMNS, Sequences};
-use crate::attention::Span;
+use crate::abi::{HopperBackward, PANEL_COLUMNS, Sequences, Strips};
+use crate::attention::{Span, Statistics};
 use crate::isa::barrier::MBarrier;
-use crate::isa::tma::Map;
+use crate::isa::tma::{self, Map};
+use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Half, thread};
-use crate::tile::{Extent, SharedTile};
+use crate::tile::{Buffer, Empty, Extent, SharedTile};
 
 /// The tensor maps.
 #[derive(Clone, Copy)]
@@ -80,9 +81,52 @@ impl Rows {
         tile: SharedTile<E, R, C>,
         done: MBarrier,
     ) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.load_from(map, 0, tile, done) }
+    }
+
+    /// [`load`](Self::load) for their columns from `first_panel` on, by one lane of the warp.
+    ///
+    /// # Safety
+    /// As for that function.
+    pub unsafe fn copy<E: Half, R: Extent, C: Extent>(
+        &self,
+        map: Map,
+        first_panel: u32,
+        tile: SharedTile<E, R, C>,
+        done: MBarrier,
+    ) {
+        if lane_id() == 0 {
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.load_from(map, first_panel, tile, done) }
+        }
+    }
+
+    unsafe fn load_from<E: Half, R: Extent, C: Extent>(
+        &self,
+        map: Map,
+        first_panel: u32,
+        tile: SharedTile<E, R, C>,
+        done: MBarrier,
+    ) {
         for panel in 0..SharedTile::<E, R, C>::PANELS {
             // SAFETY: the caller vouches for the tile, and the box is one panel of it.
-            unsafe { map.load_4d(tile.panel_row(panel, 0), self.corner(panel), done) }
+            unsafe { map.load_4d(tile.panel_row(panel, 0), self.corner(first_panel + panel), done) }
         }
+    }
+}
+
+impl Strips {
+    /// Fills `stage` with the statistics of a block of queries from `strip` on. The whole warp must
+    /// call it.
+    pub(super) fn load_statistics<N: Extent>(&self, strip: u32, stage: Empty<Statistics<N>>) {
+        let (to, done) = stage.expect(Statistics::<N>::BYTES);
+        if lane_id() == 0 {
+            // SAFETY: the stage is ours to fill, and the workspace is padded to whole blocks.
+            unsafe {
+                tma::load(to.address, self.statistics_at(strip), Statistics::<N>::BYTES, done)
+            }
+        }
+        sync_warp();
     }
 }

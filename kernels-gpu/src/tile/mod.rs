@@ -3,6 +3,7 @@
 //! Nothing here knows of attention. A tile's shape is part of its type, in blocks of 16.
 
 mod barriers;
+mod chain;
 mod cluster;
 mod copy;
 mod dump;
@@ -18,6 +19,7 @@ mod turns;
 mod warp_product;
 
 pub use barriers::Barrier;
+pub use chain::{Link, chained_product};
 pub use cluster::{Announcer, Cluster};
 pub use copy::Copier;
 pub use dump::{DUMP_COLUMN_BYTES, Outbox, flush_outboxes};

@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use super::{Extent, Operand, Place, RowBuffer, SharedStrip, Strip, unrolled};
+use super::{Blocks, Extent, Operand, Place, RowBuffer, SharedStrip, TransposedStrip, unrolled};
 use crate::abi::PANEL_ROW_BYTES;
 use crate::isa::wgmma::Descriptor;
 use crate::isa::{Half, Stored, shared, warp};
@@ -132,13 +132,12 @@ impl<E: Stored, R: Extent, C: Extent> SharedTile<E, R, C> {
 impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
     /// Loads the 16 rows from `first_row` on into registers. The whole warp must call it.
     pub fn load_rows(self, first_row: u32) -> Operand<E, C> {
-        let strip = SharedStrip { tile: self, first_row };
-        let (load, mut blocks) = (strip.blocks(), C::splat([0; 4]));
-        for block in 0..C::BLOCKS {
-            blocks[block] = load(block);
-        }
-        warp::sync_warp();
-        Operand(blocks, PhantomData)
+        Operand::load(SharedStrip { tile: self, first_row })
+    }
+
+    /// Likewise for the 16 columns from `first_column` on, which become rows.
+    pub fn load_columns(self, first_column: u32) -> Operand<E, R> {
+        Operand::load(TransposedStrip { tile: self, first_column })
     }
 
     /// The reverse of [`load_rows`](Self::load_rows), for the `N` columns from `first_column` on. `N` must
@@ -172,6 +171,13 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
                 }
             }
         }
+    }
+}
+
+impl<E: Half, R: Extent> SharedTile<E, R, Blocks<4>> {
+    /// The `N` rows of a lone panel from `first` on, a multiple of 8.
+    pub fn rows<N: Extent>(self, first: u32) -> SharedTile<E, N, Blocks<4>> {
+        SharedTile { address: self.panel_row(0, first), shape: PhantomData }
     }
 }
 

@@ -3,8 +3,10 @@
 //! A warp may have `M` *strips* of 16 rows. Each block of the right operand is loaded once for all
 //! of them, so two strips halve the traffic to shared memory.
 
+use core::marker::PhantomData;
+
 use super::{Accumulator, Extent, Operand, SharedTile, unrolled};
-use crate::isa::warp::lane_id;
+use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Half, mma, shared};
 
 /// 16 rows by `K` columns of `E`, in registers or in shared memory.
@@ -22,6 +24,18 @@ impl<E: Half, K: Extent> Strip<E, K> for Operand<E, K> {
 impl<E, K, S: Strip<E, K>> Strip<E, K> for &S {
     fn blocks(&self) -> impl Fn(usize) -> [u32; 4] {
         S::blocks(self)
+    }
+}
+
+impl<E: Half, K: Extent> Operand<E, K> {
+    /// A copy of `strip` in registers.
+    pub(super) fn load(strip: impl Strip<E, K>) -> Self {
+        let (load, mut blocks) = (strip.blocks(), K::splat([0; 4]));
+        for block in 0..K::BLOCKS {
+            blocks[block] = load(block);
+        }
+        sync_warp();
+        Self(blocks, PhantomData)
     }
 }
 

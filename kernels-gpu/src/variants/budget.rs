@@ -67,6 +67,7 @@ impl Variant {
             Kernel::TwoPassBackward(tile) => {
                 tile.broken_rule().map_or(Ok(Registers::default()), Err)
             }
+            Kernel::WideBackward(tile) => tile.broken_rule().map_or(Ok(Registers::default()), Err),
             Kernel::HopperBackward(_) => Ok(Registers::default()),
             Kernel::Clear
             | Kernel::Balance

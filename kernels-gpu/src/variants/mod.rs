@@ -25,7 +25,7 @@ use core::fmt;
 use crate::abi::Balance;
 
 pub use ampere::Ampere;
-pub use backward::{AmpereTile, BackwardTile, HopperTile, TwoPassTile};
+pub use backward::{AmpereTile, BackwardTile, HopperTile, TwoPassTile, WideTile};
 pub use budget::Refusal;
 pub use hopper::Hopper;
 pub use table::{UNTYPED, shipped};
@@ -67,6 +67,8 @@ configuration! {
         HopperBackward(HopperTile),
         /// The same for wide heads, with a pass of its own for dQ. Takes the same.
         TwoPassBackward(TwoPassTile),
+        /// The same for heads wider than 256, with a sweep for each gradient. Takes the same.
+        WideBackward(WideTile),
         /// The backward pass by `cp.async` and `mma.sync`. Takes [`Backward`](crate::abi::Backward).
         AmpereBackward(AmpereTile),
         /// Fills the workspace of a backward pass. Takes [`Backward`](crate::abi::Backward).
@@ -208,6 +210,7 @@ impl Variant {
             Kernel::Merge | Kernel::Append => Resources::SWEEP,
             Kernel::HopperBackward(tile) => tile.resources(),
             Kernel::TwoPassBackward(tile) => tile.resources(),
+            Kernel::WideBackward(tile) => tile.resources(),
             Kernel::AmpereBackward(tile) => tile.resources(),
             Kernel::BackwardPrepare | Kernel::BackwardFinish => Resources::SWEEP,
         }
@@ -241,6 +244,7 @@ impl fmt::Display for Variant {
             Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),
             Kernel::HopperBackward(tile) => write!(f, "hopper_backward_{element}_{}", tile.0),
             Kernel::TwoPassBackward(tile) => write!(f, "two_pass_backward_{element}_{}", tile.0),
+            Kernel::WideBackward(tile) => write!(f, "wide_backward_{element}_{}", tile.0),
             Kernel::AmpereBackward(tile) => write!(f, "ampere_backward_{element}_{}", tile.0),
             Kernel::BackwardPrepare => {
                 write!(f, "backward_prepare_{element}_{}", self.target.name())

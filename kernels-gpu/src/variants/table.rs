@@ -2,7 +2,7 @@
 
 use super::{
     Ampere, AmpereTile, BackwardTile, Element, Hopper, HopperTile, Kernel, Scores, Target, Tiled,
-    TwoPassTile, Variant,
+    TwoPassTile, Variant, WideTile,
 };
 
 /// Every variant that the library ships.
@@ -13,6 +13,8 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
         hopper.chain(HOPPER_BACKWARD.iter().map(|&tile| Kernel::HopperBackward(HopperTile(tile))));
     let hopper =
         hopper.chain(TWO_PASS.iter().map(|&tile| Kernel::TwoPassBackward(TwoPassTile(tile))));
+    let hopper =
+        hopper.chain(WIDE_BACKWARD.iter().map(|&tile| Kernel::WideBackward(WideTile(tile))));
     let ampere =
         ampere.chain(AMPERE_BACKWARD.iter().map(|&tile| Kernel::AmpereBackward(AmpereTile(tile))));
     let helpers = [
@@ -166,6 +168,12 @@ const TWO_PASS: &[BackwardTile] = &[
     BackwardTile { stages: 4, keys_in_registers: true, dim_v: 128, ..backward(192, 64, 64) },
     BackwardTile { stages: 3, ..backward(192, 64, 64) },
     backward(256, 64, 64),
+];
+
+#[rustfmt::skip]
+const WIDE_BACKWARD: &[BackwardTile] = &[
+    BackwardTile { stages: 11, ..backward(512, 64, 64) },
+    BackwardTile { stages: 11, scores: Scores::General, ..backward(512, 64, 64) },
 ];
 
 #[rustfmt::skip]

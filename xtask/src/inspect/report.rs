@@ -186,6 +186,9 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
         Family::TwoPassBackward(config) => {
             vec![("tiles", config.tile_bytes().into_iter().fold(0, u32::max))]
         }
+        Family::WideBackward(config) => {
+            ["staying", "passing", "dS"].into_iter().zip(config.tile_bytes()).collect()
+        }
         Family::Combine
         | Family::Merge
         | Family::Append

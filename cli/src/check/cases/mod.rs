@@ -115,6 +115,11 @@ impl Case {
         matches!(self.trial, Trial::SideStream | Trial::Replayed { .. })
     }
 
+    /// Whether older cards refuse it.
+    pub fn needs_hopper(&self) -> bool {
+        self.workload.backward && self.workload.dim.max(self.workload.dim_v) > 256
+    }
+
     fn edit(self, edit: fn(&mut Problem)) -> Self {
         Self { edit, ..self }
     }

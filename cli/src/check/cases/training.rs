@@ -27,6 +27,7 @@ pub fn gradients() -> Vec<Case> {
         shapes(),
         few_kv_heads(),
         long_heads(),
+        wide_heads(),
         short_sequences(),
         options(),
         through_the_lse(),
@@ -109,6 +110,40 @@ fn long_heads() -> Vec<Case> {
         cases.extend(huge(in_both_orders(name("long"), of(long), [false; 2])));
     }
     cases
+}
+
+/// Head dims from 264 to 512.
+#[rustfmt::skip]
+fn wide_heads() -> Vec<Case> {
+    let shape = || dense(1, 70, 90).heads(1, 1).dim(512);
+    let ragged = || packed(&[70, 0, 3, 9], &[40, 5, 70, 0]).heads(2, 1).dim(264).spare_rows(7).causal();
+    let quick = [
+        case("packed-with-sinks", ragged().sinks().dlse()).only(Element::F16),
+        case("window-with-modifiers", dense(1, 40, 150).heads(1, 1).dims(320, 392).window(37, 5).softcap(5.0).mask(Extent::Shared).dropout(0.2)).only(Element::Bf16),
+    ];
+    let full = [
+        case("grouped-heads", shape().heads(4, 2).causal()),
+        case("rows-without-keys", dense(1, 150, 70).heads(1, 1).dim(512).causal()),
+        case("keys-without-queries", dense(1, 10, 200).heads(1, 1).dim(512).causal().top_left()),
+        case("window", dense(1, 300, 330).heads(1, 1).dim(384).window(70, 20)),
+        case("nan-beyond-used-lengths", cached(20, 150, &[32, 130, 0]).heads(1, 1).dim(512).left_padding(&[3, 70, 0])),
+        case("dim-512-on-64", shape().dims(512, 64).causal()),
+        case("dim-40-on-504", shape().dims(40, 504).causal()),
+        case("transposed", shape().heads(2, 1).layout(Layout::Transposed)),
+        case("dout-one-element-in", shape().dout_layout(Layout::Misaligned)),
+        case("negative-scale", shape().scale(-0.05)),
+        case("large-scale", shape().scale(1.0).causal()),
+        case("all-together", ragged().window(50, 9).softcap(5.0).alibi(Slopes::PerHead).sinks().mask(Extent::Shared).bias(Extent::Keys).dropout(0.1)),
+        case("shared-keys", dense(1, 300, 70).heads(4, 1).dim(512).deterministic()).trial(Trial::Repeated),
+        case("no-keys", dense(2, 70, 0).dim(512)),
+    ];
+    let huge = [
+        case("long", dense(2, 2100, 2100).heads(8, 2).dim(512).causal().deterministic()).trial(Trial::Repeated),
+        case("one-long-head", dense(2, 4500, 4500).heads(1, 1).dim(512)),
+        case("long-packed", packed(&[1500, 7, 900], &[1500, 300, 1000]).heads(8, 1).dim(448).causal().softcap(30.0)),
+    ];
+    let all = quick.into_iter().chain(full.map(|case| case.tier(Tier::Full))).chain(huge.map(|case| case.tier(Tier::Huge)));
+    all.map(|case| Case { name: format!("wide-{}", case.name), ..case }).collect()
 }
 
 /// Sequences of 8 to 64 tokens, whose keys fit one block.

@@ -1,7 +1,6 @@
 //! How long a backward kernel should take, and so into how many shares its blocks of keys are best cut.
 
 use flashcore_kernels::abi::{KeySchedule, Window};
-use flashcore_kernels::variants::TwoPassTile;
 
 use super::family::{Description, Dq};
 use crate::plan::Machine;
@@ -75,11 +74,12 @@ impl Model {
 
         let places = machine.sm_count * kernel.items_per_sm;
         let second_pass = match kernel.dq {
-            Dq::OwnPass(cycles) => {
-                let rows = TwoPassTile::QUERIES;
+            Dq::OwnPass { rows, cycles } => {
                 let (mean, most) = load.keys_visited(rows);
                 let item = |keys: u32| {
-                    2.0 * keys.div_ceil(tile.block_n) as f32 * cycles as f32
+                    (rows / tile.block_m) as f32
+                        * keys.div_ceil(tile.block_n) as f32
+                        * cycles as f32
                         + kernel.cycles_per_item as f32
                 };
                 let items =
@@ -105,14 +105,16 @@ impl Model {
     }
 
     /// The quickest way to cut the blocks with `room` for slots of `slot_bytes`, and its time.
-    pub fn best(&self, slot_bytes: u64, room: u64) -> (Option<Sharing>, f32) {
+    /// Unless shares may take `turns`, each has a slot of its own.
+    pub fn best(&self, slot_bytes: u64, room: u64, turns: bool) -> (Option<Sharing>, f32) {
         let blocks = self.last_blocks();
         let slots = (room / (slot_bytes * u64::from(blocks.max(1)))).min(MOST_SLOTS.into()) as u32;
         let mut best = (None, self.cycles_unshared());
         if blocks == 0 || slots == 0 || blocks > 8 * self.places {
             return best;
         }
-        for shares in SHARES.into_iter().filter(|&shares| shares <= self.most_steps) {
+        let most_shares = if turns { self.most_steps } else { self.most_steps.min(slots) };
+        for shares in SHARES.into_iter().filter(|&shares| shares <= most_shares) {
             let steps = self.most_steps.div_ceil(shares).min(1 << 30);
             let most = self.most_steps.div_ceil(steps);
             let sharing = Sharing { blocks, most, steps, slots: slots.min(most) };
@@ -190,7 +192,7 @@ impl Model {
     fn with_the_rest(&self, busy: f32, span: f32) -> f32 {
         match self.kernel.dq {
             // A second pass starts on each SM as that comes free.
-            Dq::OwnPass(_) => span.max(busy + self.other_cycles),
+            Dq::OwnPass { .. } => span.max(busy + self.other_cycles),
             Dq::Summed | Dq::SummedOrDirect => span + self.other_cycles,
         }
     }

@@ -86,7 +86,8 @@ fn estimate<'d>(
         let needed = sum_bytes + layout::bookkeeping_bytes(&params.strips);
         let model = Model::new(&request.forward, description, &params.schedule, sum_bytes, machine);
         let slot_bytes = layout::slot_bytes(&params.problem, description.tile.block_n);
-        let (sharing, cycles) = model.best(slot_bytes + 4, allowed.saturating_sub(needed));
+        let room = allowed.saturating_sub(needed);
+        let (sharing, cycles) = model.best(slot_bytes + 4, room, family.takes_turns());
         if let Some(sharing) = sharing {
             layout::share(&mut params, &description.tile, sharing)?;
         }

@@ -33,6 +33,11 @@ pub(crate) trait Family: Sync + RefUnwindSafe {
     /// Names an option that it lacks, if the call has one.
     fn refusal(&self, needs: &Needs) -> Option<&'static str>;
 
+    /// Whether the shares of a block of keys may take turns in one slot.
+    fn takes_turns(&self) -> bool {
+        true
+    }
+
     /// What it is launched with.
     fn parameters(&self, element: Element, backward: Backward) -> Parameters;
 }
@@ -43,6 +48,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
     match &kernel.variant.kernel {
         HopperBackward(tile) => Some(tile),
         TwoPassBackward(tile) => Some(tile),
+        WideBackward(tile) => Some(tile),
         AmpereBackward(tile) => Some(tile),
         Hopper(_) | Ampere(_) | Tiled(_) => None,
         Clear | Balance | Combine | Merge | Append | BackwardPrepare | BackwardFinish => None,
@@ -70,8 +76,8 @@ pub(crate) enum Dq {
     Summed,
     /// Likewise, but a block that has all of a sequence's keys writes dQ itself.
     SummedOrDirect,
-    /// By a pass of its own, which takes this many cycles for each step of the first.
-    OwnPass(u32),
+    /// By a pass of its own over tiles of `rows`, which takes `cycles` for each step of the first.
+    OwnPass { rows: u32, cycles: u32 },
 }
 
 /// The multiply-adds of a step that has this many products over each of the two dims.
@@ -126,7 +132,10 @@ impl Family for TwoPassTile {
         Description {
             tile: self.0,
             grid: Grid::Persistent,
-            dq: Dq::OwnPass(products(&self.0, 2, 1) / WGMMA_RATE + 150),
+            dq: Dq::OwnPass {
+                rows: TwoPassTile::QUERIES,
+                cycles: products(&self.0, 2, 1) / WGMMA_RATE + 150,
+            },
             items_per_sm: 1,
             cycles_per_step: products(&self.0, 2, 2) / WGMMA_RATE + 350,
             cycles_per_item: 4000,

@@ -4,7 +4,7 @@ use flashcore_kernels::abi::{
     Backward, Divisor, KeySchedule, KeyShares, Order, PANEL_COLUMNS, Problem, QuerySchedule,
     Sequences, Strips,
 };
-use flashcore_kernels::variants::{BackwardTile, Scores, TwoPassTile};
+use flashcore_kernels::variants::{BackwardTile, Scores};
 
 use super::cost::Sharing;
 use super::family::{Description, Dq};
@@ -30,8 +30,8 @@ pub(super) fn unshared(request: &BackwardRequest, kernel: &Description) -> Resul
     let has_queries = ![problem.batch, problem.heads, problem.queries.rows].contains(&0);
     if has_queries && problem.keys.rows > 0 {
         params.schedule = number_key_blocks(request, kernel)?;
-        if let Dq::OwnPass(_) = kernel.dq {
-            params.query_schedule = number_query_tiles(request)?;
+        if let Dq::OwnPass { rows, .. } = kernel.dq {
+            params.query_schedule = number_query_tiles(request, rows)?;
         }
     } else {
         // Only zeros are left to write, and perhaps the gradient of the sinks.
@@ -131,7 +131,7 @@ fn strips(problem: &Problem, &Description { tile, dq, .. }: &Description) -> Res
     let direct_keys = match dq {
         Dq::Summed => 0,
         Dq::SummedOrDirect => tile.block_n,
-        Dq::OwnPass(_) => u32::MAX,
+        Dq::OwnPass { .. } => u32::MAX,
     };
     Ok(Strips {
         sweep: sweep("q", [problem.queries.entries, strips_per_head, problem.heads, 1])?,
@@ -152,7 +152,7 @@ fn number_key_blocks(request: &BackwardRequest, kernel: &Description) -> Result<
     let items = sweep("k", [problem.keys.entries, tiles_per_column, kv_heads, 1])?.count;
 
     // A column goes over the Q, the dO and the sums of its query heads.
-    let sums = if let Dq::OwnPass(_) = kernel.dq { 0 } else { 4 * problem.dim_qk };
+    let sums = if let Dq::OwnPass { .. } = kernel.dq { 0 } else { 4 * problem.dim_qk };
     let query_bytes = 2 * (problem.dim_qk + problem.dim_v) + sums;
     let queries = u64::from(request.forward.max_queries) * u64::from(problem.head_ratio.get());
     let columns = problem.keys.entries * kv_heads;
@@ -165,9 +165,9 @@ fn number_key_blocks(request: &BackwardRequest, kernel: &Description) -> Result<
     })
 }
 
-fn number_query_tiles(request: &BackwardRequest) -> Result<QuerySchedule> {
+fn number_query_tiles(request: &BackwardRequest, rows: u32) -> Result<QuerySchedule> {
     let Problem { queries, batch, heads, head_ratio, dim_qk, dim_v, .. } = request.forward.problem;
-    let tiles_per_column = queries.tiles_per_entry(batch, TwoPassTile::QUERIES);
+    let tiles_per_column = queries.tiles_per_entry(batch, rows);
     let items = sweep("q", [queries.entries, tiles_per_column, heads, 1])?.count;
     let kv_head_bytes = u64::from(request.forward.max_keys) * u64::from(2 * (dim_qk + dim_v));
     let kv_heads = section(request, queries.entries * request.kv_heads, kv_head_bytes);

@@ -6,6 +6,7 @@ mod family;
 mod layout;
 #[cfg(test)]
 mod tests;
+mod wide;
 
 use arrayvec::ArrayVec;
 use flashcore_kernels::abi::{Backward, Gradients, Sequences};

@@ -6,15 +6,12 @@
 use core::ops::Range;
 
 use super::{Config, Group, KeyOperands, Operands, Pass, Tile};
-use crate::abi::{Backward, Problem, Sequences};
+use crate::abi::Backward;
 use crate::attention::{KeyWork, ScoreTile, Statistics, score_gradients};
 use crate::backward::key_rows::{Gradient, KeyRows};
-use crate::backward::rows::Rows;
-use crate::isa::warp::{lane_id, sync_warp};
-use crate::isa::{thread, tma};
+use crate::isa::thread;
 use crate::tile::{
-    Accumulator, Arena, Buffer, Extent, Full, InFlight, Lease, Mailbox, Operand, Outbox, Ring,
-    uniform,
+    Accumulator, Arena, Extent, Full, InFlight, Lease, Mailbox, Operand, Outbox, Ring, uniform,
 };
 use crate::variants::{BackwardTile, Scores};
 
@@ -64,17 +61,11 @@ pub(super) fn compute_dk<C: Config>(params: &Backward, mut shared: Shared<C>) {
 
 /// The main loop of the warp that loads the statistics of each step's queries.
 pub(super) fn load_statistics<C: Config>(params: &Backward, mut shared: Shared<C>) {
-    const BYTES: u32 = Statistics::<Group>::BYTES;
     while let Some((work, message)) = shared.operands.work.next_work() {
         message.release();
         for nth in work.steps() {
-            let from = params.strips.statistics_at(work.step(params, &C::TILE, nth).strip);
-            let (to, done) = shared.statistics.acquire().expect(BYTES);
-            if lane_id() == 0 {
-                // SAFETY: the stage is ours to fill, and the workspace is padded to whole blocks.
-                unsafe { tma::load(to.address, from, BYTES, done) }
-            }
-            sync_warp();
+            let strip = work.step(params, &C::TILE, nth).strip;
+            params.strips.load_statistics(strip, shared.statistics.acquire());
         }
     }
 }
@@ -162,22 +153,5 @@ impl Pass for KeyWork {
 
     fn next(params: &Backward, tile: &BackwardTile) -> Option<Self> {
         Self::draw(params, tile)
-    }
-
-    fn staying(&self) -> Rows {
-        Rows { span: self.keys, first: self.first_key, head: self.kv_head }
-    }
-
-    fn step_numbers(&self) -> Range<u32> {
-        self.steps()
-    }
-
-    fn passing(&self, params: &Backward, tile: &BackwardTile, nth: u32) -> Rows {
-        let step = self.step(params, tile, nth);
-        Rows { span: self.queries, first: step.first_query, head: step.head }
-    }
-
-    fn passing_tensor(problem: &Problem) -> &Sequences {
-        &problem.queries
     }
 }

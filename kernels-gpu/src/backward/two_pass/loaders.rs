@@ -5,7 +5,6 @@ use super::{Config, Group, Operands, Pass};
 use crate::abi::Backward;
 use crate::backward::rows::Rows;
 use crate::isa::Half;
-use crate::isa::barrier::MBarrier;
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
 use crate::tile::{Extent, Patch, Ring, SharedTile};
@@ -52,7 +51,8 @@ fn pass<C: Config, W: Pass>(
         let rows = work.passing(params, &C::TILE, nth);
         let left = rows.left_in(W::passing_tensor(&params.problem));
         // SAFETY: the stage is ours to fill.
-        ring.acquire().fill_rows(left, patch, |tile, done| unsafe { copy(rows, map, tile, done) });
+        ring.acquire()
+            .fill_rows(left, patch, |tile, done| unsafe { rows.copy(map, 0, tile, done) });
     }
 }
 
@@ -72,28 +72,16 @@ fn load_staying<C: Config, W: Pass>(shared: &mut Operands<C, W>, rows: Rows, map
     for nth in 0..W::STAYING_TILES {
         // SAFETY: the stages are ours to fill.
         unsafe {
-            shared.staying.0.acquire().fill(|tile, done| copy(of_tile(nth), first_map, tile, done));
+            shared
+                .staying
+                .0
+                .acquire()
+                .fill(|tile, done| of_tile(nth).copy(first_map, 0, tile, done));
             shared
                 .staying
                 .1
                 .acquire()
-                .fill(|tile, done| copy(of_tile(nth), second_map, tile, done));
+                .fill(|tile, done| of_tile(nth).copy(second_map, 0, tile, done));
         }
-    }
-}
-
-/// [`Rows::load`], by one lane.
-///
-/// # Safety
-/// As for that function.
-unsafe fn copy(
-    rows: Rows,
-    map: Map,
-    tile: SharedTile<impl Half, Group, impl Extent>,
-    done: MBarrier,
-) {
-    if lane_id() == 0 {
-        // SAFETY: the caller's promise is the same.
-        unsafe { rows.load(map, tile, done) }
     }
 }

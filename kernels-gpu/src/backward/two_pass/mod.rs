@@ -12,13 +12,12 @@ mod keys;
 mod loaders;
 mod queries;
 
-use core::ops::Range;
-
-use super::rows::{Maps, Rows};
-use crate::abi::{Backward, Problem, Sequences};
+use super::rows::Maps;
+use super::walk::Walk;
+use crate::abi::Backward;
 use crate::attention::{KeyWork, QueryWork};
 use crate::isa::{Half, barrier, thread};
-use crate::tile::{Arena, Blocks, Extent, Mailbox, Patch, Ring, SharedTile, WorkItem, warp_index};
+use crate::tile::{Arena, Blocks, Extent, Mailbox, Patch, Ring, SharedTile, warp_index};
 use crate::variants::{BackwardTile, TwoPassTile};
 
 /// A tile configuration, with its sizes as types.
@@ -87,21 +86,13 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
     }
 }
 
-/// The work of one of the passes, as its loaders see it.
-trait Pass: WorkItem {
+/// The work of one of the passes.
+trait Pass: Walk {
     /// The tiles of each operand that stay.
     const STAYING_TILES: u32;
 
     /// The next work that no block has taken, until there is none. The whole warp must call it.
     fn next(params: &Backward, tile: &BackwardTile) -> Option<Self>;
-    /// The rows that stay.
-    fn staying(&self) -> Rows;
-    /// The numbers of its steps.
-    fn step_numbers(&self) -> Range<u32>;
-    /// The rows that pass in the `nth` step.
-    fn passing(&self, params: &Backward, tile: &BackwardTile, nth: u32) -> Rows;
-    /// The tensors that those are in.
-    fn passing_tensor(problem: &Problem) -> &Sequences;
 }
 
 /// The shared memory that both passes have. Each pair is Q and dO, or K and V.

@@ -1,11 +1,8 @@
 //! The second pass: each warpgroup's 64 queries stay, and every key that they see passes.
 
-use core::ops::Range;
-
 use super::{Config, Group, Operands, Pass, QueryOperands};
-use crate::abi::{Backward, Problem, Sequences};
+use crate::abi::Backward;
 use crate::attention::{QueryTile, QueryWork};
-use crate::backward::rows::Rows;
 use crate::backward::strips::QueryRows;
 use crate::isa::warp::sync_warp;
 use crate::tile::{Accumulator, Arena, Extent, InFlight, uniform};
@@ -71,22 +68,6 @@ impl Pass for QueryWork {
     const STAYING_TILES: u32 = TwoPassTile::QUERIES / Group::LEN;
 
     fn next(params: &Backward, _: &BackwardTile) -> Option<Self> {
-        Self::draw(params)
-    }
-
-    fn staying(&self) -> Rows {
-        Rows { span: self.queries, first: self.first_query, head: self.head }
-    }
-
-    fn step_numbers(&self) -> Range<u32> {
-        0..(self.key_end - self.key_begin).div_ceil(Group::LEN)
-    }
-
-    fn passing(&self, _: &Backward, _: &BackwardTile, nth: u32) -> Rows {
-        Rows { span: self.keys, first: self.key_begin + nth * Group::LEN, head: self.kv_head }
-    }
-
-    fn passing_tensor(problem: &Problem) -> &Sequences {
-        &problem.keys
+        Self::draw(params, TwoPassTile::QUERIES)
     }
 }

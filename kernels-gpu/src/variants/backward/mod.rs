@@ -4,12 +4,14 @@
 mod ampere;
 mod hopper;
 mod two_pass;
+mod wide;
 
 use core::fmt;
 
 pub use ampere::AmpereTile;
 pub use hopper::HopperTile;
 pub use two_pass::TwoPassTile;
+pub use wide::WideTile;
 
 use super::{Scores, write_dims, write_flags};
 use crate::abi::{PANEL_COLUMNS, Strips};
