@@ -24,7 +24,7 @@ impl Family for Ampere {
             if items_per_sm == 1 { rate * LONE_BLOCK_PERCENT / 100 } else { rate / items_per_sm };
         Tile {
             dim_qk,
-            dim_v,
+            dim_v: self.widest_value(),
             scores,
             block_m,
             block_n,
@@ -35,6 +35,10 @@ impl Family for Ampere {
             cycles_per_block: block_m * block_n * (dim_qk + dim_v) / rate_of_each,
             cycles_per_item: LATENCY_CYCLES + block_m * dim_v / 16,
         }
+    }
+
+    fn slice_columns(&self) -> Option<u32> {
+        self.is_wide().then_some(self.dim_v)
     }
 
     fn refusal(&self, needs: &Needs) -> Option<&'static str> {

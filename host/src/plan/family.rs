@@ -16,6 +16,11 @@ pub(crate) trait Family {
     /// Names an option that it lacks, if the call has one.
     fn refusal(&self, needs: &Needs) -> Option<&'static str>;
 
+    /// The columns of V that one launch takes, if its tile counts on [two](super::slices).
+    fn slice_columns(&self) -> Option<u32> {
+        None
+    }
+
     /// Fills in the parts of the problem that depend on the kernel.
     fn prepare(&self, _: &mut Problem) {}
 

@@ -14,6 +14,7 @@ mod launch;
 mod needs;
 mod recent;
 mod schedule;
+mod slices;
 #[cfg(test)]
 mod tests;
 mod tiled;
@@ -32,6 +33,7 @@ pub(crate) use self::family::family_of;
 pub(crate) use self::launch::{Launch, MapElement, Parameters, TensorMapLayout};
 use self::needs::Needs;
 pub(crate) use self::recent::Recent;
+use self::slices::Slices;
 use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::Request;
@@ -83,6 +85,7 @@ pub(crate) struct ForwardPlan<'d> {
     append: Option<&'d Kernel>,
     /// None if there is no query.
     attend: Option<Attend<'d>>,
+    slices: Slices,
 }
 
 impl<'d> ForwardPlan<'d> {
@@ -97,16 +100,17 @@ impl<'d> ForwardPlan<'d> {
             request.append.as_ref().is_some_and(|append| append::threads(append) > 0);
         let append =
             has_new_rows.then(|| machine.find(kernels, variants::Kernel::Append, request.element));
-        let problem = &request.problem;
+        let (problem, mut slices) = (&request.problem, Slices::default());
         let attend = if [problem.batch, problem.heads, problem.queries.rows].contains(&0) {
             let needs = Needs::of(&request, machine);
             forced.map(|kernel| dispatch::check_forced(kernel, &needs)).transpose()?;
             None
         } else {
             let choice = dispatch::choose(&request, machine, kernels, forced)?;
+            slices = Slices::cut(&mut request.problem, choice.family().slice_columns());
             Some(Attend::new(&mut request, choice, machine, kernels)?)
         };
-        Ok(Self { request, append: append.transpose()?, attend })
+        Ok(Self { request, append: append.transpose()?, attend, slices })
     }
 
     pub fn choice(&self) -> Option<&Choice<'d>> {
@@ -117,7 +121,7 @@ impl<'d> ForwardPlan<'d> {
         (self.rotated_bytes() + self.attend.as_ref().map_or(0, Attend::workspace_bytes)) as usize
     }
 
-    pub fn launches(&self, output: Output, workspace: u64) -> ArrayVec<Launch<'d>, 4> {
+    pub fn launches(&self, output: Output, workspace: u64) -> ArrayVec<Launch<'d>, 7> {
         let mut launches = ArrayVec::new();
         let mut problem = self.request.problem;
         if let (Some(kernel), Some(append)) = (self.append, &self.request.append) {
@@ -125,7 +129,9 @@ impl<'d> ForwardPlan<'d> {
             launches.push(append::launch(kernel, Append { q_rotated: problem.q, ..*append }));
         }
         if let Some(attend) = &self.attend {
-            launches.extend(attend.launches(problem, output, workspace + self.rotated_bytes()));
+            for (problem, output) in self.slices.each(problem, output) {
+                launches.extend(attend.launches(problem, output, workspace + self.rotated_bytes()));
+            }
         }
         launches
     }

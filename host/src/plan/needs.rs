@@ -98,17 +98,18 @@ impl Needs {
         Self { machine, element, storage, dim_qk, dim_v, scores, splits, uses }
     }
 
-    /// Refuses the call, unless one of the `dims` of this pass's kernels is wide enough for it.
+    /// Refuses the call, unless the widest `dims` of this pass's kernels are wide enough for it.
     pub fn require_width(
         &self,
         pass: &str,
-        mut dims: impl Iterator<Item = [u32; 2]>,
+        dims: impl Iterator<Item = [u32; 2]>,
     ) -> crate::Result<()> {
         let Self { dim_qk, dim_v, machine, .. } = self;
+        let [keys, values] = dims.max().unwrap_or([*dim_qk, *dim_v]);
         require!(
-            dims.any(|[keys, values]| keys >= *dim_qk && values >= *dim_v),
+            keys >= *dim_qk && values >= *dim_v,
             Unsupported("q"),
-            "has head dim {dim_qk}, and `v` has {dim_v}; no {pass} kernel for {} is that wide",
+            "has head dim {dim_qk}, and `v` has {dim_v}; the {pass} pass on {} takes up to {keys} and {values}",
             machine.arch
         );
         Ok(())

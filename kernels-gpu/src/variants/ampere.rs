@@ -35,6 +35,17 @@ impl Ampere {
         self.block_m / ROW_GROUP
     }
 
+    /// Whether it is for heads above dim 256. No warp can hold such an output, so the host launches
+    /// it for each half of V's columns.
+    pub const fn is_wide(&self) -> bool {
+        self.dim_qk > 256
+    }
+
+    /// The longest value, over all its launches.
+    pub const fn widest_value(&self) -> u32 {
+        if self.is_wide() { 2 * self.dim_v } else { self.dim_v }
+    }
+
     /// The shared memory that Q, K and V each add.
     pub const fn tile_bytes(&self) -> [u32; 3] {
         let q = shared_tile_bytes(self.block_m, self.dim_qk);
@@ -45,6 +56,8 @@ impl Ampere {
 
     pub(super) fn budget(&self) -> Result<Registers, &'static str> {
         let &Self { dim_qk, dim_v, block_m, block_n, .. } = self;
+        // Keys take no registers, so only shared memory limits their dim.
+        let dim_qk = if dim_qk.is_multiple_of(16) { dim_qk.min(256) } else { dim_qk };
         broken_tile_rule(block_m, [block_n, dim_qk, dim_v], 1).map_or(Ok(()), Err)?;
         Ok(Registers { for_tiles: self.strips() * (block_n + dim_v) / 2, per_thread: None })
     }

@@ -106,7 +106,7 @@ const fn ampere(dim: u32, block_m: u32, block_n: u32) -> Ampere {
     }
 }
 
-/// Each fits sm_86 and sm_89, and fits an A100's SM at least twice.
+/// Each fits sm_86 and sm_89, and all but the widest fit an A100's SM at least twice.
 #[rustfmt::skip]
 const AMPERE: &[Ampere] = &[
     // Enough queries to fill the card. From dim 192 on, a warp can hold the output of only one strip.
@@ -123,6 +123,8 @@ const AMPERE: &[Ampere] = &[
     Ampere { scores: Scores::General, ..ampere(64, 64, 64) },
     Ampere { scores: Scores::General, q_in_registers: false, ..ampere(128, 64, 64) },
     Ampere { scores: Scores::General, q_in_registers: false, ..ampere(256, 64, 32) },
+    // Wide heads and latent attention, whatever their scores.
+    Ampere { scores: Scores::General, q_in_registers: false, blocks_per_sm: 1, dim_v: 256, ..ampere(576, 64, 16) },
 ];
 
 /// A plain backward kernel with eight warps and two stages.
