@@ -5,7 +5,7 @@
 
 use core::marker::PhantomData;
 
-use super::Extent;
+use super::{Blocks, Extent};
 use crate::isa::global::Word;
 use crate::isa::warp::{lane_id, warp_shuffle_xor};
 use crate::isa::{Half, math};
@@ -69,6 +69,11 @@ impl<N: Extent> Accumulator<N> {
     /// This thread's element at a place.
     pub fn get(&self, Place { row, index }: Place) -> f32 {
         self.pair(row, index as usize / 2)[index as usize % 2]
+    }
+
+    /// The 16 columns from `16 * nth` on.
+    pub fn block(&self, nth: usize) -> Accumulator<Blocks<1>> {
+        Accumulator([self.0[nth]])
     }
 
     /// Visits each of this thread's elements, from left to right.

@@ -71,29 +71,20 @@ impl<C: Config> Consumer<'_, C> {
         message: &Full<Mailbox<W>>,
         [for_scores, for_dp]: [Tile<C, Dim>; 2],
     ) -> Sums {
-        let (problem, corner) = (&self.params.problem, [own_row(), self.first_query()]);
-        let Problem { dim_qk, dim_v, .. } = *problem;
+        let Problem { dim_qk, dim_v, .. } = self.params.problem;
         let (steps, mut sums) = (message.work().step_numbers(), unrolled(|_| Accumulator::zero()));
         for nth in uniform(steps.start)..uniform(steps.end) {
-            let (work, step) = message.work().scores(self.params, &C::TILE, nth);
-            let statistics = self.shared.statistics.receive();
-            let own_statistics = statistics.slice(self.first_query());
-            let tile = ScoreTile::new(problem, C::TILE.scores, work, step, corner, own_statistics);
             if sweep == Sweep::Dv {
                 let products = self.multiply(sweep, for_scores, dim_qk, Full::release);
-                let ScoreGradients { weights, .. } =
-                    tile.differentiate(products, Accumulator::zero);
-                statistics.release_after_loads();
-                let weights = self.trade(sweep, &weights);
+                let weights =
+                    self.differentiate(sweep, message, nth, products, Accumulator::zero());
                 add_products::<C>(&mut sums, &weights, &mut self.shared.passing, dim_v, self.group);
             } else {
                 let dp = self.multiply(sweep, for_dp, dim_v, Full::release);
                 // These panels serve twice: they are kept, and received again.
                 let mut kept = self.shared.passing;
                 let products = self.multiply(sweep, for_scores, dim_qk, drop);
-                let ScoreGradients { ds, .. } = tile.differentiate(products, || dp);
-                statistics.release_after_loads();
-                let ds = self.trade(sweep, &ds);
+                let ds = self.differentiate(sweep, message, nth, products, dp);
                 add_products::<C>(&mut sums, &ds, &mut kept, dim_qk, self.group);
             }
         }
@@ -120,23 +111,40 @@ impl<C: Config> Consumer<'_, C> {
         chained_product(panels(dim), link, end)
     }
 
-    /// Gives this warp's 16 keys of `Pᵀ` or `dSᵀ`, and returns its 16 rows of the next left factor.
-    fn trade(
+    /// Goes from this warp's `products` and `dp` in the `nth` step to its rows of the sweep's left
+    /// factor, which all warps have a part in: `Pᵀ`, `dSᵀ` or `dS`.
+    #[inline(always)]
+    fn differentiate<W: Work>(
         &mut self,
         sweep: Sweep,
-        own: &Operand<C::Element, Queries>,
+        message: &Full<Mailbox<W>>,
+        nth: u32,
+        products: Accumulator<Queries>,
+        dp: Accumulator<Queries>,
     ) -> Operand<C::Element, Group> {
-        let mut as_writer = self.shared.scores;
-        let tile = as_writer.acquire();
-        // SAFETY: the stage is the consumers' to fill, and this part of it is this warp's.
-        unsafe { tile.store_rows(own_row(), self.first_query(), own) };
-        tile.publish();
-        let tile = self.shared.scores.receive();
-        let left = match sweep {
-            Sweep::Dv | Sweep::Dk => tile.load_rows(own_row()),
-            Sweep::Dq => tile.load_columns(own_row()),
+        let (problem, statistics) = (&self.params.problem, self.shared.statistics.receive());
+        let (work, step) = message.work().scores(self.params, &C::TILE, nth);
+        let to = { self.shared.scores }.acquire();
+        // General scores have the registers for only 16 queries at a time.
+        let first_query = self.first_query();
+        let half = |half: u32, products, dp| {
+            let (key, query) = (own_row(), first_query + 16 * half);
+            let own = statistics.slice(query);
+            let tile = ScoreTile::new(problem, C::TILE.scores, work, step, [key, query], own);
+            let ScoreGradients { weights, ds } = tile.differentiate(products, || dp);
+            // SAFETY: the stage is the consumers' to fill, and this part of it is this warp's.
+            unsafe { to.store_rows(key, query, if sweep == Sweep::Dv { &weights } else { &ds }) }
         };
-        tile.release();
+        half(0, products.block(0), dp.block(0));
+        half(1, products.block(1), dp.block(1));
+        to.publish();
+        statistics.release_after_loads();
+        let whole = self.shared.scores.receive();
+        let left = match sweep {
+            Sweep::Dv | Sweep::Dk => whole.load_rows(own_row()),
+            Sweep::Dq => whole.load_columns(own_row()),
+        };
+        whole.release();
         left
     }
 
@@ -185,7 +193,7 @@ fn add_products<C: Config>(
     }
 }
 
-/// This warp's first row in a tile.
+/// This warp's first row in a tile. What follows from it is found anew at each use, to save registers.
 fn own_row() -> u32 {
-    thread::thread_idx_x() / 32 % 4 * 16
+    opaque(thread::thread_idx_x()) / 32 % 4 * 16
 }

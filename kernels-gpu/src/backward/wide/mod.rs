@@ -42,19 +42,14 @@ type Tile<C, Columns> = SharedTile<<C as Config>::Element, Group, Columns>;
 /// `params` must describe valid memory, and be part of the [`HopperBackward`](crate::abi::HopperBackward)
 /// at `launch_params`. The block must have the resources that the configuration states.
 pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
+    // Each role asks anew where things are, since addresses found up here would keep registers.
     // SAFETY: the caller vouches for the shared memory.
-    let mut tiles = unsafe { Arena::new(WideTile(C::TILE).resources().shared_bytes) };
-    let mut control = tiles.split_off(WideTile::CONTROL_BYTES);
-    let (blocks_of_keys, tiles_of_queries) = (queue(&mut control), queue(&mut control));
-    let (shared, patch) = (Shared::<C>::new(&mut tiles, &mut control), Patch::new(&mut control));
+    let lay_out = || unsafe { Layout::<C>::new() };
     // SAFETY: the caller vouches for the maps.
     let maps = unsafe { Maps::fetch(launch_params) };
 
     if thread::thread_idx_x() == 0 {
-        blocks_of_keys.init(C::TILE.warps);
-        tiles_of_queries.init(C::TILE.warps);
-        shared.init();
-        patch.init();
+        lay_out().init();
         barrier::fence_async_proxy();
     }
     // No warp may wait on a barrier before it has been initialised.
@@ -63,8 +58,9 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
 
     let warp = warp_index();
     if warp < 4 {
-        thread::shrink_registers::<56>();
+        thread::shrink_registers::<40>();
         if warp == 0 {
+            let Layout { shared, patch, blocks_of_keys, tiles_of_queries } = lay_out();
             let mut loader = Loader { params, shared, patch };
             loader.run::<KeyWork>(blocks_of_keys, maps.keys, maps.queries);
             loader.run::<QueryWork>(tiles_of_queries, maps.queries, maps.keys);
@@ -72,10 +68,10 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
             thread::allow_next_kernel();
         }
     } else {
-        thread::grow_registers::<224>();
-        let mut consumer = Consumer { params, shared, group: warp / 4 - 1 };
-        consumer.compute_dv_and_dk(blocks_of_keys);
-        consumer.compute_dq(tiles_of_queries);
+        thread::grow_registers::<232>();
+        let mut consumer = Consumer { params, shared: lay_out().shared, group: warp / 4 - 1 };
+        consumer.compute_dv_and_dk(lay_out().blocks_of_keys);
+        consumer.compute_dq(lay_out().tiles_of_queries);
     }
 }
 
@@ -99,20 +95,43 @@ struct Shared<C: Config> {
     statistics: Ring<Statistics<Group>>,
 }
 
-impl<C: Config> Shared<C> {
-    fn new(tiles: &mut Arena, control: &mut Arena) -> Self {
+/// All of the block's shared memory.
+struct Layout<C: Config> {
+    shared: Shared<C>,
+    patch: Patch,
+    blocks_of_keys: Queue<KeyWork>,
+    tiles_of_queries: Queue<QueryWork>,
+}
+
+impl<C: Config> Layout<C> {
+    /// # Safety
+    /// The block must have the memory that the configuration states, and use it for nothing else.
+    #[inline(always)]
+    unsafe fn new() -> Self {
+        // SAFETY: the caller's promise is the same.
+        let tiles = &mut unsafe { Arena::new(WideTile(C::TILE).resources().shared_bytes) };
+        let control = &mut tiles.split_off(WideTile::CONTROL_BYTES);
         Self {
-            staying: Ring::new(tiles, control, 2),
-            passing: Ring::new(tiles, control, C::TILE.stages),
-            scores: Ring::new(tiles, control, 1),
-            statistics: Ring::new(tiles, control, WideTile::STATISTICS_STAGES),
+            shared: Shared {
+                staying: Ring::new(tiles, control, 2),
+                passing: Ring::new(tiles, control, C::TILE.stages),
+                scores: Ring::new(tiles, control, 1),
+                statistics: Ring::new(tiles, control, WideTile::STATISTICS_STAGES),
+            },
+            patch: Patch::new(control),
+            blocks_of_keys: queue(control),
+            tiles_of_queries: queue(control),
         }
     }
 
     fn init(&self) {
-        self.staying.init(C::TILE.warps);
-        self.passing.init(C::TILE.warps);
-        self.scores.init_for_writers(C::TILE.warps, C::TILE.warps);
-        self.statistics.init(C::TILE.warps);
+        let warps = C::TILE.warps;
+        self.shared.staying.init(warps);
+        self.shared.passing.init(warps);
+        self.shared.scores.init_for_writers(warps, warps);
+        self.shared.statistics.init(warps);
+        self.patch.init();
+        self.blocks_of_keys.init(warps);
+        self.tiles_of_queries.init(warps);
     }
 }

@@ -18,7 +18,7 @@ pub enum Sweep {
 
 /// The panels that pass of an operand with `dim` columns: as many for each warpgroup's sums.
 pub fn panels(dim: u32) -> u32 {
-    2 * dim.div_ceil(2 * PANEL_COLUMNS)
+    2 * ((dim - 1) / (2 * PANEL_COLUMNS) + 1)
 }
 
 /// A work item of this kernel.
