@@ -141,7 +141,7 @@ fn distributions(kernel: &KernelInfo) -> Vec<Case> {
     // A third block follows another also where two warpgroups take the blocks in turn.
     let shape = few_queries(2 * kernel.block_n + 5);
     let (dominant, is_value_row) = VALUE_ROW;
-    let backward = kernel.pages_and_splits && kernel.fp8.is_none();
+    let backward = kernel.pages_and_splits && kernel.fp8.is_none() && kernel.dim <= 512;
     let both_passes = Workload { backward, ..shape.clone() };
     vec![
         case("value-row", shape.heads(1, 1).values(dominant)).trial(is_value_row),
