@@ -81,6 +81,8 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         | Kernel::Combine
         | Kernel::Merge
         | Kernel::Append
+        | Kernel::BiasGradient
+        | Kernel::BiasSum
         | Kernel::BackwardPrepare
         | Kernel::BackwardFinish => return None,
     })

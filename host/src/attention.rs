@@ -44,6 +44,7 @@ pub(crate) struct Settings<'a> {
     pub deterministic: bool,
     pub out_dtype: Option<DType>,
     pub quantize: bool,
+    pub bias_gradient: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -252,6 +253,13 @@ impl<'a, T> Attention<'a, T> {
     /// This costs accuracy. The dims are multiples of 16, and there is no backward pass.
     pub fn quantize(mut self, quantize: bool) -> Self {
         self.settings.quantize = quantize;
+        self
+    }
+
+    /// Whether the [backward](Self::backward) pass also gives the gradient of the
+    /// [`bias`](Self::bias), as [`dbias`](crate::Gradients::dbias).
+    pub fn bias_gradient(mut self, bias_gradient: bool) -> Self {
+        self.settings.bias_gradient = bias_gradient;
         self
     }
 

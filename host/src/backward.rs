@@ -17,17 +17,26 @@ pub struct Gradients<T = Tensor> {
     pub dv: T,
     /// That of the [sinks](Attention::sinks), if there are any and it is wanted.
     pub dsinks: Option<T>,
+    /// That of the [bias](Attention::bias), with [`bias_gradient`](Attention::bias_gradient). It is
+    /// summed over the axes along which the bias has size 1, and has the same bits on every run.
+    pub dbias: Option<T>,
 }
 
 impl<T> Gradients<T> {
     /// Tensors to write gradients to. The first three are aligned as `q` is.
     pub fn new(dq: T, dk: T, dv: T, dsinks: Option<T>) -> Self {
-        Self { dq, dk, dv, dsinks }
+        Self { dq, dk, dv, dsinks, dbias: None }
+    }
+
+    /// Adds a tensor for the gradient of the bias: `f32` or of the type of `q`, with any strides.
+    pub fn with_dbias(self, dbias: impl Into<Option<T>>) -> Self {
+        Self { dbias: dbias.into(), ..self }
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = (&'static str, &T)> {
         let always = [("dq", &self.dq), ("dk", &self.dk), ("dv", &self.dv)];
-        always.into_iter().chain(self.dsinks.as_ref().map(|dsinks| ("dsinks", dsinks)))
+        let optional = [("dsinks", &self.dsinks), ("dbias", &self.dbias)].into_iter();
+        always.into_iter().chain(optional.filter_map(|(name, given)| Some((name, given.as_ref()?))))
     }
 }
 
@@ -36,14 +45,16 @@ impl Attention<'_, Tensor> {
     ///
     /// `out` and `lse` are what [`forward`](Self::forward) gave for this same call. `dout` is the
     /// gradient of the loss with respect to `out`, and may have any strides. Caches that are paged,
-    /// indexed or appended to have no gradient; nor have ALiBi's slopes or a bias.
+    /// indexed or appended to have no gradient; nor have ALiBi's slopes.
     pub fn backward(&self, out: &Tensor, lse: &Tensor, dout: &Tensor) -> Result<Gradients> {
         let plan = self.plan_backward_on_own_device(out, lse, dout)?;
         let like = |input: &Tensor| Tensor::unwritten(plan.device, input.dtype(), input.shape());
         let sinks = self.optional.sinks;
         let dsinks = sinks.map(|sinks| Tensor::unwritten(plan.device, DType::F32, sinks.shape()));
+        let dbias = self.optional.bias.filter(|_| self.settings.bias_gradient).map(like);
         let gradients =
-            Gradients::new(like(self.q)?, like(self.k)?, like(self.v)?, dsinks.transpose()?);
+            Gradients::new(like(self.q)?, like(self.k)?, like(self.v)?, dsinks.transpose()?)
+                .with_dbias(dbias.transpose()?);
         plan.run(&gradients)?;
         Ok(gradients)
     }
@@ -101,7 +112,8 @@ pub struct BackwardPlan<'d> {
 impl<'d> BackwardPlan<'d> {
     /// The workspace that a launch needs: usually twice the size of `q`, and at most three times
     /// that of `q`, `k` and `v` together, unless sequences have only a few queries. A `dout` that
-    /// is not aligned as `q` is adds its own size.
+    /// is not aligned as `q` is adds its own size, and the gradient of a bias at most about that of
+    /// the inputs.
     pub fn workspace_bytes(&self) -> usize {
         self.backward.workspace_bytes()
     }

@@ -27,6 +27,12 @@ fn starts_that_go_backwards_neither_fault_nor_hang() {
             let output = call.forward().unwrap();
             let gradients = call.backward(&output.out, &output.lse, &q).unwrap();
             assert_eq!(gradients.dq.shape(), q.shape());
+            if dim == 8 && arch == Arch::Sm86 {
+                let bias = Tensor::zeros(&device, q.dtype(), &[1, 70]).unwrap();
+                let call = call.bias(&bias).bias_gradient(true);
+                let dbias = call.backward(&output.out, &output.lse, &q).unwrap().dbias;
+                assert_eq!(dbias.unwrap().shape(), bias.shape());
+            }
         }
     }
 }

@@ -211,6 +211,29 @@ fn bad_gradients() {
 }
 
 #[test]
+fn bad_gradients_of_a_bias() {
+    let device = simulator();
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(&device, dtype, shape).unwrap();
+    let [x, dq, dk, dv] = [(); 4].map(|()| zeros(F16, &[1, 3, 2, 8]));
+    let (lse, bias) = (zeros(F32, &[1, 2, 3]), zeros(F16, &[3, 3]));
+    let into = |call: Attention, dbias: Option<Tensor>| {
+        let gradients = Gradients::new(dq.clone(), dk.clone(), dv.clone(), None);
+        call.backward_into(&x, &lse, &x, &gradients.with_dbias(dbias))
+    };
+    let wanted = || Attention::new(&x, &x, &x).bias(&bias).bias_gradient(true);
+    let (good, row) = (|| Some(zeros(F32, &[3, 3])), zeros(F16, &[1, 3]));
+    says(into(wanted().bias(None), None), "`bias_gradient` is set, but there is no `bias`");
+    says(into(wanted().bias_gradient(false), good()), "`dbias` is given, but");
+    says(into(wanted().sm_margin(4), good()), "`sm_margin` cannot go with");
+    says(into(wanted(), None), "`dbias` is missing");
+    says(into(wanted(), Some(bias.clone())), "`dbias` starts where an input does");
+    says(into(wanted(), Some(zeros(Bf16, &[3, 3]))), "`dbias` is bf16");
+    says(into(wanted(), Some(row.broadcast_to(&[3, 3]).unwrap())), "`dbias` is written to");
+    says(into(wanted(), Some(row)), "`dbias` has shape [1, 3]");
+    into(wanted(), good()).unwrap();
+}
+
+#[test]
 fn bad_devices() {
     says("sm_75".parse::<Arch>(), "`arch` is \"sm_75\"; use one of sm_80,");
     says(Device::simulator(Arch::Sm86).with_arch(Arch::Sm90a), "`arch` is sm_90a");

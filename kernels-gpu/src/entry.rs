@@ -178,15 +178,17 @@ macro_rules! entry {
 
     (@BackwardPrepare $name:ident) => { $crate::entry!(@sweep $name, backward::prepare, Backward); };
     (@BackwardFinish $name:ident) => { $crate::entry!(@sweep $name, backward::finish, Backward); };
+    (@BiasGradient $name:ident) => { $crate::entry!(@sweep $name, backward::bias, BiasGradient); };
+    (@BiasSum $name:ident) => { $crate::entry!(@sweep $name, backward::bias::sum, BiasSum); };
     (@Combine $name:ident) => { $crate::entry!(@sweep $name, forward::combine, Combine); };
     (@Merge $name:ident) => { $crate::entry!(@sweep $name, forward::merge, Merge); };
     (@Append $name:ident) => { $crate::entry!(@sweep $name, forward::append, Append); };
 
-    (@sweep $name:ident, $pass:ident::$module:ident, $params:ident) => {
+    (@sweep $name:ident, $($module:ident)::+, $params:ident) => {
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::$params) {
             // SAFETY: the host launches this with the parameters and resources that it planned.
-            unsafe { $pass::$module::run::<E>(&params) }
+            unsafe { $($module::)+run::<E>(&params) }
         }
     };
 }

@@ -32,9 +32,11 @@ pub struct GradientRow {
 }
 
 /// What one query row sends back, for each key that it sees.
-struct Shares {
+pub(crate) struct Shares {
     /// The weights after dropout.
     weights: Vec<f64>,
+    /// The gradients of the finished scores, and so of a bias.
+    pub scores: Vec<f64>,
     /// The gradients of the products of the query with the keys.
     products: Vec<f64>,
     sink: f64,
@@ -129,7 +131,7 @@ impl Problem {
 
     /// The chain rule, with `round` applied wherever unfused code would store a tensor.
     /// `dweights` are the gradients of the weights after dropout.
-    fn shares(
+    pub(crate) fn shares(
         &self,
         row: Row,
         keys: &[Visible],
@@ -146,8 +148,10 @@ impl Problem {
         // The LSE's derivative by a logit is that logit's weight.
         let mean = mean - dlse;
         let scale = self.scale();
+        let scores: Vec<f64> =
+            (0..keys.len()).map(|i| round(weights[i] * (dweights[i] - mean))).collect();
         let dproduct = |i: usize| {
-            let mut dscore = round(weights[i] * (dweights[i] - mean));
+            let mut dscore = scores[i];
             if let Some(tanh) = self.softcap_tanh(scale, keys[i].product, &round) {
                 dscore = round(dscore * (1.0 - tanh * tanh));
             }
@@ -157,6 +161,7 @@ impl Problem {
             weights: after_dropout(&weights),
             products: (0..keys.len()).map(dproduct).collect(),
             sink: weights.get(keys.len()).map_or(0.0, |weight| round(-weight * mean)),
+            scores,
         }
     }
 }
@@ -169,7 +174,7 @@ impl ExpectedGradients {
 }
 
 impl GradientRow {
-    fn zeros(index: [usize; 3], columns: usize) -> Self {
+    pub(crate) fn zeros(index: [usize; 3], columns: usize) -> Self {
         Self { index, exact: vec![0.0; columns], unfused: vec![0.0; columns], is_reached: false }
     }
 

@@ -17,6 +17,7 @@
 
 mod accuracy;
 mod backward;
+mod bias_gradient;
 mod cache;
 mod dropout;
 mod element;

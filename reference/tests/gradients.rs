@@ -1,7 +1,7 @@
 //! The reference's gradients against finite differences of its output, and its dropout mask.
 
 use flashcore_reference::{
-    Accuracy, Dropout, Element, Expected, ExpectedGradients, Problem, Row, Tensor,
+    Accuracy, Dropout, Element, Expected, GradientRow, Problem, Row, Tensor,
 };
 
 fn normal(shape: [usize; 4], seed: u64) -> Tensor {
@@ -39,7 +39,9 @@ fn gradients_equal_finite_differences() {
     let (problem, dout) = with_every_option();
     let gradients = problem.expect_gradients(&dout, &problem.rows().collect::<Vec<_>>(), 1);
     assert_eq!(gradients.named().map(|(_, rows)| rows.len()), [40, 24, 24, 1]);
-    assert_slopes(&problem, &gradients, |moved| loss(moved, &dout, &Tensor::filled([1; 4], 0.0)));
+    assert_slopes(&problem, &gradients.named(), |moved| {
+        loss(moved, &dout, &Tensor::filled([1; 4], 0.0))
+    });
 }
 
 #[test]
@@ -52,14 +54,29 @@ fn the_lse_has_a_gradient_with_sinks_empty_rows_and_packed_sequences() {
     for problem in [dense, Problem { sinks: None, ..packed.clone() }, packed] {
         let rows: Vec<_> = problem.rows().collect();
         let gradients = problem.expect_gradients_with_dlse(&dout, &dlse, &rows, 1);
-        assert_slopes(&problem, &gradients, |moved| loss(moved, &dout, &dlse));
+        assert_slopes(&problem, &gradients.named(), |moved| loss(moved, &dout, &dlse));
+    }
+}
+
+#[test]
+fn a_bias_has_a_gradient_along_whichever_axes_it_is_broadcast() {
+    let ((problem, dout), dlse) = (with_every_option(), normal([2, 5, 4, 1], 8));
+    for shape in [[2, 4, 5, 6], [1, 4, 5, 6], [2, 1, 1, 6], [1, 4, 5, 1], [1; 4]] {
+        let problem = Problem { bias: Some(normal(shape, 4)), ..problem.clone() };
+        let rows = problem.expect_bias_gradient(&dout, &dlse, &problem.rows().collect::<Vec<_>>());
+        assert_eq!(rows.len(), shape[..3].iter().product());
+        assert_slopes(&problem, &[("dbias", &rows)], |moved| loss(moved, &dout, &dlse));
     }
 }
 
 #[track_caller]
-fn assert_slopes(problem: &Problem, gradients: &ExpectedGradients, loss: impl Fn(&Problem) -> f64) {
+fn assert_slopes(
+    problem: &Problem,
+    gradients: &[(&str, &[GradientRow])],
+    loss: impl Fn(&Problem) -> f64,
+) {
     const STEP: f32 = 1.0 / 1024.0;
-    for (name, rows) in gradients.named() {
+    for &(name, rows) in gradients {
         for (row, column) in rows.iter().flat_map(|row| (0..row.exact.len()).map(move |c| (row, c)))
         {
             let moved_by = |step| {
@@ -68,6 +85,7 @@ fn assert_slopes(problem: &Problem, gradients: &ExpectedGradients, loss: impl Fn
                     "dq" => moved.q.row_mut(row.index),
                     "dk" => moved.k.row_mut(row.index),
                     "dv" => moved.v.row_mut(row.index),
+                    "dbias" => moved.bias.as_mut().unwrap().row_mut(row.index),
                     _ => moved.sinks.as_mut().unwrap(),
                 };
                 values[column] += step;

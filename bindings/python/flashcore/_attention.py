@@ -64,7 +64,8 @@ def attention(
         mask: bool, broadcast to (batch, heads, seq_q, seq_k); keeps the keys where it is true.
         tree_mask: bool, (n, n) or (batch, n, n). Where `[i, j]` is false, query `i` does not see
             the key at the position of query `j`. Other keys and queries are not affected.
-        bias: float32 or the type of `q`, shaped as a mask is; added to the scores.
+        bias: float32 or the type of `q`, shaped as a mask is; added to the scores. Its gradient
+            is summed over the dims of size 1, so do not expand it.
         cu_seqlens_q: (batch + 1,): where each sequence starts in a packed `q`, which is then
             (total_q, heads, dim). The LSE is (heads, total_q).
         cu_seqlens_k: The same for `k` and `v`.

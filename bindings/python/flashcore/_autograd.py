@@ -53,12 +53,15 @@ class Attention(Function):
         inputs = q, k, v, out, lse, out.new_zeros(()).expand_as(out) if dout is None else dout
         if not tensors:
             return None, *differentiate(inputs, dlse, ctx.options)[:3]
-        for name, is_wanted in zip(ctx.names, ctx.needs_input_grad[4:], strict=True):
-            if is_wanted and name != "sinks":
+        wanted = dict(zip(ctx.names, ctx.needs_input_grad[4:], strict=True))
+        for name, is_wanted in wanted.items():
+            if is_wanted and name not in ("sinks", "bias"):
                 raise NotImplementedError(without_gradient(PUBLIC_NAMES[name]))
         options = ctx.options | dict(zip(ctx.names, tensors, strict=True))
-        dq, dk, dv, dsinks = differentiate(inputs, dlse, options)
-        return None, dq, dk, dv, *[dsinks if name == "sinks" else None for name in ctx.names]
+        *dqkv, dsinks, dbias = differentiate(
+            inputs, dlse, options, bias_gradient=wanted.get("bias", False)
+        )
+        return None, *dqkv, *map({"sinks": dsinks, "bias": dbias}.get, ctx.names)
 
 
 class Merge(Function):
@@ -145,4 +148,5 @@ _register(
 )
 _register(_operators.write_cache, "write_cache has no backward pass: use torch.no_grad()")
 _register(_operators.attention_backward, _single_level(Gradients))
+_register(_operators.backward_with_dbias, _single_level(Gradients))
 _register(_operators.merge, lambda results, outs, lses: _apply_merge(results, *outs, *lses))

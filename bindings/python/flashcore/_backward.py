@@ -24,6 +24,7 @@ def attention_backward(
     dk: Tensor | None = None,
     dv: Tensor | None = None,
     dsinks: Tensor | None = None,
+    dbias: Tensor | None = None,
     **options: Unpack[Options],
 ) -> tuple[Tensor, ...]:
     """The gradients of `attention`, from its output and its LSE, without autograd.
@@ -40,25 +41,34 @@ def attention_backward(
         dlse: The float32 gradient of `lse`, if the loss depends on it.
         dq: Is overwritten with the gradient of `q`, and returned; likewise `dk`, `dv` and `dsinks`.
             They share no memory with an input.
+        dbias: Asks for the gradient of `bias`, and is overwritten with it. It has the shape and
+            the type of `bias`.
 
     Returns:
-        `(dq, dk, dv)`, and `dsinks` as a fourth if there are sinks.
+        `(dq, dk, dv)`, then `dsinks` if there are sinks, then `dbias` if it is given.
     """
     if options.get("dropout") and options.get("dropout_state") is None:
         raise ValueError("dropout needs the dropout_state that the forward pass was given")
     if dsinks is not None and options.get("sinks") is None:
         raise ValueError("dsinks is given, but there are no sinks")
-    gradients = differentiate((q, k, v, out, lse, dout), dlse, options, (dq, dk, dv, dsinks))
+    if dbias is not None and options.get("bias") is None:
+        raise ValueError("dbias is given, but there is no bias")
+    inputs, buffers = (q, k, v, out, lse, dout), (dq, dk, dv, dsinks, dbias)
+    gradients = differentiate(inputs, dlse, options, buffers, dbias is not None)
     return tuple(gradient for gradient in gradients if gradient is not None)
 
 
 def differentiate(
-    inputs: BackwardInputs, dlse: Tensor | None, options: Options, buffers: Buffers = NO_BUFFERS
+    inputs: BackwardInputs,
+    dlse: Tensor | None,
+    options: Options,
+    buffers: Buffers = NO_BUFFERS,
+    bias_gradient: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of Q, K, V and the sinks."""
+    """The gradients of Q, K, V, the sinks and, with `bias_gradient`, the bias."""
     if not is_watched():
         try:
-            return _native.backward(opened, True, inputs, dlse, options, buffers)
+            return _native.backward(opened, True, inputs, dlse, options, buffers, bias_gradient)
         except REFUSALS:
             pass
     keywords = converted(options)
@@ -70,14 +80,18 @@ def differentiate(
     require_tensor("lse", lse)
     if dlse is not None:
         require_buffer("dlse", dlse, lse, lse.shape)
-    models = (q, k, v, keywords.get("sinks"))
-    for name, buffer, model in zip(("dq", "dk", "dv", "dsinks"), buffers, models, strict=True):
+    models = (q, k, v, keywords.get("sinks"), keywords.get("bias") if bias_gradient else None)
+    for name, buffer, model in zip(
+        ("dq", "dk", "dv", "dsinks", "dbias"), buffers, models, strict=True
+    ):
         if buffer is not None and model is not None:
             require_buffer(name, buffer, model, model.shape)
     if _dtensor.is_dtensor(q):
-        gradients = _dtensor.gradients(differentiate, inputs, dlse, options)
+        gradients = _dtensor.gradients(differentiate, inputs, dlse, options, bias_gradient)
+    elif bias_gradient:
+        gradients = _operators.backward_with_dbias(*inputs, dlse, **keywords)
     else:
-        gradients = _operators.attention_backward(*inputs, dlse, **keywords)
+        gradients = (*_operators.attention_backward(*inputs, dlse, **keywords), None)
     return tuple(
         None if model is None else gradient if buffer is None else buffer.copy_(gradient)
         for gradient, buffer, model in zip(gradients, buffers, models, strict=True)

@@ -67,16 +67,24 @@ def attention(
 
 
 def gradients(
-    differentiate: Callable[..., Any], inputs: Sequence[Any], dlse: Tensor | None, options: Options
+    differentiate: Callable[..., Any],
+    inputs: Sequence[Any],
+    dlse: Tensor | None,
+    options: Options,
+    bias_gradient: bool,
 ) -> tuple[Any, ...]:
     q, k, v, out, lse, dout = inputs
     sharding = Sharding("q", q, options)
     sharding.require_alike(k=k, v=v)
     *local, dout = (sharding.local(x, sharding.rows) for x in (q, k, v, out, dout))
     lse, dlse = (sharding.local(x, LSE) for x in (lse, dlse))
-    *dqkv, dsinks = differentiate((*local, lse, dout), dlse, sharding.local_options(options))
+    *dqkv, dsinks, dbias = differentiate(
+        (*local, lse, dout), dlse, sharding.local_options(options), bias_gradient=bias_gradient
+    )
+    if dbias is not None:
+        dbias = sharding.whole(dbias, _cut_of(options.get("bias"), OF_OPTIONS["bias"]))
     dsinks = None if dsinks is None else sharding.whole(dsinks, OF_OPTIONS["sinks"])
-    return *(sharding.whole(x, sharding.rows) for x in dqkv), dsinks
+    return *(sharding.whole(x, sharding.rows) for x in dqkv), dsinks, dbias
 
 
 def merged(
@@ -87,6 +95,11 @@ def merged(
         [sharding.local(x, sharding.rows) for x in outs], [sharding.local(x, LSE) for x in lses]
     )
     return sharding.whole(out, sharding.rows), sharding.whole(lse, LSE)
+
+
+def _cut_of(x: Any, axes: Axes) -> Axes:
+    """Those of `axes` along which `x` is not broadcast."""
+    return Axes(*(at if at and -at <= x.ndim and x.shape[at] != 1 else None for at in axes))
 
 
 class Sharding:
@@ -130,7 +143,7 @@ class Sharding:
         whole: Any = x if is_dtensor(x) else DTensor.from_local(x, self.mesh, run_check=False)
         if whole.device_mesh != self.mesh:
             raise ValueError(f"the tensors are on two meshes, {self.mesh} and {whole.device_mesh}")
-        cut = Axes(*(at if at and -at <= x.ndim and x.shape[at] != 1 else None for at in axes))
+        cut = _cut_of(x, axes)
         placed = whole.redistribute(self.mesh, self._placed(cut, x.ndim, Replicate()))
         return placed.to_local(grad_placements=self._placed(cut, x.ndim, Partial()))
 

@@ -25,6 +25,7 @@ def _append(q: Tensor, k: Tensor, v: Tensor, k_new: Tensor, *rest: Any, **_: Any
 
 
 @register_flop_formula(_operators.attention_backward.overloadpacket, get_raw=True)
+@register_flop_formula(_operators.backward_with_dbias.overloadpacket, get_raw=True)
 def _backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
     """The scores again, dQ and dK; the weights' gradient and dV."""
     return 2 * _scores(q, k, from_arguments(rest[4:])) * (3 * q.shape[-1] + 2 * v.shape[-1])

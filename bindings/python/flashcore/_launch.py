@@ -17,10 +17,10 @@ DIM_MULTIPLE = 8
 BackwardInputs = tuple[Tensor, ...]
 """Q, K, V, the output, the LSE and the output's gradient."""
 
-Buffers = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-"""For the gradients of Q, K, V and the sinks."""
+Buffers = tuple[Tensor | None, ...]
+"""For the gradients of Q, K, V, the sinks and the bias."""
 
-NO_BUFFERS = (None, None, None, None)
+NO_BUFFERS = (None,) * 5
 
 
 def empty_results(q: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
@@ -68,27 +68,37 @@ def forward(
     return out, lse
 
 
-def empty_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
-    """Each laid out as its input is. That of the sinks has no elements if there are none."""
-    sinks = options.get("sinks")
+def empty_gradients(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, bias_gradient: bool = False
+) -> tuple[Tensor, ...]:
+    """Three laid out as their inputs are. That of the sinks has no elements if there are none."""
+    sinks, bias = options.get("sinks"), options.get("bias")
     dsinks = q.new_empty((0,) if sinks is None else sinks.shape, dtype=torch.float32)
-    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsinks
+    dbias = [bias.new_empty(bias.shape)] if bias_gradient and bias is not None else []
+    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), dsinks, *dbias
 
 
-def backward(inputs: BackwardInputs, dlse: Tensor | None, options: Options) -> tuple[Tensor, ...]:
+def backward(
+    inputs: BackwardInputs, dlse: Tensor | None, options: Options, bias_gradient: bool = False
+) -> tuple[Tensor, ...]:
     q, k, v, out, lse, dout = inputs
     try:
-        dq, dk, dv, dsinks = _native.backward(opened, False, inputs, dlse, options, NO_BUFFERS)
+        dq, dk, dv, dsinks, dbias = _native.backward(
+            opened, False, inputs, dlse, options, NO_BUFFERS, bias_gradient
+        )
     except _native.LayoutError:
         require_same_dim(q=q, k=k)
         dq, dk, dv, _ = empty_gradients(q, k, v, options)
         inputs = (_usable(q), _usable(k), _usable(v), _usable(out), lse, _usable(dout))
-        buffers = (_usable(dq), _usable(dk), _usable(dv), None)
+        buffers = (_usable(dq), _usable(dk), _usable(dv), None, None)
         options = _with_unpadded_scale(q, options)
-        *copies, dsinks = _native.backward(opened, False, inputs, dlse, options, buffers)
+        *copies, dsinks, dbias = _native.backward(
+            opened, False, inputs, dlse, options, buffers, bias_gradient
+        )
         for copy, gradient in zip(copies, (dq, dk, dv), strict=True):
             _copy_back(copy, gradient)
-    return dq, dk, dv, lse.new_empty(0) if dsinks is None else dsinks
+    gradients = dq, dk, dv, lse.new_empty(0) if dsinks is None else dsinks
+    return gradients if dbias is None else (*gradients, dbias)
 
 
 def empty_merged(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -47,8 +47,9 @@ def backward(
     dlse: Tensor | None,
     keywords: Options,
     buffers: Sequence[Tensor | None],
+    bias_gradient: bool,
     /,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]: ...
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]: ...
 def merge(
     devices: Mapping[int, Device],
     outs: Sequence[Tensor],

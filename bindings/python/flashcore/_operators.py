@@ -57,6 +57,12 @@ attention_backward = _define(
     lambda *given: _launch.backward(given[:6], given[6], from_arguments(given[7:])),
     lambda q, k, v, *rest: _launch.empty_gradients(q, k, v, from_arguments(rest[4:])),
 )
+backward_with_dbias = _define(
+    f"backward_with_dbias({BACKWARD_INPUTS}, Tensor? dlse, {SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    lambda *given: _launch.backward(given[:6], given[6], from_arguments(given[7:]), True),
+    lambda q, k, v, *rest: _launch.empty_gradients(q, k, v, from_arguments(rest[4:]), True),
+)
 merge = _define(
     "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _launch.merge, _launch.empty_merged
 )

@@ -32,8 +32,9 @@ def scaled_dot_product_attention(
         key: (..., kv_heads, seq_k, dim). Leading dims broadcast, and may be missing.
         value: (..., kv_heads, seq_k, dim_v).
         attn_mask: Broadcasts to (..., heads, seq_q, seq_k). A bool mask keeps the keys where it is
-            true; one of float32 or of the query's type is added to the scores. It may also be
-            `causal_lower_right` or `causal_upper_left` of `torch.nn.attention.bias`.
+            true; one of float32 or of the query's type is added to the scores, and may need a
+            gradient. It may also be `causal_lower_right` or `causal_upper_left` of
+            `torch.nn.attention.bias`.
         dropout_p: How likely each weight is to be dropped; below 1. PyTorch's generator seeds it.
         is_causal: Query `i` sees the keys up to `i`. Applies together with `attn_mask`.
         scale: What each `q·k` is multiplied by; by default `dim ** -0.5`.
@@ -91,7 +92,10 @@ def mask_or_bias(
     if attn_mask.ndim < 4:
         attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
     if leading is not None and len(leading) > 2:
-        attn_mask = _in_one_batch_dim(attn_mask, leading[:-1], attn_mask.shape[-3])
+        # Left unexpanded, a bias that all batch dims share gets a gradient of its own size.
+        is_shared = math.prod(attn_mask.shape[:-3]) == 1
+        batch = attn_mask.shape[:-3] if is_shared else leading[:-1]
+        attn_mask = _in_one_batch_dim(attn_mask, batch, attn_mask.shape[-3])
     if attn_mask.dtype == torch.bool:
         return attn_mask, None
     if not attn_mask.is_floating_point():

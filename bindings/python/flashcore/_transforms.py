@@ -73,6 +73,7 @@ def _writing(operator: OpOverload, info: Any, dims: tuple[Any, ...], *arguments:
 _RULES: dict[OpOverload, Callable[..., Mapped]] = {
     _operators.attention: partial(_in_the_batch, _operators.attention, 3),
     _operators.attention_backward: partial(_in_the_batch, _operators.attention_backward, 7),
+    _operators.backward_with_dbias: partial(_one_by_one, _operators.backward_with_dbias),
     **{writer: partial(_writing, writer) for writer in _operators.CACHES},
     _operators.merge: partial(_one_by_one, _operators.merge),
 }

@@ -11,19 +11,23 @@ use crate::tensors::{Tensor, Tensors, dim_of};
 use crate::torch;
 
 type Inputs<'py> = (Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>, Tensor<'py>);
+type Results<'py> =
+    (Tensor<'py>, Tensor<'py>, Tensor<'py>, Option<Tensor<'py>>, Option<Tensor<'py>>);
 
 /// `inputs` are Q, K, V, the output, the LSE and the output's gradient. Returns the gradients of Q,
-/// K, V and any sinks, in `buffers` where those are given. A refusal comes before any launch.
+/// K, V, any sinks and, with `bias_gradient`, the bias, in `buffers` where those are given. A refusal
+/// comes before any launch.
 #[pyfunction]
-#[pyo3(signature = (devices, is_direct, inputs, dlse, keywords, buffers, /))]
+#[pyo3(signature = (devices, is_direct, inputs, dlse, keywords, buffers, bias_gradient, /))]
 pub fn backward<'py>(
     devices: &Bound<'py, PyAny>,
     is_direct: bool,
     inputs: Inputs<'py>,
     dlse: Option<&Tensor<'py>>,
     keywords: &Bound<'py, PyDict>,
-    buffers: [Option<Tensor<'py>>; 4],
-) -> PyResult<(Tensor<'py>, Tensor<'py>, Tensor<'py>, Option<Tensor<'py>>)> {
+    buffers: [Option<Tensor<'py>>; 5],
+    bias_gradient: bool,
+) -> PyResult<Results<'py>> {
     let (q, k, v, out, lse, dout) = &inputs;
     let mut tensors = Tensors::new(devices, is_direct, "q", q)?;
     let mut options = Options::default();
@@ -37,7 +41,7 @@ pub fn backward<'py>(
         };
         PyResult::Ok((raw, gradient, raw_gradient))
     };
-    let [dq, dk, dv, dsinks] = &buffers;
+    let [dq, dk, dv, dsinks, dbias] = &buffers;
     let (raw_q, dq, raw_dq) = with_gradient(["q", "dq"], q, dq)?;
     let (raw_k, dk, raw_dk) = with_gradient(["k", "dk"], k, dk)?;
     let (raw_v, dv, raw_dv) = with_gradient(["v", "dv"], v, dv)?;
@@ -45,6 +49,14 @@ pub fn backward<'py>(
         (Some(buffer), _) => Some((buffer.clone(), tensors.read("dsinks", buffer, &[DType::F32])?)),
         (None, Some(sinks)) => Some(tensors.allocate(DType::F32, sinks.shape())?),
         (None, None) => None,
+    }
+    .unzip();
+    let (dbias, raw_dbias) = match (dbias, options.bias().filter(|_| bias_gradient)) {
+        (_, None) => None,
+        (Some(buffer), Some(bias)) => {
+            Some((buffer.clone(), tensors.read("dbias", buffer, &[bias.dtype()])?))
+        }
+        (None, Some(bias)) => Some(tensors.allocate(bias.dtype(), bias.shape())?),
     }
     .unzip();
     let out = tensors.read_rows("out", out)?;
@@ -59,7 +71,7 @@ pub fn backward<'py>(
 
     let device = tensors.device();
     let device = device.get();
-    let call = Attention::new(&raw_q, &raw_k, &raw_v).dlse(&dlse);
+    let call = Attention::new(&raw_q, &raw_k, &raw_v).dlse(&dlse).bias_gradient(bias_gradient);
     let mut call = options.apply(call.backward_kernel(device.forced_backward_kernel.as_deref()));
     if torch::IS_DETERMINISTIC.get(q.py())?.call0()?.is_truthy()? {
         call = call.deterministic(true);
@@ -67,11 +79,11 @@ pub fn backward<'py>(
     let gpu = tensors.for_stream(device)?;
     let plan = call.plan_backward(&gpu, &out, &lse, &dout).or_raise()?;
     let workspace = tensors.allocate_workspace(plan.workspace_bytes())?;
-    let gradients = Gradients::new(raw_dq, raw_dk, raw_dv, raw_dsinks);
+    let gradients = Gradients::new(raw_dq, raw_dk, raw_dv, raw_dsinks).with_dbias(raw_dbias);
     // SAFETY: as for the forward pass.
     tensors.launch(buffers.iter().flatten().collect(), |stream| unsafe {
         plan.launch(&gradients, workspace, stream)
     })?;
     device.record(q.py(), Some(plan.kernel_name()))?;
-    Ok((dq, dk, dv, dsinks))
+    Ok((dq, dk, dv, dsinks, dbias))
 }

@@ -115,6 +115,10 @@ impl Options {
         self.seqused_q.is_some()
     }
 
+    pub fn bias(&self) -> Option<&RawTensor> {
+        self.bias.as_ref()
+    }
+
     pub fn sinks(&self) -> Option<&RawTensor> {
         self.sinks.as_ref()
     }

@@ -35,15 +35,16 @@ def assert_same(actual, expected):
 def both_passes(_, of_q, of_kv, kv_heads):
     inputs = [x.requires_grad_() for x in qkv(2, 9, 11, 4, kv_heads)]
     sinks, dout = normal(4, dtype=torch.float32).requires_grad_(), normal(2, 9, 4, 64)
+    bias = normal(1, 4, 9, 11).requires_grad_()
     options = {"sinks": sinks, "seqused_k": integers([11, 7]), "causal": True, "return_lse": True}
-    options |= {"alibi_slopes": normal(2, 4).float(), "bias": normal(1, 4, 9, 11)}
+    options |= {"alibi_slopes": normal(2, 4).float(), "bias": bias}
     shards = [placed(inputs[0], *of_q), *(placed(x, *of_kv) for x in inputs[1:])]
     ours, theirs = (flashcore.attention(*x, **options) for x in (shards, inputs))
     assert ours[0].placements == of_q
     assert_same(ours, theirs)
     assert_same(
-        torch.autograd.grad(ours[0], [*shards, sinks], placed(dout, *of_q)),
-        torch.autograd.grad(theirs[0], [*inputs, sinks], dout),
+        torch.autograd.grad(ours[0], [*shards, sinks, bias], placed(dout, *of_q)),
+        torch.autograd.grad(theirs[0], [*inputs, sinks, bias], dout),
     )
 
 

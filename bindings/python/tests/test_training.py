@@ -201,10 +201,9 @@ def test_opcheck_of_both_passes():
 
 def test_what_has_no_gradient_is_refused_and_not_dropped():
     q = normal(1, 16, 1, 64).requires_grad_()
-    bias, slopes = normal(1, 1).requires_grad_(), normal(1).float().requires_grad_()
+    slopes = normal(1).float().requires_grad_()
     out = flash_attn_func(q, q, q)
     refused = {
-        "attn_mask.*needs a gradient": scaled_dot_product_attention(q, q, q, bias),
         "alibi_slopes needs a gradient": flash_attn_func(q, q, q, alibi_slopes=slopes),
         "block_table": flashcore.flash_attn_with_kvcache(q, q, q, block_table=integers([[0]])),
         "gradients of its gradients": torch.autograd.grad(out.sum(), q, create_graph=True)[0],

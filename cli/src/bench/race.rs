@@ -77,8 +77,9 @@ impl Race<'_> {
 
         // The oracle may thin `dout` out, and zeros would flatter the timing.
         let mut checked = inputs.clone();
-        let oracle = GradientOracle::new(self.problem, &mut checked, MULTIPLICATIONS)
-            .expect("a backward workload has a `dout`");
+        let oracle =
+            GradientOracle::new(self.workload, self.problem, &mut checked, MULTIPLICATIONS)
+                .expect("a backward workload has a `dout`");
         operands.overwrite(&checked)?;
         let measurements = self.check(&calls, |call| {
             gradients.poison()?;

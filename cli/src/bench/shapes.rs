@@ -81,6 +81,9 @@ pub struct Shapes {
     /// Make the bias f32, not of Q's type
     #[arg(long, requires = "bias")]
     f32_bias: bool,
+    /// Compute the bias's gradient too
+    #[arg(long, requires_all = ["bias", "backward"])]
+    bias_gradient: bool,
     /// Add a tree mask over the last N keys of each sequence
     #[arg(long, value_name = "N", value_parser = size)]
     tree: Option<usize>,
@@ -241,6 +244,7 @@ impl Shapes {
             mask: self.mask,
             bias: self.bias,
             f32_bias: self.f32_bias,
+            bias_gradient: self.bias_gradient,
             ..size
         }
     }

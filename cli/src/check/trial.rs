@@ -50,7 +50,8 @@ impl<'a> Prepared<'a> {
         }
         // On other values a few rows have most of the error, and a small sample holds too few.
         let effort = if workload.values == Distribution::Normal { 1 } else { 16 };
-        let gradients = GradientOracle::new(&oracle.problem, &mut inputs, effort * MULTIPLICATIONS);
+        let gradients =
+            GradientOracle::new(workload, &oracle.problem, &mut inputs, effort * MULTIPLICATIONS);
         Self { case, oracle, inputs, gradients }
     }
 

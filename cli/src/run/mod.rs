@@ -41,6 +41,9 @@ pub struct Args {
     /// Add up dQ in a fixed order, so that it has the same bits on every run
     #[arg(long)]
     deterministic: bool,
+    /// Add dbias, the gradient of bias, to the output
+    #[arg(long)]
+    bias_gradient: bool,
     /// Decides which weights --dropout drops
     #[arg(long, default_value = "0", requires = "dropout")]
     seed: u64,
@@ -71,6 +74,7 @@ pub fn run(args: &Args, options: &device::Options) -> Result<()> {
         tensors.dout.is_some() || tensors.optional("dlse").is_none(),
         "there is a `dlse`, but no `dout`; give zeros if only the LSE has a gradient"
     );
+    ensure!(tensors.dout.is_some() || !args.bias_gradient, "--bias-gradient needs a `dout`");
 
     let kernel = args.kernel.as_deref();
     let attention = if device.backward_kernel_names().any(|name| Some(name) == kernel) {
@@ -113,6 +117,7 @@ fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Result<Attention<'a>> {
         .q_descale(tensors.optional("q_descale"))
         .k_descale(tensors.optional("k_descale"))
         .v_descale(tensors.optional("v_descale"))
+        .bias_gradient(args.bias_gradient)
         .dropout(scores.dropout.unwrap_or(0.0), args.seed, 0)
         .causal(scores.causal)
         .alignment(match scores.align {
@@ -180,11 +185,12 @@ fn compute(
     let Output { out, lse, .. } = attention.forward()?;
     let gradients = dout.map(|dout| attention.backward(&out, &lse, dout)).transpose()?;
     let mut results = vec![("out", tensors::reorder(out, layout)?), ("lse", lse)];
-    if let Some(Gradients { dq, dk, dv, dsinks, .. }) = gradients {
+    if let Some(Gradients { dq, dk, dv, dsinks, dbias, .. }) = gradients {
         for (name, gradient) in [("dq", dq), ("dk", dk), ("dv", dv)] {
             results.push((name, tensors::reorder(gradient, layout)?));
         }
         results.extend(dsinks.map(|dsinks| ("dsinks", dsinks)));
+        results.extend(dbias.map(|dbias| ("dbias", dbias)));
     }
     Ok(results)
 }

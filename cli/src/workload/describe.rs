@@ -65,6 +65,7 @@ impl Workload {
             extent(if self.f32_bias { "f32-bias" } else { "bias" }, self.bias),
             self.dropout.map(|probability| value("dropout", &probability)),
             flag(self.backward, "backward"),
+            flag(self.bias_gradient, "bias-gradient"),
             flag(self.dlse, "dlse"),
             flag(self.deterministic, "deterministic"),
             self.dout_layout.map(|layout| value("dout", &layout)),

@@ -125,6 +125,10 @@ impl Workload {
             Extent::Shared => [1, 1, self.seq_q, self.seq_k],
             Extent::Keys => [self.batch, 1, 1, self.seq_k],
             Extent::Queries => [1, 1, self.seq_q, 1],
+            Extent::Axes(varies) => {
+                let full = self.score_shape(Extent::Full);
+                std::array::from_fn(|axis| if varies[axis] { full[axis] } else { 1 })
+            }
         }
     }
 

@@ -2,9 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 use flashcore::{DType, Device, Gradients};
-use flashcore_reference::{Accuracy, Element, ExpectedGradients, Problem, Row, Tensor};
+use flashcore_reference::{
+    Accuracy, Element, ExpectedGradients, GradientRow, Problem, Row, Tensor,
+};
 use itertools::Itertools;
 
+use super::Workload;
 use super::generate::{Inputs, unused_keys, unused_queries};
 use super::layout::{Geometry, Role};
 use super::operands::{Operands, dtype};
@@ -16,14 +19,15 @@ const FEWEST_ROWS: usize = 48;
 /// Of a sample's dK and dV, about this many rows are compared.
 const MOST_KEYS: usize = 2000;
 
-/// Float64's gradients.
-pub struct GradientOracle(ExpectedGradients);
+/// Float64's gradients, and that of the bias if it is wanted.
+pub struct GradientOracle(ExpectedGradients, Vec<GradientRow>);
 
 /// The gradients on a device, poisoned until a call writes them.
 pub struct GradientOutputs {
     pub views: Gradients,
     element: Element,
-    /// In the order of [`ExpectedGradients::named`].
+    f32_bias: bool,
+    /// In the order of [`ExpectedGradients::named`], and then that of the bias.
     placed: Vec<(&'static str, Placed)>,
 }
 
@@ -36,7 +40,12 @@ pub struct GradientResults<'a> {
 impl GradientOracle {
     /// Takes all rows if their forward pass takes at most `multiplications`. Otherwise, since one
     /// key's gradient depends on every query, it sets `dout` and `dlse` to 0 in all but a sample of rows.
-    pub fn new(problem: &Problem, inputs: &mut Inputs, multiplications: usize) -> Option<Self> {
+    pub fn new(
+        workload: &Workload,
+        problem: &Problem,
+        inputs: &mut Inputs,
+        multiplications: usize,
+    ) -> Option<Self> {
         let dout = inputs.dout.as_mut()?;
         let longest = (0..problem.batch()).map(|sequence| problem.seq_k(sequence)).max();
         let row_cost = longest.unwrap_or(0) * (problem.k.shape()[3] + problem.v.shape()[3]);
@@ -52,7 +61,10 @@ impl GradientOracle {
             key_step = prime_from(entries * keys * kv_heads / MOST_KEYS);
         }
         let dlse = inputs.dlse.clone().unwrap_or_else(|| Tensor::filled([1; 4], 0.0));
-        Some(Self(problem.expect_gradients_with_dlse(dout, &dlse, &rows, key_step)))
+        let dbias =
+            workload.bias_gradient.then(|| problem.expect_bias_gradient(dout, &dlse, &rows));
+        let others = problem.expect_gradients_with_dlse(dout, &dlse, &rows, key_step);
+        Some(Self(others, dbias.unwrap_or_default()))
     }
 
     /// Compares with `read(gradient, index)`, where gradients are numbered from dQ on.
@@ -62,7 +74,9 @@ impl GradientOracle {
         read: impl Fn(usize, [usize; 3]) -> Result<Vec<f32>>,
     ) -> Result<Accuracy> {
         let mut accuracy = Accuracy::default();
-        for (gradient, (name, rows)) in self.0.named().into_iter().enumerate() {
+        let named =
+            self.0.named().into_iter().filter(|(name, rows)| *name != "dsinks" || !rows.is_empty());
+        for (gradient, (name, rows)) in named.chain([("dbias", &self.1[..])]).enumerate() {
             let actual: Vec<_> = rows.iter().map(|row| read(gradient, row.index)).try_collect()?;
             problem.compare_gradient(name, rows, &actual, &mut accuracy);
         }
@@ -104,8 +118,13 @@ impl GradientOutputs {
         });
         let vector = Geometry::contiguous([1, 1, 1, workload.heads]);
         let dsinks = workload.sinks.then(|| place("dsinks", "sinks", DType::F32, vector));
-        let views = Gradients::new(dq?, dk?, dv?, dsinks.transpose()?);
-        Ok(Self { views, element: workload.element, placed })
+        let dbias = workload.bias_gradient.then(|| {
+            let geometry = workload.layout.geometry(Role::Scores, operands.placed("bias").shape());
+            place("dbias", "bias", operands.view("bias").dtype(), geometry)
+        });
+        let views =
+            Gradients::new(dq?, dk?, dv?, dsinks.transpose()?).with_dbias(dbias.transpose()?);
+        Ok(Self { views, element: workload.element, f32_bias: workload.f32_bias, placed })
     }
 
     pub fn poison(&self) -> Result<()> {
@@ -124,8 +143,10 @@ impl GradientOutputs {
     }
 
     fn decode(&self, gradient: usize, bytes: &[u8]) -> Vec<f32> {
-        match self.placed[gradient].0 {
-            "dsinks" => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+        match (self.placed[gradient].0, self.f32_bias) {
+            ("dsinks", _) | ("dbias", true) => {
+                bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+            }
             _ => self.element.decode(bytes),
         }
     }
@@ -176,7 +197,8 @@ impl GradientResults<'_> {
 
     fn rows(&self) -> impl Iterator<Item = (usize, &'static str, [usize; 3])> {
         self.outputs.placed.iter().enumerate().flat_map(|(gradient, (name, placed))| {
-            Geometry::contiguous(placed.shape()).rows().map(move |index| (gradient, *name, index))
+            let rows = Geometry::contiguous(placed.shape()).rows();
+            rows.filter(|_| placed.shape()[3] > 0).map(move |index| (gradient, *name, index))
         })
     }
 

@@ -83,6 +83,8 @@ pub struct Workload {
     pub backward: bool,
     /// Whether the LSE has a gradient, as well as the output.
     pub dlse: bool,
+    /// Whether the bias's gradient is among those wanted.
+    pub bias_gradient: bool,
     pub deterministic: bool,
     /// How `dout` lies in memory, if not as the output does.
     pub dout_layout: Option<Layout>,
@@ -120,6 +122,9 @@ pub enum Extent {
     Keys,
     /// Queries alone.
     Queries,
+    /// Whether it varies along the batch, the heads, the queries and the keys.
+    #[value(skip)]
+    Axes([bool; 4]),
 }
 
 /// Two heads of 64 columns in f16, for each of `batch` sequences of equal length.
@@ -163,6 +168,7 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         dropout: None,
         backward: false,
         dlse: false,
+        bias_gradient: false,
         deterministic: false,
         dout_layout: None,
         splits: None,
@@ -288,6 +294,10 @@ impl Workload {
 
     pub fn dlse(self) -> Self {
         Self { dlse: true, ..self }
+    }
+
+    pub fn bias_gradient(self) -> Self {
+        Self { bias_gradient: true, ..self.backward() }
     }
 
     pub fn deterministic(self) -> Self {

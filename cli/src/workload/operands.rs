@@ -111,6 +111,7 @@ impl Operands {
             .max_seqlen_k(hint(&workload.packed_k, workload.seq_k))
             .alibi_slopes(given("alibi_slopes"))
             .sinks(given("sinks"))
+            .bias_gradient(workload.bias_gradient)
             .dlse(given("dlse"))
             .mask(given("mask"))
             .bias(given("bias"))

@@ -172,19 +172,24 @@ fn output_goes_through_a_symbolic_link() {
 fn dout_and_dlse_give_gradients_with_the_mask_of_the_seed() {
     let sinks = [2.0, -1.0, 0.0, 4.0];
     let dropout = Some(Dropout { probability: 0.25, seed: 7, offset: 0 });
-    let problem = Problem { sinks: Some(sinks.into()), dropout, ..grouped() };
+    let bias = Tensor::normal([1, 4, 1, 37], F16, 11);
+    let problem =
+        Problem { sinks: Some(sinks.into()), dropout, bias: Some(bias.clone()), ..grouped() };
     let dout = Tensor::normal(problem.q.shape(), F16, 9);
     let input = Input::of(&problem).floats("sinks", &[4], &sinks);
     let input = input.halves("dout", F16, &dout.shape(), dout.period());
+    let input = input.halves("bias", F16, &bias.shape(), bias.period());
     let as_lse = Tensor::normal([1, 2, 4, 21], F16, 10);
     let input = input.floats("dlse", &[2, 4, 21], as_lse.period());
     let dlse = Tensor::from_fn([2, 21, 4, 1], |[b, s, h, _]| as_lse.at([0, b, h, s]));
-    let folder = assert_run(&input, "--dropout 0.25 --seed 7 --deterministic", &problem);
+    let folder =
+        assert_run(&input, "--dropout 0.25 --seed 7 --deterministic --bias-gradient", &problem);
 
-    let expected =
-        problem.expect_gradients_with_dlse(&dout, &dlse, &problem.rows().collect::<Vec<_>>(), 1);
+    let rows: Vec<_> = problem.rows().collect();
+    let expected = problem.expect_gradients_with_dlse(&dout, &dlse, &rows, 1);
+    let dbias = problem.expect_bias_gradient(&dout, &dlse, &rows);
     let mut accuracy = Accuracy::default();
-    for (name, rows) in expected.named() {
+    for (name, rows) in expected.named().into_iter().chain([("dbias", &dbias[..])]) {
         let gradient = match folder.result(name) {
             (shape, bytes) if shape == [4] => {
                 let values = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes);

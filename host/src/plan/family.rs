@@ -40,6 +40,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         Clear | Balance | Combine | Merge | Append => None,
         HopperBackward(_) | TwoPassBackward(_) | WideBackward(_) | AmpereBackward(_)
         | BackwardPrepare | BackwardFinish => None,
+        BiasGradient | BiasSum => None,
     }
 }
 

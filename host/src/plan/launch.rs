@@ -1,8 +1,8 @@
 //! What a plan tells an executor to do.
 
 use flashcore_kernels::abi::{
-    Append, Backward, Balance, Clear, Combine, Forward, HopperBackward, HopperForward, Merge,
-    PANEL_ROW_BYTES,
+    Append, Backward, Balance, BiasGradient, BiasSum, Clear, Combine, Forward, HopperBackward,
+    HopperForward, Merge, PANEL_ROW_BYTES,
 };
 use flashcore_kernels::variants::Element;
 
@@ -37,6 +37,8 @@ pub(crate) enum Parameters {
     Append(Append),
     HopperBackward { maps: [TensorMapLayout; 4], backward: Backward },
     Backward(Backward),
+    BiasGradient(BiasGradient),
+    BiasSum(BiasSum),
 }
 
 /// The bytes of a kernel's parameter.
@@ -70,6 +72,8 @@ impl Parameters {
             Self::Append(append) => (&[], bytemuck::bytes_of(append)),
             Self::HopperBackward { maps, backward } => (maps, bytemuck::bytes_of(backward)),
             Self::Backward(backward) => (&[], bytemuck::bytes_of(backward)),
+            Self::BiasGradient(gradient) => (&[], bytemuck::bytes_of(gradient)),
+            Self::BiasSum(sum) => (&[], bytemuck::bytes_of(sum)),
         };
         let mut encoded = Encoded(Default::default());
         for map in maps {

@@ -1,7 +1,8 @@
 //! What a backward call has beyond its forward call.
 
-use flashcore_kernels::abi::{self, LooseView, View};
+use flashcore_kernels::abi::{self, LooseView, ScoreBuffer, View};
 
+use super::bias_gradient::WantedBias;
 use super::{Argument, Call, Request, fp8, not_in_place};
 use crate::attention::{Optional, Settings};
 use crate::error::require;
@@ -19,6 +20,7 @@ pub(crate) struct BackwardRequest {
     pub dout_is_aligned: bool,
     pub kv_heads: u32,
     pub deterministic: bool,
+    pub dbias: Option<WantedBias>,
     /// Q, K and V.
     inputs: [RawTensor; 3],
 }
@@ -31,6 +33,7 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         k_new,
         tree_mask,
         dlse,
+        bias,
         // These come only with e4m3 keys.
         q_descale: _,
         k_descale: _,
@@ -45,7 +48,6 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         alibi_slopes: _,
         sinks: _,
         mask: _,
-        bias: _,
         cu_seqlens_q: _,
         cu_seqlens_k: _,
         seqused_q: _,
@@ -56,6 +58,7 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
     let Settings {
         attention_chunk,
         deterministic,
+        bias_gradient,
         // For `fp8::first_use`.
         out_dtype: _,
         quantize: _,
@@ -103,6 +106,7 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         dout_is_aligned: dout.with_aligned_rows().is_ok(),
         kv_heads: call.k.shape()[call.k.shape().len() - 2] as u32,
         deterministic,
+        dbias: bias_gradient.then(|| WantedBias::new(bias)).transpose()?,
         inputs: [*call.q, *call.k, *call.v],
         forward,
     })
@@ -110,7 +114,10 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
 
 impl BackwardRequest {
     /// Checks the tensors that are to be written.
-    pub fn check<T: AsRef<RawTensor>>(&self, gradients: &Gradients<T>) -> Result<abi::Gradients> {
+    pub fn check<T: AsRef<RawTensor>>(
+        &self,
+        gradients: &Gradients<T>,
+    ) -> Result<(abi::Gradients, ScoreBuffer)> {
         let problem = &self.forward.problem;
         let read = [problem.q, problem.k, problem.v, self.out, self.dout.rows];
         let view = |name, gradient: &T, input: &RawTensor| {
@@ -137,11 +144,15 @@ impl BackwardRequest {
             );
         }
         let [q, k, v] = &self.inputs;
-        Ok(abi::Gradients {
+        let dbias = gradients.dbias.as_ref().map(T::as_ref);
+        not_in_place("dbias", dbias, read.map(|view| view.address))?;
+        let dbias = WantedBias::check(self.dbias.as_ref(), dbias, q.dtype())?;
+        let gradients = abi::Gradients {
             dq: view("dq", &gradients.dq, q)?,
             dk: view("dk", &gradients.dk, k)?,
             dv: view("dv", &gradients.dv, v)?,
             dsinks: Argument::vector("dsinks", dsinks, DType::F32, "[heads]", problem.heads)?,
-        })
+        };
+        Ok((gradients, dbias))
     }
 }

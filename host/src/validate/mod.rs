@@ -4,6 +4,7 @@
 mod append;
 mod argument;
 mod backward;
+mod bias_gradient;
 mod fp8;
 mod modifiers;
 mod results;
@@ -99,6 +100,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         // For the backward pass.
         backward_kernel: _,
         deterministic: _,
+        bias_gradient: _,
     } = call.settings;
     let (element, storage) = fp8::types(call)?;
     let [q, k, v] = inputs(call)?;

@@ -17,12 +17,9 @@ pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Resul
         problem.modifiers.slopes = slope_view(slopes, problem)?;
     }
     if let Some(bias) = call.optional.bias {
-        let dtype = bias.dtype();
-        let is_f32 = dtype == DType::F32;
-        require!(is_f32 || dtype == element, "bias", "is {dtype}; convert it to f32 or {element}");
-        problem.modifiers.bias_type = if is_f32 { BiasType::F32 } else { BiasType::Element };
-        problem.modifiers.bias =
-            score_view(Argument::new("bias", bias).typed(dtype)?, call, problem)?;
+        let bias = Argument::new("bias", bias);
+        problem.modifiers.bias_type = bias_type(bias, element)?;
+        problem.modifiers.bias = score_view(bias, call, problem)?;
     }
     if let Some(mask) = call.optional.mask {
         let mask = Argument::new("mask", mask).typed(DType::Bool)?;
@@ -33,6 +30,32 @@ pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Resul
     }
     problem.modifiers.dropout = dropout(call)?;
     Ok(())
+}
+
+/// The type of a bias or its gradient, where Q has this `element`.
+pub(super) fn bias_type(argument: Argument, element: DType) -> Result<BiasType> {
+    let dtype = argument.tensor.dtype();
+    let is_f32 = dtype == DType::F32;
+    require!(
+        is_f32 || dtype == element,
+        argument.name,
+        "is {dtype}; convert it to f32 or {element}"
+    );
+    argument.typed(dtype)?;
+    Ok(if is_f32 { BiasType::F32 } else { BiasType::Element })
+}
+
+/// The shape of a mask or bias, with ones in front.
+pub(super) fn score_shape(tensor: &RawTensor) -> [usize; 4] {
+    let mut sizes = [1; 4];
+    sizes[4 - tensor.shape().len()..].copy_from_slice(tensor.shape());
+    sizes
+}
+
+pub(super) fn score_strides(argument: Argument) -> ScoreView {
+    let [batch_stride, head_stride, row_stride, key_stride] = argument.strides_bytes();
+    let address = argument.tensor.address();
+    ScoreView { rows: View { address, batch_stride, row_stride, head_stride }, key_stride }
 }
 
 fn dropout(call: &Call) -> Result<Dropout> {
@@ -79,9 +102,7 @@ fn slope_view(slopes: &RawTensor, problem: &Problem) -> Result<View> {
 
 fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<ScoreView> {
     let shape = argument.tensor.shape();
-    let mut sizes = [1; 4];
-    sizes[4 - shape.len()..].copy_from_slice(shape);
-    let [batch, heads, queries, keys] = sizes;
+    let [batch, heads, queries, keys] = score_shape(argument.tensor);
 
     let (given, settings) = (&call.optional, &call.settings);
     let is_ragged_k = given.cu_seqlens_k.is_some() || given.block_table.is_some();
@@ -101,9 +122,7 @@ fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<
             sequences.longest = size.min(sequences.longest as usize) as u32;
         }
     }
-    let [batch_stride, head_stride, row_stride, key_stride] = argument.strides_bytes();
-    let address = argument.tensor.address();
-    Ok(ScoreView { rows: View { address, batch_stride, row_stride, head_stride }, key_stride })
+    Ok(score_strides(argument))
 }
 
 /// The size that one dimension of a mask or bias must have, unless it is broadcast.

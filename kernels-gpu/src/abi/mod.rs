@@ -6,6 +6,7 @@
 mod append;
 mod backward;
 mod balance;
+mod bias;
 mod combine;
 mod divisor;
 mod forward;
@@ -19,6 +20,7 @@ pub use backward::{
     Backward, Gradients, HopperBackward, KeySchedule, KeyShares, LooseView, QuerySchedule, Strips,
 };
 pub use balance::{Balance, Share, Shares, Totals};
+pub use bias::{BiasGradient, BiasSum, ScoreBuffer};
 pub use combine::{Combine, Merge};
 pub use divisor::Divisor;
 pub use forward::{Clear, Forward, Output, Partials, Schedule};

@@ -7,6 +7,7 @@
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
 
+mod bias_gradient;
 mod descales;
 mod dropout;
 mod epilogue;
@@ -26,6 +27,7 @@ mod statistics;
 mod strips;
 mod tree;
 
+pub use bias_gradient::{BiasTerm, BiasTile};
 pub use epilogue::Epilogue;
 pub use gradient::{QueryTile, ScoreGradients, ScoreTile, score_gradients};
 pub use item::{Item, Items};

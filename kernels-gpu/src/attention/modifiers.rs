@@ -76,16 +76,25 @@ impl<'a> RowModifiers<'a> {
     /// The second step, after which only the tree mask is left. The backward pass has none.
     #[inline(always)]
     pub fn add_and_mask<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
+        self.add_alibi(scores, first_column);
+        self.add_bias::<E, N>(scores, first_column);
+        self.mask(scores, first_column);
+    }
+
+    #[inline(always)]
+    pub fn add_bias<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
         let modifiers = &self.problem.modifiers;
-        if modifiers.slopes.address != 0 {
-            self.add_alibi(scores, first_column);
-        }
         if let Some(bias) = self.block_of::<N>(&modifiers.bias, first_column) {
             match modifiers.bias_type {
                 BiasType::Element => bias.add_halves::<E, N>(scores),
                 BiasType::F32 => bias.add_floats(scores),
             }
         }
+    }
+
+    #[inline(always)]
+    pub fn mask<N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
+        let modifiers = &self.problem.modifiers;
         if let Some(mask) = self.block_of::<N>(&modifiers.mask, first_column) {
             // A padding mask hides nothing in most blocks. Looking first would slow other masks down.
             let is_padding = !self.is_transposed && modifiers.mask.rows.row_stride == 0;
@@ -95,8 +104,11 @@ impl<'a> RowModifiers<'a> {
         }
     }
 
-    fn add_alibi<N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
+    pub fn add_alibi<N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
         let slopes = &self.problem.modifiers.slopes;
+        if slopes.address == 0 {
+            return;
+        }
         // SAFETY: the host checked that there is a slope for each sequence and head.
         let slopes =
             per_row(|row| unsafe { f32::load(slopes.at(self.sequence, 0, self.heads[row])) });

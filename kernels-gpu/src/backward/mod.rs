@@ -6,10 +6,13 @@
 //!    [`two_pass`] goes through the scores a second time for dQ instead, and [`wide`] once for each gradient.
 //! 3. [`finish`] rounds the sums to dQ, and adds up the [shares](crate::abi::KeyShares) of dK and dV.
 //!
+//! The gradient of a [`bias`] has kernels of its own, which follow.
+//!
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
 
 pub mod ampere;
+pub mod bias;
 pub mod finish;
 pub mod hopper;
 mod key_rows;

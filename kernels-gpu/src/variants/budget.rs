@@ -74,6 +74,8 @@ impl Variant {
             | Kernel::Combine
             | Kernel::Merge
             | Kernel::Append
+            | Kernel::BiasGradient
+            | Kernel::BiasSum
             | Kernel::BackwardPrepare
             | Kernel::BackwardFinish => Ok(Registers::default()),
         }

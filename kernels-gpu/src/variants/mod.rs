@@ -22,7 +22,7 @@ mod tiled;
 
 use core::fmt;
 
-use crate::abi::Balance;
+use crate::abi::{Balance, BiasGradient};
 
 pub use ampere::Ampere;
 pub use backward::{AmpereTile, BackwardTile, HopperTile, TwoPassTile, WideTile};
@@ -75,6 +75,10 @@ configuration! {
         BackwardPrepare,
         /// Turns that workspace into dQ. Takes [`Backward`](crate::abi::Backward).
         BackwardFinish,
+        /// The gradient of a bias. Takes [`BiasGradient`].
+        BiasGradient,
+        /// Adds up the parts of that. Takes [`BiasSum`](crate::abi::BiasSum).
+        BiasSum,
     }
 
     /// A PTX target.
@@ -213,6 +217,13 @@ impl Variant {
             Kernel::WideBackward(tile) => tile.resources(),
             Kernel::AmpereBackward(tile) => tile.resources(),
             Kernel::BackwardPrepare | Kernel::BackwardFinish => Resources::SWEEP,
+            Kernel::BiasGradient => Resources {
+                threads: 32 * BiasGradient::WARPS,
+                shared_bytes: BiasGradient::SHARED_BYTES,
+                min_blocks_per_sm: BiasGradient::CTAS_PER_SM,
+                ..Resources::SWEEP
+            },
+            Kernel::BiasSum => Resources::SWEEP,
         }
     }
 
@@ -250,6 +261,8 @@ impl fmt::Display for Variant {
                 write!(f, "backward_prepare_{element}_{}", self.target.name())
             }
             Kernel::BackwardFinish => write!(f, "backward_finish_{element}_{}", self.target.name()),
+            Kernel::BiasGradient => write!(f, "bias_gradient_{element}"),
+            Kernel::BiasSum => write!(f, "bias_sum_{element}"),
         }
     }
 }

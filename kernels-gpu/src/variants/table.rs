@@ -17,6 +17,7 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
         hopper.chain(WIDE_BACKWARD.iter().map(|&tile| Kernel::WideBackward(WideTile(tile))));
     let ampere =
         ampere.chain(AMPERE_BACKWARD.iter().map(|&tile| Kernel::AmpereBackward(AmpereTile(tile))));
+    let ampere = ampere.chain([Kernel::BiasGradient, Kernel::BiasSum]);
     let helpers = [
         Kernel::Combine,
         Kernel::Merge,

@@ -189,7 +189,9 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
         Family::WideBackward(config) => {
             ["staying", "passing", "dS"].into_iter().zip(config.tile_bytes()).collect()
         }
+        Family::BiasGradient => vec![("tiles", variant.resources().shared_bytes)],
         Family::Combine
+        | Family::BiasSum
         | Family::Merge
         | Family::Append
         | Family::BackwardPrepare

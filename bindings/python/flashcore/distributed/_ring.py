@@ -132,9 +132,9 @@ def _differentiate(
     block: Block, inputs: tuple[Tensor, ...], dlse: Tensor | None, options: Options
 ) -> tuple[Any, ...]:
     if block.starts is None:
-        return differentiate(inputs, dlse, options)
+        return differentiate(inputs, dlse, options)[:4]
     packed = tuple(x[0] for x in inputs)
-    *gradients, dsinks = differentiate(packed, None if dlse is None else dlse[0], options)
+    *gradients, dsinks, _ = differentiate(packed, None if dlse is None else dlse[0], options)
     return *(x[None] for x in gradients if x is not None), dsinks
 
 

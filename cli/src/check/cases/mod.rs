@@ -1,5 +1,6 @@
 //! The case list. A case's name is its path in this tree: `group/case/variation`.
 
+mod bias_gradient;
 mod dense;
 mod distributions;
 mod faults;
@@ -183,6 +184,7 @@ pub fn dispatched() -> Vec<Case> {
         ("faults", faults::all()),
         ("dropout", training::dropout()),
         ("gradients", training::gradients()),
+        ("bias-gradient", bias_gradient::bias_gradient()),
         ("distributions", distributions::all()),
         ("steps", steps::all()),
     ];

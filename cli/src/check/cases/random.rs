@@ -42,6 +42,8 @@ pub fn random_gradients(seed: u64) -> Case {
         dout_layout: dice.maybe(0.2, |dice| dice.pick(&[Layout::Transposed, Layout::Misaligned])),
         ..dice.launch_options(workload).seed(seed).backward()
     };
+    let bias_gradient = workload.bias.is_some() && workload.sm_margin.is_none();
+    let workload = Workload { bias_gradient, ..workload };
     let (name, sms) = (format!("random-gradients/{seed:04}"), dice.maybe(0.5, |_| FEW_SMS));
     Case { sms, ..case(name, workload) }.quick_if(seed < QUICK_SEEDS / 4)
 }

@@ -96,7 +96,7 @@ fn estimate<'d>(
     Ok(Choice { kernel, family, description, params, rank })
 }
 
-fn input_bytes(problem: &Problem, kv_heads: u32) -> u64 {
+pub(super) fn input_bytes(problem: &Problem, kv_heads: u32) -> u64 {
     let bytes = |Sequences { entries, rows, .. }: Sequences, heads: u32, columns: u32| {
         [entries, rows, heads, columns].into_iter().map(u64::from).fold(2, u64::saturating_mul)
     };

@@ -52,6 +52,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         AmpereBackward(tile) => Some(tile),
         Hopper(_) | Ampere(_) | Tiled(_) => None,
         Clear | Balance | Combine | Merge | Append | BackwardPrepare | BackwardFinish => None,
+        BiasGradient | BiasSum => None,
     }
 }
 

@@ -1,5 +1,6 @@
 //! The backward pass: a kernel that prepares the workspace, the main one, and one that finishes the sums.
 
+mod bias;
 mod cost;
 mod dispatch;
 mod family;
@@ -9,9 +10,10 @@ mod tests;
 mod wide;
 
 use arrayvec::ArrayVec;
-use flashcore_kernels::abi::{Backward, Gradients, Sequences};
+use flashcore_kernels::abi::{Backward, Gradients, ScoreBuffer, Sequences};
 use flashcore_kernels::variants::{self, Variant};
 
+use self::bias::BiasPlan;
 use self::dispatch::Choice;
 pub(crate) use self::family::family_of;
 use super::Machine;
@@ -27,6 +29,7 @@ pub(crate) struct BackwardPlan<'d> {
     choice: Choice<'d>,
     prepare: &'d Kernel,
     finish: &'d Kernel,
+    bias: Option<BiasPlan<'d>>,
     /// The rows of Q or K that the first kernel must check for being outside every sequence.
     unsure_rows: u32,
     sm_count: u32,
@@ -48,9 +51,11 @@ impl<'d> BackwardPlan<'d> {
             found.ok_or_else(|| dispatch::no_kernel(machine))
         };
         let problem = &choice.params.problem;
+        let bias = request.dbias.and_then(|dbias| dbias.shape);
         Ok(Self {
             prepare: helper(variants::Kernel::BackwardPrepare)?,
             finish: helper(variants::Kernel::BackwardFinish)?,
+            bias: bias.map(|shape| BiasPlan::new(&request, shape, machine, kernels)).transpose()?,
             unsure_rows: unsure_rows("q", &problem.queries)?.max(unsure_rows("k", &problem.keys)?),
             sm_count: machine.sm_count,
             choice,
@@ -64,12 +69,17 @@ impl<'d> BackwardPlan<'d> {
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        layout::place_workspace(&mut self.choice.params.clone(), &self.request, 0) as usize
+        let bytes = layout::place_workspace(&mut self.choice.params.clone(), &self.request, 0);
+        (bytes + self.bias.as_ref().map_or(0, BiasPlan::workspace_bytes)) as usize
     }
 
-    pub fn launches(&self, gradients: Gradients, workspace: u64) -> ArrayVec<Launch<'d>, 3> {
+    pub fn launches(
+        &self,
+        (gradients, dbias): (Gradients, ScoreBuffer),
+        workspace: u64,
+    ) -> ArrayVec<Launch<'d>, 5> {
         let mut params = Backward { gradients, ..self.choice.params };
-        layout::place_workspace(&mut params, &self.request, workspace);
+        let workspace_end = layout::place_workspace(&mut params, &self.request, workspace);
         let of_warps = |kernel, warps: u32| {
             let threads = 32 * u64::from(warps.max(1));
             Launch::of_threads(kernel, threads, Parameters::Backward(params))
@@ -83,6 +93,8 @@ impl<'d> BackwardPlan<'d> {
         if let warps @ 1.. = finishing_warps(&params) {
             launches.push(of_warps(self.finish, warps));
         }
+        launches
+            .extend(self.bias.iter().flat_map(|bias| bias.launches(&params, dbias, workspace_end)));
         launches
     }
 

@@ -41,8 +41,8 @@ impl Shape {
         BackwardPlan::new(validate::backward(&call, [&q, &lse, &q])?, machine, &KERNELS, None)
     }
 
-    fn launches(self, machine: Machine) -> ArrayVec<Launch<'static>, 3> {
-        self.plan(machine).unwrap().launches(Gradients::default(), 1 << 41)
+    fn launches(self, machine: Machine) -> ArrayVec<Launch<'static>, 5> {
+        self.plan(machine).unwrap().launches(Default::default(), 1 << 41)
     }
 
     fn workspace_per_input(self, machine: Machine) -> f64 {
@@ -116,6 +116,28 @@ fn the_workspace_is_at_most_three_times_the_inputs() {
                 assert!(shape.workspace_per_input(machine) <= 3.0, "{shape:?} on {machine:?}");
             }
         }
+    }
+}
+
+#[test]
+fn the_gradient_of_a_bias_fills_the_card_with_a_small_workspace() {
+    let raw = |dtype, shape: &[usize]| RawTensor::contiguous(1 << 40, dtype, shape).unwrap();
+    for (batch, seq, shape) in [
+        (24, 512, [1, 12, 512, 512]),
+        (4096, 49, [1, 12, 49, 49]),
+        (1, 32_768, [1, 12, 1, 1]),
+        (2, 32_768, [2, 1, 1, 32_768]),
+    ] {
+        let (q, lse) =
+            (raw(DType::Bf16, &[batch, seq, 12, 64]), raw(DType::F32, &[batch, 12, seq]));
+        let bias = raw(DType::Bf16, &shape);
+        let call = Attention::new(&q, &q, &q).bias(&bias).bias_gradient(true);
+        let request = validate::backward(&call, [&q, &lse, &q]).unwrap();
+        let plan = BackwardPlan::new(request, H100, &KERNELS, None).unwrap();
+        assert!(plan.bias.as_ref().unwrap().workspace_bytes() <= 16 << 20, "{shape:?}");
+        let launches = plan.launches(Default::default(), 1 << 41);
+        let own = launches.iter().find(|launch| launch.kernel.name == "bias_gradient_bf16");
+        assert!(own.unwrap().blocks >= 2 * H100.sm_count, "{shape:?}");
     }
 }
 
