@@ -5,14 +5,12 @@
 
 use core::ops::Range;
 
-use super::{Config, Group, KeyOperands, Operands, Pass, Tile};
+use super::staying::{Staying, own_row};
+use super::{Config, Group, KeyOperands, Operands, Pass};
 use crate::abi::Backward;
 use crate::attention::{KeyWork, ScoreTile, Statistics, score_gradients};
 use crate::backward::key_rows::{Gradient, KeyRows};
-use crate::isa::thread;
-use crate::tile::{
-    Accumulator, Arena, Extent, Full, InFlight, Lease, Mailbox, Operand, Outbox, Ring, uniform,
-};
+use crate::tile::{Accumulator, Arena, Extent, InFlight, Mailbox, Outbox, Ring, uniform};
 use crate::variants::{BackwardTile, Scores};
 
 /// The main loop of the warpgroup that has K: `Sᵀ = K Qᵀ`, and `dV += Pᵀ dO`.
@@ -20,10 +18,11 @@ pub(super) fn compute_dv<C: Config>(params: &Backward, mut shared: Shared<C>) {
     let Operands { staying: (mut k, _), passing: (mut q, mut dout), mut work, .. } =
         shared.operands;
     while let Some((work, message)) = work.next_work() {
-        let (keys, mut dv) = (Staying::<C, _>::new(k.receive()), Accumulator::zero());
+        let keys = Staying::<C, _>::new(k.receive(), C::TILE.keys_in_registers);
+        let mut dv = Accumulator::zero();
         for nth in own_steps(&work) {
             let (work, statistics) = (message.work(), shared.statistics.receive());
-            let (step, corner) = (work.step(params, &C::TILE, nth), [own_key_row(), 0]);
+            let (step, corner) = (work.step(params, &C::TILE, nth), [own_row(), 0]);
             let tile =
                 ScoreTile::new(&params.problem, Scores::Plain, work, step, corner, *statistics);
             let weights = tile.weigh(keys.times_transposed(q.receive()).finish());
@@ -43,7 +42,8 @@ pub(super) fn compute_dk<C: Config>(params: &Backward, mut shared: Shared<C>) {
     let Operands { staying: (_, mut v), passing: (mut q, mut dout), mut work, .. } =
         shared.operands;
     while let Some((work, message)) = work.next_work() {
-        let (values, mut dk) = (Staying::<C, _>::new(v.receive()), Accumulator::zero());
+        let values = Staying::<C, _>::new(v.receive(), C::TILE.keys_in_registers);
+        let mut dk = Accumulator::zero();
         for _ in own_steps(&work) {
             let statistics = shared.statistics.receive();
             let deltas = statistics.deltas();
@@ -71,13 +71,7 @@ pub(super) fn load_statistics<C: Config>(params: &Backward, mut shared: Shared<C
 }
 
 fn own_steps(work: &KeyWork) -> Range<u32> {
-    let steps = work.steps();
-    uniform(steps.start)..uniform(steps.end)
-}
-
-/// This warp's first key in the block.
-fn own_key_row() -> u32 {
-    thread::thread_idx_x() / 32 % 4 * 16
+    0..uniform(work.steps().end)
 }
 
 fn hand_in<C: Config, N: Extent>(
@@ -86,42 +80,9 @@ fn hand_in<C: Config, N: Extent>(
     gradient: Gradient,
     tile: Accumulator<N>,
 ) {
-    let rows = KeyRows { params, work: &message.work(), key_row: own_key_row() };
+    let rows = KeyRows { params, work: &message.work(), key_row: own_row() };
     message.release();
     rows.in_turn(C::TILE.warps, |slot| rows.put::<C::Element, N>(slot, gradient, 0, tile));
-}
-
-/// The keys or the values of a work item. In registers, they leave their buffer to the next item's.
-enum Staying<C: Config, Dim: Extent> {
-    InRegisters(Operand<C::Element, Dim>),
-    InStage(Full<Tile<C, Dim>>),
-}
-
-impl<C: Config, Dim: Extent> Staying<C, Dim> {
-    fn new(stage: Full<Tile<C, Dim>>) -> Self {
-        if !C::TILE.keys_in_registers {
-            return Self::InStage(stage);
-        }
-        let rows = stage.load_rows(own_key_row());
-        stage.release_after_loads();
-        Self::InRegisters(rows)
-    }
-
-    fn times_transposed<R: Lease<Target = Tile<C, Dim>>>(
-        &self,
-        right: R,
-    ) -> InFlight<'_, Group, R> {
-        match self {
-            Self::InRegisters(rows) => InFlight::product_transposed(rows, right),
-            Self::InStage(stage) => InFlight::product_transposed(&**stage, right),
-        }
-    }
-
-    fn release(self) {
-        if let Self::InStage(stage) = self {
-            stage.release();
-        }
-    }
 }
 
 /// The block's shared memory during this pass.

@@ -11,6 +11,7 @@
 mod keys;
 mod loaders;
 mod queries;
+mod staying;
 
 use super::rows::Maps;
 use super::walk::Walk;

@@ -1,5 +1,6 @@
 //! The second pass: each warpgroup's 64 queries stay, and every key that they see passes.
 
+use super::staying::Staying;
 use super::{Config, Group, Operands, Pass, QueryOperands};
 use crate::abi::Backward;
 use crate::attention::{QueryTile, QueryWork};
@@ -17,11 +18,12 @@ pub(super) fn compute_dq<C: Config>(params: &Backward, shared: QueryOperands<C>,
         let first_of_group = work.first_query + warp / 4 * Group::LEN;
         let seen_end = uniform(work.key_end_of(&params.problem.window, first_of_group, Group::LEN));
         let (mut key, key_end) = (uniform(work.key_begin), uniform(work.key_end));
-        let (q, dout, mut dq) = (q.receive(), dout.receive(), Accumulator::zero());
+        let (q, mut dq) = (q.receive(), Accumulator::zero());
+        let dout = Staying::<C, _>::new(dout.receive(), TwoPassTile(C::TILE).has_dout_in_registers());
         while key < seen_end {
             let keys = k.receive();
             let scores = InFlight::product_transposed(&*q, &*keys);
-            let dp = InFlight::product_transposed(&*dout, v.receive());
+            let dp = dout.times_transposed(v.receive());
             // SAFETY: they were started in this order.
             let (scores, dp) = unsafe { scores.followed_by(dp) }.finish_first();
             let ds = tile.differentiate(scores, key, || dp.finish());

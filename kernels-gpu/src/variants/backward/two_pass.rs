@@ -23,6 +23,11 @@ impl TwoPassTile {
         if self.second_pass_bytes(stages) <= room { stages } else { stages - 1 }
     }
 
+    /// Whether the second pass has the registers for dO, beside dQ and two tiles of scores.
+    pub const fn has_dout_in_registers(&self) -> bool {
+        self.0.keys_in_registers && self.0.dim_qk / 2 + self.0.dim_v / 4 <= 128
+    }
+
     /// The shared memory of the tiles of each pass. The second takes that of the first over.
     pub const fn tile_bytes(&self) -> [u32; 2] {
         let statistics = ROW_GROUP / Strips::ROWS * Strips::STATISTICS_BYTES;
