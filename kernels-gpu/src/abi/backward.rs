@@ -134,7 +134,8 @@ pub struct KeySchedule {
 
 /// How the last blocks of keys are each cut into several items, where whole ones would leave SMs idle.
 ///
-/// A *share* is a run of a block's steps. Each block has a few *slots* of `f32` for its dK and dV.
+/// A block's steps are dealt out to its *shares* in turn, so all blocks still go over the same
+/// queries together. Each block has a few *slots* of `f32` for its dK and dV.
 /// Share `s` goes to slot `s % slots`, after the share before it there, so the order of the sums is
 /// fixed. The last kernel adds the slots up. A block that needs only one share bypasses them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -147,10 +148,9 @@ pub struct KeyShares {
     pub turns: u64,
     /// The blocks before this one are one item each.
     pub first_block: u32,
-    /// The items of each later block. Those that its steps do not reach have no work.
+    /// The items of each later block. Those beyond its number of shares have no work.
     pub most: Divisor,
-    /// The steps of a share. The first has the block's last steps, however many are left: it is
-    /// mostly the shortest, and should not be the one to wait.
+    /// A block has a share for each so many of its steps, up to `most`.
     pub steps: Divisor,
     /// The slots of a block.
     pub slots: Divisor,

@@ -31,13 +31,15 @@ pub struct KeyWork {
     pub query_end: u32,
     /// The queries before this one are also visited for the block of keys before this one.
     pub shared_end: u32,
-    first_step: u32,
-    step_end: u32,
+    /// It has this one of its block's steps, and every `step_stride`-th after it.
+    first_step: u16,
+    step_stride: u16,
+    step_count: u32,
     /// Where its dK and dV go, if other items have the same keys.
     slot: Slot,
 }
 
-// SAFETY: `KeyWork` is sixteen `u32`.
+// SAFETY: `KeyWork` is sixteen words of plain integers.
 unsafe impl WorkItem for KeyWork {
     fn size(&self) -> u32 {
         self.keys.len
@@ -104,7 +106,7 @@ impl KeyWork {
             return None;
         }
         let queries = problem.queries.span(sequence);
-        Some(Self { keys, first_key, queries, sequence, kv_head, ..Self::default() })
+        Some(Self { keys, first_key, queries, sequence, kv_head, step_stride: 1, ..Self::default() })
     }
 
     /// The work of `item`, if it has any.
@@ -122,14 +124,14 @@ impl KeyWork {
         };
         if start < end {
             work.query_end = end.next_multiple_of(tile.block_m);
-            work.step_end =
+            work.step_count =
                 (work.query_end - start).div_ceil(tile.block_m) * problem.head_ratio.get();
         }
         if start < end && follows {
             let shared_end = work.queries_seeing(&problem.window, work.first_key - 1).end;
             work.shared_end = (shared_end.max(0) as u32).next_multiple_of(tile.block_m);
         }
-        if item >= shares.first_block && work.step_end > shares.steps.get() {
+        if item >= shares.first_block && work.step_count > shares.steps.get() {
             return work.share(shares, block, share);
         }
         (share == 0).then_some(work)
@@ -148,7 +150,7 @@ impl KeyWork {
 
     /// The numbers of its [steps](Self::step).
     pub fn steps(&self) -> Range<u32> {
-        self.first_step..self.step_end
+        0..self.step_count
     }
 
     /// Where its dK and dV go, if other items have the same keys.
@@ -161,6 +163,7 @@ impl KeyWork {
     /// which keeps those in L2, and lets the blocks add to dQ in order without much waiting.
     pub fn step(&self, params: &Backward, tile: &BackwardTile, nth: u32) -> Step {
         let Backward { problem, strips, .. } = params;
+        let nth = self.first_step as u32 + nth * self.step_stride as u32;
         let (from_last, in_group) = problem.head_ratio.div_rem(nth);
         let first_query = self.query_end - (from_last + 1) * tile.block_m;
         let head = self.kv_head * problem.head_ratio.get() + in_group;
@@ -189,14 +192,18 @@ impl KeyWork {
         seeing(self.first_key).start.max(0) as u32..seeing(last_key).end.max(0) as u32
     }
 
-    /// The `nth` share of this work, which is all of `block`, if its steps reach that far.
+    /// The `nth` share of this work, which is all of `block`, if it has so many.
     fn share(self, shares: &KeyShares, block: u32, nth: u32) -> Option<Self> {
-        let last = shares.steps.quotient(self.step_end - 1).min(shares.most.get() - 1);
-        let first_step = last.checked_sub(nth)? * shares.steps.get();
-        let step_end = if nth == 0 { self.step_end } else { first_step + shares.steps.get() };
+        let count = (shares.steps.quotient(self.step_count - 1) + 1).min(shares.most.get());
         let (earlier, own) = shares.slots.div_rem(nth);
         let index = (block - shares.first_block) * shares.slots.get() + own;
-        Some(Self { first_step, step_end, slot: Slot { index, shares: earlier + 1 }, ..self })
+        (nth < count).then(|| Self {
+            first_step: nth as u16,
+            step_stride: count as u16,
+            step_count: (self.step_count - nth).div_ceil(count.max(1)),
+            slot: Slot { index, shares: earlier + 1 },
+            ..self
+        })
     }
 }
 

@@ -9,6 +9,9 @@ use crate::validate::Request;
 
 /// The numbers of shares that are worth telling apart.
 const SHARES: [u32; 15] = [2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 64];
+/// Where blocks run longest first, all but the shortest have the same number of shares. Those then
+/// run longest first too, and the grid ends evenly. A block is short below this part of the longest.
+const SHORT_BLOCK_PART: u32 = 8;
 /// The last kernel reads a block's slots one after another.
 const MOST_SLOTS: u32 = 8;
 /// The bytes that one SM writes to L2 in a cycle.
@@ -41,6 +44,8 @@ pub(super) struct Model {
     mean_steps: f32,
     most_steps: u32,
     is_even: bool,
+    /// Whether long blocks may follow short ones.
+    is_shuffled: bool,
     /// The work items that run at once.
     places: u32,
     /// The time that does not depend on how the blocks are cut.
@@ -98,6 +103,7 @@ impl Model {
             mean_steps: all_steps / blocks,
             most_steps,
             is_even: !load.is_uneven(),
+            is_shuffled: request.problem.keys.starts != 0 && request.problem.batch > 1,
             places,
             // The sums are cleared, and then read.
             other_cycles: second_pass.unwrap_or(2.0 * sum_bytes as f32 / CARD_BYTES_PER_CYCLE),
@@ -114,9 +120,9 @@ impl Model {
             return best;
         }
         let most_shares = if turns { self.most_steps } else { self.most_steps.min(slots) };
-        for shares in SHARES.into_iter().filter(|&shares| shares <= most_shares) {
-            let steps = self.most_steps.div_ceil(shares).min(1 << 30);
-            let most = self.most_steps.div_ceil(steps);
+        let part = if self.is_shuffled { 1 } else { SHORT_BLOCK_PART };
+        for most in SHARES.into_iter().filter(|&most| most <= most_shares) {
+            let steps = self.most_steps.div_ceil(most * part).min(1 << 30);
             let sharing = Sharing { blocks, most, steps, slots: slots.min(most) };
             let cycles = self.cycles_shared(sharing, slot_bytes as f32);
             if cycles < best.1 {
@@ -151,13 +157,9 @@ impl Model {
         let (mean, longest) =
             (self.item_cycles(self.mean_steps), self.item_cycles(self.most_steps as f32));
         let waves = self.waves(self.numbered_blocks);
-        let span = if self.is_even {
-            waves.ceil() * longest
-        } else {
-            // Unequal items, taken longest first, even out, if enough short ones follow the last long one.
-            let following =
-                2.0 * self.waves((self.numbered_blocks - 1) % self.section_blocks + 1) * mean;
-            longest.max(waves * mean + 0.85 * (longest - following).max(0.0))
+        let span = match self.is_even {
+            true => waves.ceil() * longest,
+            false => self.uneven_span(waves * mean, longest, mean),
         };
         self.with_the_rest(waves * mean, span)
     }
@@ -169,23 +171,28 @@ impl Model {
     ) -> f32 {
         let write = slot_bytes * self.kernel.items_per_sm as f32 / SM_BYTES_PER_CYCLE;
         let share = |steps: f32| self.item_cycles(steps) + write / 2.0;
-        let (longest, whole_shares) = (share(steps as f32), self.mean_steps / steps as f32);
-        let shares = if self.is_even { most as f32 } else { (whole_shares + 0.5).max(1.0) };
-        let waves = self.waves(blocks) * shares;
+        let shares = (self.mean_steps / steps as f32 + 0.5).clamp(1.0, most as f32);
+        let (longest, waves) =
+            (share(self.most_steps.div_ceil(most) as f32), self.waves(blocks) * shares);
+        let block = shares * share(self.mean_steps / shares);
         let before = self.waves(self.numbered_blocks - blocks) * self.item_cycles(self.mean_steps);
-        let busy = before + waves * share(self.mean_steps / shares);
-        let span = if self.is_even || (before == 0.0 && waves <= 1.0) {
-            before + waves.ceil() * longest
-        } else if before == 0.0 {
-            // Most shares are equal, and those run in whole waves.
-            let whole_waves = (self.waves(blocks) * (whole_shares - 0.25)).ceil().max(1.0);
-            (whole_waves * longest).max(busy + longest / 3.0)
-        } else {
-            busy + longest / 2.0
+        let busy = before + self.waves(blocks) * block;
+        let span = match (self.is_even, self.is_shuffled) {
+            (true, _) => before + waves.ceil() * longest,
+            (false, true) => longest.max(busy + longest / 2.0),
+            (false, false) => self.uneven_span(busy, longest, block),
         };
         let waits = (most.div_ceil(slots) - 1) as f32 * (write + TURN_CYCLES) * waves.ceil();
         let join = JOIN_CYCLES + (blocks * slots) as f32 * slot_bytes / CARD_BYTES_PER_CYCLE / 2.0;
         self.with_the_rest(busy, span + waits) + join
+    }
+
+    /// Unequal items, taken longest first, even out, if enough short ones follow the last long one.
+    /// `block` is the time of an average block of the last section, all its shares together.
+    fn uneven_span(&self, busy: f32, longest: f32, block: f32) -> f32 {
+        let last_section = (self.numbered_blocks - 1) % self.section_blocks + 1;
+        let following = 2.0 * self.waves(last_section) * block;
+        longest.max(busy + 0.85 * (longest - following).max(0.0))
     }
 
     /// The whole time, if the blocks of keys keep the average SM `busy`, and take `span` in all.
