@@ -27,7 +27,7 @@ def used_keys(problem: Problem, inputs: Inputs) -> torch.Tensor:
 
 
 def cache(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """K, V and, if they are in pages, their table."""
+    """K and V as they are stored and, if that is in pages, their table."""
     pages = inputs.pages
     return (pages.k, pages.v, pages.table) if pages else (inputs.k, inputs.v, None)
 

@@ -68,6 +68,8 @@ class Suite:
     subject: str
     cells: tuple[Cell, ...]
     method: Literal["graph", "eager", "memory"] = "graph"
+    is_survey: bool = False
+    """Its panels have many cells. Each gets a summary of its own, and a chart of ratios."""
 
     @property
     def title(self) -> str:

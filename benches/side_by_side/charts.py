@@ -51,7 +51,10 @@ def draw(report: Record, path: Path) -> None:
     for index, (title, cells) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, columns, index + 1)
         axes.set_title(title, fontsize=11)
-        _draw_panel(axes, cells, styles, _tallest(report, cells[0]["metric"]))
+        if "summary_by_panel" in report:
+            _draw_ratios(axes, cells)
+        else:
+            _draw_panel(axes, cells, styles, _tallest(report, cells[0]["metric"]))
 
     patches = [Patch(color=colour, label=label) for label, colour in styles.values()]
     if patches:
@@ -103,6 +106,19 @@ def _draw_panel(axes: Axes, cells: list[Record], styles: Styles, tallest: float)
     axes.tick_params(length=0, labelsize=9)
     axes.grid(axis="y", color="#e9ecef")
     axes.spines[["top", "right", "left"]].set_visible(False)
+
+
+def _draw_ratios(axes: Axes, cells: list[Record]) -> None:
+    """FlashCore's speed-ups from worst to best, around a line for its peer."""
+    speedups = (cell["results"].get(OURS, {}).get("speedup") for cell in cells)
+    ratios = sorted(filter(None, speedups))
+    axes.plot(ratios, ".", color=STYLES[OURS][1])
+    axes.axhline(1, color=STYLES["pytorch"][1])
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}×")
+    axes.set(xlabel="shapes, by FlashCore's speed-up", xticks=[], axisbelow=True)
+    axes.grid(axis="y", color="#e9ecef")
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _annotate(axes: Axes, position: int, cell: Record, tallest: float) -> None:

@@ -17,11 +17,14 @@ MOST_CACHES = 64
 
 @dataclass(frozen=True)
 class Pages:
-    """The keys and the values in shuffled pages, and the table that puts the pages in order."""
+    """The keys and the values in shuffled pages, and the table that puts the pages in order.
+
+    With no table, each sequence has one long page.
+    """
 
     k: torch.Tensor
     v: torch.Tensor
-    table: torch.Tensor
+    table: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,17 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
             attn_mask = torch.arange(seq, device=device) < seq * (1 + uniform(batch, 1, 1, 1)) / 2
     dout = normal(*q.shape[:3], problem.value_dim) if problem.training else None
     pages = _in_pages(problem, k, v, problem.page_rows) if problem.page_rows else None
+    if problem.cache_slots:
+        pages = Pages(*(_at_start_of(problem.cache_slots, x) for x in (k, v)), table=None)
     steps = torch.arange(1, problem.heads + 1, device=device)
     slopes = torch.exp2(-8 * steps / problem.heads) if problem.alibi else None
     return Inputs(q, k, v, attn_mask, dout, pages, slopes)
+
+
+def _at_start_of(slots: int, rows: torch.Tensor) -> torch.Tensor:
+    cache = rows.new_empty(len(rows), slots, *rows.shape[2:])
+    cache[:, : rows.shape[1]] = rows
+    return cache
 
 
 def _in_pages(problem: Problem, k: torch.Tensor, v: torch.Tensor, page_rows: int) -> Pages:

@@ -24,6 +24,10 @@ class Problem:
     dtype: Dtype = "fp16"
     decode: bool = False
     """One query against a cache of `seq` keys."""
+    queries: int | None = None
+    """Cross-attention: this many queries against the `seq` keys."""
+    cache_slots: int | None = None
+    """The `seq` keys are the first of a cache of this length."""
     page_rows: int | None = None
     """The cache is in shuffled pages of this size."""
     window: int | None = None
@@ -51,7 +55,7 @@ class Problem:
 
     @property
     def seq_q(self) -> int:
-        return 1 if self.decode else sum(self.query_lengths or [self.seq])
+        return sum(self.lengths_q)
 
     @property
     def value_dim(self) -> int:
@@ -68,7 +72,9 @@ class Problem:
 
     @property
     def lengths_q(self) -> tuple[int, ...]:
-        return (1,) if self.decode else self.query_lengths or self.lengths_k
+        if self.decode or self.queries:
+            return (self.queries or 1,)
+        return self.query_lengths or self.lengths_k
 
     @property
     def spans(self) -> list[tuple[slice, slice]]:

@@ -31,6 +31,7 @@ def new_report(name: str, suite: Suite, machine: Record, rounds: int) -> Record:
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "machine": machine,
         "summary": [],
+        **({"summary_by_panel": {}} if suite.is_survey else {}),
         "cells": [],
     }
 
@@ -48,6 +49,9 @@ def add_cell(report: Record, cell: Cell, outcome: Record | Exception) -> None:
         _add_speedups(stored)
     report["cells"].append(stored)
     report["summary"] = _summarise(report["cells"])
+    if "summary_by_panel" in report:
+        panel = [each for each in report["cells"] if each["panel"] == cell.panel]
+        report["summary_by_panel"][cell.panel] = _summarise(panel)
 
 
 def _brief(value: object) -> object:
@@ -170,12 +174,17 @@ def cell_lines(cell: Record, name_width: int) -> list[str]:
     ]
 
 
-def summary_lines(report: Record) -> list[str]:
-    lines = [
+def _summary_line(row: Record) -> str:
+    return (
         f"{row['contender']} against {row['against']}: {row['geometric_mean']:.3f}× as a geometric "
         f"mean of {row['cells']}; worst {row['worst']:.3f}× ({row['worst_cell']})"
-        for row in report["summary"]
-    ]
+    )
+
+
+def summary_lines(report: Record) -> list[str]:
+    lines = [_summary_line(row) for row in report["summary"]]
+    for panel, rows in report.get("summary_by_panel", {}).items():
+        lines += [f"{panel}: {_summary_line(row)}" for row in rows]
     if refused := sum(refusal(cell) is not None for cell in report["cells"]):
         lines.append(f"{OURS} refused {refused} of {len(report['cells'])} cells")
     spent = Counter[str]()

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
-from . import mask_cells, serving_cells, training_cells
+from . import mask_cells, serving_cells, training_cells, zoo_cells
 from .cells import OURS, Cell, Contender, Suite
 from .problem import Problem
 
@@ -177,6 +177,7 @@ SUITES = {
     "decode-batches": Suite("Batches of decodes, on shuffled pages", (*serving_cells.decodes(),)),
     "serving": Suite("Packed batches, windows and masks", (*_packed(), *_windowed(), *_modified())),
     "masks": Suite("Sparse masks, learned biases and score functions", (*mask_cells.cells(),)),
+    "zoo": Suite("Layers of real models", (*zoo_cells.cells(),), is_survey=True),
     "eager": Suite("Wall-clock time of an eager call", (*_eager(),), "eager"),
     "memory": Suite("Device memory beyond inputs and results", (*_memory(),), "memory"),
 }

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from side_by_side import __main__ as command
-from side_by_side import report
+from side_by_side import charts, report
 from side_by_side.cells import Cell
 from side_by_side.suites import SMALL, SUITES
 from side_by_side.supervisor import WorkerError
@@ -39,6 +39,19 @@ def test_the_summary_leaves_out_wrong_results_and_counts_refusals():
     assert row["geometric_mean"] == pytest.approx(1)
     for line in ("FAILED flashcore: wrong", "REFUSED no", "flashcore refused 1 of 4 cells"):
         assert line in report.as_text(stored)
+
+
+def test_a_survey_sums_up_each_panel(tmp_path):
+    stored = report.new_report("zoo", SUITES["zoo"], MACHINE, rounds=9)
+    for panel, label, us in [("one", "a", 5), ("one", "b", 1.25), ("two", "a", 20)]:
+        times = {"flashcore": us, "pytorch": 10}
+        outcome = {name: {"us": time, "against": "pytorch"} for name, time in times.items()}
+        report.add_cell(stored, Cell(panel, label, SMALL, "us"), outcome)
+    means = {panel: row["geometric_mean"] for panel, (row,) in stored["summary_by_panel"].items()}
+    assert means == pytest.approx({"one": 4, "two": 0.5})
+    assert "two: flashcore against pytorch: 0.500×" in report.as_text(stored)
+    charts.draw(stored, tmp_path / "zoo.png")
+    assert (tmp_path / "zoo.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_best_peer_is_the_fastest_that_is_right():

@@ -34,6 +34,8 @@ PROBLEMS = {
     "alibi": replace(TINY, kv_heads=2, causal=True, training=True, alibi=True, softcap=2.0),
     "documents": replace(TINY, pattern="documents", training=True),
     "decode": replace(TINY, decode=True),
+    "static cache": replace(TINY, decode=True, cache_slots=100),
+    "cross": replace(TINY, queries=50),
     "paged": replace(TINY, decode=True, page_rows=16),
     **{modifier: replace(TINY, modifier=modifier) for modifier in ("bias", "mask", "padding")},
 }

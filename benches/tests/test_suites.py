@@ -4,6 +4,7 @@ import pytest
 
 from side_by_side.lineup import Lineup
 from side_by_side.suites import SUITES
+from side_by_side.zoo_cells import HALVES
 
 
 def problems(suite):
@@ -29,6 +30,14 @@ def test_what_serving_calls_read():
     megabytes = [problem.cache_bytes / 1e6 for problem in problems(SUITES["steps"])]
     assert megabytes == pytest.approx([1719, 1719, 667, 672, 2266, 1194, 127], rel=0.01)
     assert min(problem.cache_bytes for problem in problems(SUITES["decode-batches"])) > 200e6
+
+
+def test_the_zoo_holds_out_whole_models():
+    cells = SUITES["zoo"].cells
+    halves = [{c.label.split(", ")[0] for c in cells if c.panel == half} for half in HALVES]
+    assert len({cell.problem for cell in cells}) >= 200
+    assert min(map(len, halves)) >= 20
+    assert not set.intersection(*halves)
 
 
 def test_a_suite_in_another_type():
