@@ -90,7 +90,7 @@ impl<T: AsRef<RawTensor>> Merge<'_, T> {
         let element = first.element()?;
         let rows = first.rows(first.tensor.dtype(), first.tensor.shape().len() == 3)?;
         let results = Results::new(first.tensor, rows.dim, first.tensor.dtype());
-        let vectors = [rows.entries, rows.rows, rows.heads, rows.dim / abi::Combine::VECTOR];
+        let vectors = [rows.entries, rows.rows, rows.heads, rows.dim / abi::Merge::VECTOR];
         let mut merge = abi::Merge { sweep: sweep(first.name, vectors)?, ..Default::default() };
         for (at, &(out, lse)) in self.parts.iter().enumerate() {
             merge.outs[at] = results.out_view(Argument::new("parts.out", out.as_ref()))?;

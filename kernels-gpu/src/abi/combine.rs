@@ -24,7 +24,7 @@ pub struct Combine {
 }
 
 impl Combine {
-    /// The elements of a row that one thread works on, here and in [`Merge`].
+    /// The elements of a row that one thread works on.
     pub const VECTOR: u32 = 4;
     /// The splits that a thread reads at once.
     pub const SPLITS_AT_ONCE: u32 = 4;
@@ -53,11 +53,13 @@ pub struct Merge {
     pub lses: [View; Merge::MAX_PARTS],
     /// Where the result goes.
     pub output: Output,
-    /// The output, in vectors of [`Combine::VECTOR`] elements.
+    /// The output, in vectors of [`Merge::VECTOR`] elements.
     pub sweep: Sweep,
 }
 
 impl Merge {
+    /// The elements of a row that one thread works on.
+    pub const VECTOR: u32 = 2 * Combine::VECTOR;
     /// The most results that one launch joins.
     pub const MAX_PARTS: usize = 8;
 }

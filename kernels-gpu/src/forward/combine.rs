@@ -23,16 +23,12 @@ pub unsafe fn run<E: Half>(params: &Combine) {
         let vector = Vector::of_batch(params, warp);
         thread::wait_for_earlier_kernels();
         let ([entry, row, ..], queries) = (vector.place, &problem.queries);
-        let joined = vector.join(params);
-        if !queries.may_leave_rows_out() || queries.covers(problem.batch, entry, row) {
-            vector.store::<E>(params, joined);
-        }
-        return;
+        let is_live = !queries.may_leave_rows_out() || queries.covers(problem.batch, entry, row);
+        return vector.finish::<E>(params, is_live);
     }
     thread::wait_for_earlier_kernels();
     while warp < shares.totals().warps {
-        let vector = Vector::of_share(params, warp);
-        vector.store::<E>(params, vector.join(params));
+        Vector::of_share(params, warp).finish::<E>(params, true);
         warp += thread::grid_dim_x() * (Resources::SWEEP.threads / 32);
     }
 }
@@ -132,10 +128,13 @@ impl Vector {
         }
     }
 
-    fn store<E: Half>(&self, Combine { problem, output, .. }: &Combine, joined: Partial) {
-        if !self.is_repeat && self.member() == 0 {
+    /// Joins its splits, and writes the result if its row `is_live`. The whole warp must call it.
+    fn finish<E: Half>(&self, params: &Combine, is_live: bool) {
+        let sink = params.problem.sink(self.place[2]);
+        let joined = self.join(params);
+        if is_live && !self.is_repeat && self.member() == 0 {
             // SAFETY: the vector is within the output, and its team has one first member.
-            unsafe { joined.store::<E>(problem.sink(self.place[2]), output, self.place) }
+            unsafe { joined.store::<E>(sink, &params.output, self.place) }
         }
     }
 }

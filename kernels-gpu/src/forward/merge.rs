@@ -5,6 +5,7 @@ use crate::attention::{Partial, RowTotal, sweep_number};
 use crate::isa::global::Word;
 use crate::isa::math::unpack;
 use crate::isa::{Half, thread};
+use crate::tile::unrolled;
 
 /// The body of the kernel.
 ///
@@ -15,25 +16,45 @@ pub unsafe fn run<E: Half>(Merge { outs, lses, output, sweep }: &Merge) {
     thread::wait_for_earlier_kernels();
     let number = sweep_number();
     if number < sweep.count {
-        let place = sweep.locate(number);
-        let parts: [_; Merge::MAX_PARTS] =
-            core::array::from_fn(|nth| load::<E>(&outs[nth], &lses[nth], place));
-        // SAFETY: the vector is within the output, and no other thread has its number.
-        unsafe { Partial::join(parts).store::<E>(None, output, place) }
+        let place @ [entry, row, head, vector] = sweep.locate(number);
+        // All loads start before any is needed.
+        let parts: [Part; Merge::MAX_PARTS] =
+            unrolled(|nth| Part::load(&outs[nth], &lses[nth], place));
+        for half in 0..2 {
+            let halves: [_; Merge::MAX_PARTS] = unrolled(|nth| parts[nth].half::<E>(half));
+            let place = [entry, row, head, 2 * vector + half as u32];
+            // SAFETY: the vector is within the output, and no other thread has its number.
+            unsafe { Partial::join(halves).store::<E>(None, output, place) }
+        }
     }
 }
 
-/// One part's result. An LSE is a total whose sum is 1, or if it is infinite, marks an empty row.
-fn load<E: Half>(out: &View, lse: &View, place: [u32; 4]) -> Partial {
-    let [entry, row, head, _] = place;
-    if out.address == 0 {
-        return Partial::empty(1.0);
+/// One vector of one part's result.
+#[derive(Clone, Copy)]
+struct Part {
+    lse: f32,
+    pairs: [u32; 4],
+}
+
+impl Part {
+    fn load(out: &View, lse: &View, place @ [entry, row, head, _]: [u32; 4]) -> Self {
+        if out.address == 0 {
+            return Self { lse: f32::NEG_INFINITY, pairs: [0; 4] };
+        }
+        let (lse, pairs) = (lse.at(entry, row, head), out.vector_at::<[u32; 4]>(place));
+        // SAFETY: the place is within each part.
+        unsafe { Self { lse: f32::load(lse), pairs: Word::load(pairs) } }
     }
-    // SAFETY: the place is within each part.
-    let (lse, pairs) = unsafe {
-        (f32::load(lse.at(entry, row, head)), <[u32; 2]>::load(out.vector_at::<[u32; 2]>(place)))
-    };
-    let [[a, b], [c, d]] = pairs.map(unpack::<E>);
-    let total = RowTotal { reference: lse, sum: 1.0, unit: 1.0 };
-    if lse.is_infinite() { Partial::empty(1.0) } else { Partial { total, out: [a, b, c, d] } }
+
+    /// An LSE is a total whose sum is 1, or if it is infinite, marks an empty row.
+    fn half<E: Half>(&self, nth: usize) -> Partial {
+        let ([a, b], [c, d]) =
+            (unpack::<E>(self.pairs[2 * nth]), unpack::<E>(self.pairs[2 * nth + 1]));
+        let total = RowTotal { reference: self.lse, sum: 1.0, unit: 1.0 };
+        if self.lse.is_infinite() {
+            Partial::empty(1.0)
+        } else {
+            Partial { total, out: [a, b, c, d] }
+        }
+    }
 }
