@@ -21,3 +21,14 @@ pub fn keep_rolled() {
     // SAFETY: it is no instruction.
     unsafe { core::arch::asm!(".pragma \"nounroll\";", options(nomem, nostack)) }
 }
+
+/// Calls `body` with each number below `count`, a constant, in a loop that is either `rolled` or free to unroll.
+#[inline(always)]
+pub fn repeat(count: u32, rolled: bool, mut body: impl FnMut(u32)) {
+    for nth in 0..if rolled { opaque(count) } else { count } {
+        if rolled {
+            keep_rolled();
+        }
+        body(nth);
+    }
+}

@@ -6,17 +6,15 @@ use crate::isa::{Stored, cp_async, loops};
 
 impl<E: Stored, R: Extent, C: Extent> Empty<SharedTile<E, R, C>> {
     /// Hands the stage to the readers once copies have filled the first `columns` of every row, and
-    /// the rest with zeros. `locate(n)` is the
-    /// address of row `32 * n` plus the lane's index. The whole warp must call it.
+    /// the rest with zeros. `locate(n)` is the address of row `32 * n` plus the lane's index. Unless
+    /// the warp `is_roomy`, loops stay rolled, which takes fewer registers. The whole warp must call it.
     ///
     /// # Safety
     /// The rows must be aligned to 16 bytes and readable for `columns`, a whole number of such pieces.
-    pub unsafe fn gather(self, columns: u32, locate: impl Fn(u32) -> u64) {
+    pub unsafe fn gather(self, columns: u32, is_roomy: bool, locate: impl Fn(u32) -> u64) {
         let offset = SharedTile::<E, R, C>::offset;
-        for group in 0..loops::opaque(R::LEN.div_ceil(32)) {
-            // A loader has few registers.
-            loops::keep_rolled();
-            let own = locate(loops::opaque(group));
+        loops::repeat(R::LEN.div_ceil(32), !is_roomy, |group| {
+            let own = locate(if is_roomy { group } else { loops::opaque(group) });
             // Eight lanes take their eight rows in turn. Together they read one cache line, and write
             // to every bank once.
             let first_row = 32 * group + lane_id() / 8 * 8;
@@ -24,10 +22,7 @@ impl<E: Stored, R: Extent, C: Extent> Empty<SharedTile<E, R, C>> {
             let first_piece = self.element(0, column) + offset(first_row, 0);
             let is_in_tile = R::LEN % 32 == 0 || first_row < R::LEN;
             let is_wide = SharedTile::<E, R, C>::PANELS > 2;
-            for row in 0..if is_wide { loops::opaque(8) } else { 8 } {
-                if is_wide {
-                    loops::keep_rolled();
-                }
+            loops::repeat(8, is_wide && !is_roomy, |row| {
                 let half =
                     |bits: u32| (warp_shuffle_in_eights((own >> bits) as u32, row) as u64) << bits;
                 let from = (half(0) | half(32)) + E::BYTES as u64 * column as u64;
@@ -38,8 +33,8 @@ impl<E: Stored, R: Extent, C: Extent> Empty<SharedTile<E, R, C>> {
                     // SAFETY: the piece is this lane's alone, and is read only if it is within a row.
                     unsafe { cp_async::start_if(is_in_tile, to, from, column + on < columns) }
                 }
-            }
-        }
+            });
+        });
         self.publish_after_copies();
     }
 }

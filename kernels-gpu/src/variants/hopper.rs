@@ -57,10 +57,16 @@ impl Hopper {
     pub const fn registers(&self) -> [u32; 2] {
         match self.consumers() {
             ..=1 => [248, 248],
+            2 if self.key_groups == 2 && self.dim_v <= 64 => [88, 208],
             2 => [24, 240],
             3 => [32, 160],
             4.. => [32, 112],
         }
+    }
+
+    /// Whether its loaders have the registers to gather many rows at once.
+    pub const fn has_roomy_loaders(&self) -> bool {
+        self.registers()[0] >= 64
     }
 
     /// The rule that its warpgroups or its cluster break, if any.

@@ -51,7 +51,10 @@ pub fn gather<C: Config, E: Stored, D: Extent>(
     thread::wait_for_earlier_kernels();
     let mut blocks = blocks_of::<C>(work);
     let mut numbers = look_up(blocks.upcoming());
+    let is_roomy = C::TILE.has_roomy_loaders();
     while let Some(first_key) = blocks.next() {
+        // With the registers for both, the next block's page numbers arrive behind this one's copies.
+        let early = is_roomy.then(|| look_up(blocks.upcoming()));
         let locate = |group| {
             // An index that is no constant would leave a stack frame.
             let mut number = numbers[0];
@@ -62,8 +65,8 @@ pub fn gather<C: Config, E: Stored, D: Extent>(
             view.at(page, row, opaque(head))
         };
         // SAFETY: page numbers are clamped, so every row is within the tensor.
-        unsafe { ring.acquire().gather(columns, locate) };
-        numbers = look_up(blocks.upcoming());
+        unsafe { ring.acquire().gather(columns, is_roomy, locate) };
+        numbers = early.unwrap_or_else(|| look_up(blocks.upcoming()));
         started(&blocks);
     }
 }
