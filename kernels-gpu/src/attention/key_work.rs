@@ -106,7 +106,15 @@ impl KeyWork {
             return None;
         }
         let queries = problem.queries.span(sequence);
-        Some(Self { keys, first_key, queries, sequence, kv_head, step_stride: 1, ..Self::default() })
+        Some(Self {
+            keys,
+            first_key,
+            queries,
+            sequence,
+            kv_head,
+            step_stride: 1,
+            ..Self::default()
+        })
     }
 
     /// The work of `item`, if it has any.

@@ -81,12 +81,14 @@ const HOPPER: &[Hopper] = &[
     // whose rows the copy engine is slow on.
     Hopper { cluster_blocks: 2, ..hopper(96, 192, 96, 0) },
     Hopper { cluster_blocks: 2, ..hopper(128, 128, 128, 64) },
+    Hopper { cluster_blocks: 2, ..hopper(160, 128, 96, 32) },
     Hopper { cluster_blocks: 2, dim_v: 128, ..hopper(192, 128, 128, 16) },
     Hopper { cluster_blocks: 2, ..hopper(192, 128, 96, 16) },
     Hopper { cluster_blocks: 2, ..hopper(256, 128, 64, 32) },
     // Small problems and decode.
     Hopper { stages: 8, key_groups: 2, q_in_registers: true, ..hopper(64, 64, 64, 32) },
     Hopper { stages: 3, ..hopper(128, 64, 128, 64) },
+    Hopper { stages: 4, ..hopper(192, 64, 64, 48) },
     Hopper { stages: 3, ..hopper(256, 64, 64, 48) },
     // Score modifiers and unusual scales.
     Hopper { stages: 3, scores: Scores::General, ..hopper(64, 192, 64, 0) },
@@ -169,7 +171,7 @@ const HOPPER_BACKWARD: &[BackwardTile] = &[
 const TWO_PASS: &[BackwardTile] = &[
     BackwardTile { stages: 3, keys_in_registers: true, ..backward(160, 64, 64) },
     BackwardTile { stages: 4, keys_in_registers: true, dim_v: 128, ..backward(192, 64, 64) },
-    BackwardTile { stages: 3, ..backward(192, 64, 64) },
+    BackwardTile { stages: 3, keys_in_registers: true, ..backward(192, 64, 64) },
     backward(256, 64, 64),
 ];
 

@@ -19,7 +19,8 @@ pub(super) fn compute_dq<C: Config>(params: &Backward, shared: QueryOperands<C>,
         let seen_end = uniform(work.key_end_of(&params.problem.window, first_of_group, Group::LEN));
         let (mut key, key_end) = (uniform(work.key_begin), uniform(work.key_end));
         let (q, mut dq) = (q.receive(), Accumulator::zero());
-        let dout = Staying::<C, _>::new(dout.receive(), TwoPassTile(C::TILE).has_dout_in_registers());
+        let dout =
+            Staying::<C, _>::new(dout.receive(), TwoPassTile(C::TILE).has_dout_in_registers());
         while key < seen_end {
             let keys = k.receive();
             let scores = InFlight::product_transposed(&*q, &*keys);
