@@ -1,7 +1,7 @@
 """The attention layers of real models, as people call them, each against PyTorch's default.
 
 A model gives the heads and the head dim. Where it does not fix the batch and the lengths, they are
-drawn with its name as the seed. Every second model of a field is held out: tune on the others alone.
+drawn with its name as the seed. Every second model of a field is held out of all tuning.
 """
 
 import random
