@@ -10,7 +10,7 @@ use super::{Config, Group, KeyOperands, Operands, Pass};
 use crate::abi::Backward;
 use crate::attention::{KeyWork, ScoreTile, Statistics, score_gradients};
 use crate::backward::key_rows::{Gradient, KeyRows};
-use crate::tile::{Accumulator, Arena, Extent, InFlight, Mailbox, Outbox, Ring, uniform};
+use crate::tile::{Accumulator, Arena, Extent, Full, InFlight, Mailbox, Outbox, Ring, uniform};
 use crate::variants::{BackwardTile, Scores};
 
 /// The main loop of the warpgroup that has K: `Sᵀ = K Qᵀ`, and `dV += Pᵀ dO`.
