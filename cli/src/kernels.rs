@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use flashcore::Device;
 use flashcore::unstable::{self, CompiledKernel};
 use flashcore_kernels::variants::{
-    self, AmpereTile, HopperTile, Kernel, Scores, Storage, TwoPassTile, Variant, WideTile,
+    self, AmpereTile, HopperTile, Kernel, Scores, Storage, TwoPassTile, Variant, Wide, WideTile,
 };
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
@@ -29,6 +29,9 @@ pub struct KernelInfo {
     pub pages_and_splits: bool,
     pub takes_chunks: bool,
     pub is_backward: bool,
+    /// Whether each value must be the start of its key.
+    pub is_latent: bool,
+    pub takes_key_lists: bool,
 }
 
 impl KernelInfo {
@@ -41,10 +44,12 @@ impl KernelInfo {
         let modifies_scores = scores == Scores::General;
         let pages_and_splits = !matches!(variant.kernel, Kernel::Tiled(_));
         let is_backward = device.backward_kernel_names().any(|backward| backward == name);
-        let takes_chunks =
-            matches!(variant.kernel, Kernel::Hopper(_)) || modifies_scores && !is_backward;
+        let takes_chunks = matches!(variant.kernel, Kernel::Hopper(_) | Kernel::Wide(_))
+            || modifies_scores && !is_backward;
         Ok(Self {
             is_backward,
+            is_latent: matches!(variant.kernel, Kernel::Wide(config) if config.latent),
+            takes_key_lists: matches!(variant.kernel, Kernel::Wide(c) if c.cluster_blocks == 1),
             name: name.to_owned(),
             element,
             fp8: match variant.storage() {
@@ -70,6 +75,7 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), c.block_n], c.scores),
         Kernel::Ampere(c) => ([c.dim_qk, c.widest_value(), c.block_m, c.block_n], c.scores),
         Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
+        Kernel::Wide(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), Wide::BLOCK_N], c.scores),
         Kernel::HopperBackward(HopperTile(c))
         | Kernel::TwoPassBackward(TwoPassTile(c))
         | Kernel::WideBackward(WideTile(c))

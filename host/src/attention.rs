@@ -78,6 +78,7 @@ macro_rules! optional_tensors {
 }
 
 optional_tensors! {
+    qv, key_indices,
     q_descale, k_descale, v_descale,
     alibi_slopes, sinks, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
     cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin, dropout_state, dlse,
@@ -183,6 +184,19 @@ impl<'a, T> Attention<'a, T> {
         optional.v_descale: &'a T;
         /// The type of the output, if `q` is `e4m3`: `f16`, or by default `bf16`.
         settings.out_dtype: DType;
+        /// Latent attention with its parts apart: a score is `scale * (q·k + qv·v)`, and the scale is by
+        /// default `1 / sqrt(dim + dim_v)`. It is shaped as the output, and `dim` is at most 64.
+        ///
+        /// If `v` is the first columns of `k`, just pass that view. This needs Hopper, and has no
+        /// backward pass.
+        optional.qv: &'a T;
+        /// The keys that each query sees, counted within its sequence: `i32`, `[batch, seq_q, count]`
+        /// or `[total_q, count]`, with a `count` of up to 4,096.
+        ///
+        /// A number that is negative or past the sequence names no key, and a key that is named twice
+        /// counts twice. Causal masks, windows and chunks still apply; masks, biases, ALiBi and
+        /// dropout are refused. This needs Hopper, and has no backward pass.
+        optional.key_indices: &'a T;
         /// Packs the queries: `q` and the output are `[total_q, heads, dim]`, the LSE is
         /// `[heads, total_q]`, and sequence `b` has the rows from element `b` of this `i32`
         /// `[batch + 1]` up to the next. Rows outside every sequence are not written.

@@ -54,6 +54,25 @@ macro_rules! entry {
         }
     };
 
+    (@Wide $name:ident, $config:expr) => {
+        struct Compiled;
+        impl forward::wide::Config for Compiled {
+            const TILE: Wide = $config;
+            type Element = E;
+            type DimV = Blocks<{ Self::TILE.dim_v as usize / 16 }>;
+            type HalfDim = Blocks<{ Self::TILE.dim_v as usize / 32 }>;
+            type Piece = Blocks<{ Self::TILE.piece() as usize / 16 }>;
+            type OwnDim = Blocks<{ Self::TILE.own_dim() as usize / 16 }>;
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::HopperWide) {
+            let maps = $crate::parameter_address!($name);
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { forward::wide::run::<Compiled>(&params.wide, maps) }
+        }
+    };
+
     (@Tiled $name:ident, $config:expr) => {
         use $crate::variants::{Layout::*, Reduce::*, RowState::*};
         const TILE: Tiled = $config;

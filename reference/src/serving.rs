@@ -20,6 +20,9 @@ pub struct Serving {
     pub rotary_starts: Option<Vec<i32>>,
     /// The keys and values are e4m3, with these scales.
     pub fp8: Option<Fp8>,
+    /// Indexed as Q is, with one head: the numbers of the keys that each query sees. A number outside
+    /// the query's window names none.
+    pub key_indices: Option<Tensor>,
 }
 
 impl Serving {
@@ -32,10 +35,18 @@ impl Serving {
         window.start.max(first)..window.end.min(first.saturating_add(chunk))
     }
 
-    /// The keys of that window that the tree mask leaves.
+    /// The keys of that window that the query's list names, each as often as it does; with no lists, all.
+    pub fn chosen(&self, problem: &Problem, row: Row) -> Vec<usize> {
+        let window = self.window(problem, row);
+        let Some(lists) = &self.key_indices else { return window.collect() };
+        let numbers = lists.row(problem.query_index(row)).iter().filter(|&&number| number >= 0.0);
+        numbers.map(|&number| number as usize).filter(|key| window.contains(key)).collect()
+    }
+
+    /// Those of them that the tree mask leaves.
     pub(crate) fn keys(&self, problem: &Problem, row: Row) -> impl Iterator<Item = usize> {
         let root = problem.position(Row { query: 0, ..row });
-        self.window(problem, row).filter(move |&key| {
+        self.chosen(problem, row).into_iter().filter(move |&key| {
             let (Some(mask), Ok(node)) = (&self.tree_mask, usize::try_from(key as i64 - root))
             else {
                 return true;

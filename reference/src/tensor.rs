@@ -21,13 +21,15 @@ pub struct Tensor {
     /// One period, and after it as much of the next as keeps every row in one piece.
     values: Arc<Vec<f32>>,
     period: usize,
+    /// How far apart rows are in those values.
+    row_stride: usize,
 }
 
 impl Tensor {
     /// A tensor of exactly these values.
     pub fn new(shape: [usize; 4], values: Vec<f32>) -> Self {
         assert_eq!(values.len(), shape.iter().product(), "values for shape {shape:?}");
-        Self { shape, period: values.len(), values: Arc::new(values) }
+        Self { shape, period: values.len(), values: Arc::new(values), row_stride: shape[3] }
     }
 
     /// A tensor whose value at each index is `value(index)`.
@@ -54,7 +56,14 @@ impl Tensor {
     /// These values over and over, in row-major order.
     pub fn repeating(shape: [usize; 4], run: Vec<f32>) -> Self {
         let values = run.iter().copied().cycle().take(run.len() + shape[3]).collect();
-        Self { shape, period: run.len(), values: Arc::new(values) }
+        Self { shape, period: run.len(), values: Arc::new(values), row_stride: shape[3] }
+    }
+
+    /// The first `count` values of each row, without a copy. It has no [`period`](Self::period).
+    pub fn first_columns(&self, count: usize) -> Self {
+        let [a, b, c, columns] = self.shape;
+        assert!(count <= columns, "{count} columns of {columns}");
+        Self { shape: [a, b, c, count], ..self.clone() }
     }
 
     /// The length of each axis.
@@ -64,6 +73,7 @@ impl Tensor {
 
     /// The values that, repeated as often as it takes, fill the tensor in row-major order.
     pub fn period(&self) -> &[f32] {
+        assert_eq!(self.row_stride, self.shape[3], "the rows have gaps");
         &self.values[..self.period]
     }
 
@@ -80,7 +90,9 @@ impl Tensor {
     /// The values along the last axis, to change.
     pub fn row_mut(&mut self, index: [usize; 3]) -> &mut [f32] {
         let len = self.shape.iter().product();
-        if self.period < len {
+        if self.row_stride != self.shape[3] {
+            *self = Self::from_fn(self.shape, |index| self.at(index));
+        } else if self.period < len {
             *self =
                 Self::new(self.shape, self.period().iter().copied().cycle().take(len).collect());
         }
@@ -100,7 +112,7 @@ impl Tensor {
 
     fn row_start(&self, index: [usize; 3]) -> usize {
         let [a, b, c] = [0, 1, 2].map(|axis| self.broadcast(axis, index[axis]));
-        ((a * self.shape[1] + b) * self.shape[2] + c) * self.shape[3]
+        ((a * self.shape[1] + b) * self.shape[2] + c) * self.row_stride
     }
 
     fn broadcast(&self, axis: usize, index: usize) -> usize {

@@ -9,7 +9,8 @@ use itertools::{Itertools, iproduct};
 use crate::kernels::KernelInfo;
 use crate::options::{self, AxisOrder, Dtype, ScoreOptions};
 use crate::workload::{
-    Extent, Fp8Use, Layout, Rotation, Slopes, SlotType, Tree, Workload, dense, packed,
+    Chosen, Extent, Fp8Use, Latent, Layout, Rotation, Slopes, SlotType, Tree, Workload, dense,
+    packed,
 };
 
 /// No tensor may have more elements: 128 GiB in 16 bits.
@@ -52,6 +53,12 @@ pub struct Shapes {
     /// Length of a value [default: that of a key]
     #[arg(long, value_parser = dim)]
     dim_v: Option<usize>,
+    /// Make each value the start of its key, and say so in this way
+    #[arg(long, value_name = "FORM", conflicts_with_all = ["side_by_side", "append", "write_cache"])]
+    latent: Option<Latent>,
+    /// Give each query a list of N keys, drawn at random
+    #[arg(long, value_name = "N", value_parser = size)]
+    chosen: Option<usize>,
     /// Type of Q, K and V [default: f16, or the one that the --kernel list shares]
     #[arg(long, value_delimiter = ',')]
     dtype: Vec<Dtype>,
@@ -178,9 +185,14 @@ impl Shapes {
         ensure!(!sizes.is_empty(), "no shape of the suite has that --dim and --seq");
         let fp8 = self.fp8.iter().copied().map(Some).collect_vec();
         let fp8 = or(&fp8, kernel.and_then(|kernel| kernel.fp8));
+        let latent = self.latent.or(kernel.filter(|kernel| kernel.is_latent).map(|_| Latent::View));
         iproduct!(sizes, elements, fp8, &self.page_size, &self.splits)
             .map(|(size, element, fp8, &page_size, &splits)| {
-                let workload = self.with_options(Workload { fp8, ..size.element(element) });
+                let workload = self.with_options(Workload { fp8, latent, ..size.element(element) });
+                ensure!(
+                    latent.is_none() || workload.dim_v <= workload.dim,
+                    "latent attention needs a --dim-v of at most --dim"
+                );
                 check_size(&workload)?;
                 let workload = self.with_cache(workload, page_size.into())?;
                 let used_q = self.used_q.map(|queries| vec![queries; workload.batch]);
@@ -231,6 +243,7 @@ impl Shapes {
                 options::Align::TopLeft => Alignment::TopLeft,
             },
             dim_v: self.dim_v.unwrap_or(size.dim_v),
+            chosen: self.chosen.map(Chosen::Keys),
             scale: scores.scale,
             window_left: scores.window_left,
             window_right: causal.or(scores.window_right),
@@ -283,6 +296,9 @@ pub fn check_size(workload: &Workload) -> Result<()> {
     let shapes = [[batch, seq_q, heads, dim.max(dim_v)], [batch, seq_k, kv_heads, dim.max(dim_v)]];
     let tree =
         workload.tree.map(|(Tree::Shared(side) | Tree::PerSequence(side))| [1, batch, side, side]);
+    let lists =
+        workload.chosen.map(|(Chosen::Keys(n) | Chosen::AndStrays(n))| [batch, seq_q, 1, n]);
+    let shapes = shapes.into_iter().chain(lists);
     for shape in scores.map(|extent| workload.score_shape(extent)).chain(shapes).chain(tree) {
         let elements: f64 = shape.iter().map(|&length| length as f64).product();
         ensure!(

@@ -10,6 +10,10 @@ pub fn flops(problem: &Problem, serving: &Serving) -> f64 {
     let causal = problem.window_left.or(serving.chunk).is_none() && problem.window_right == Some(0);
     let scores = |sequence| {
         let (seq_q, seq_k) = (problem.seq_q(sequence), problem.seq_k(sequence));
+        if serving.key_indices.is_some() {
+            let chosen = |query| serving.chosen(problem, Row { sequence, query, head: 0 }).len();
+            return (0..seq_q).map(chosen).sum::<usize>() as f64;
+        }
         if causal && seq_q == seq_k {
             return (seq_q * seq_k) as f64 / 2.0;
         }
@@ -24,11 +28,14 @@ pub fn flops(problem: &Problem, serving: &Serving) -> f64 {
 pub fn bytes(problem: &Problem, serving: &Serving, workload: &Workload) -> f64 {
     let width = |name| if workload.is_e4m3(name) { 1 } else { 2 };
     let query_bytes = width("q") * problem.q.shape()[3] + 2 * problem.v.shape()[3];
-    let key_bytes = width("k") * columns(problem);
+    let stored = if workload.latent.is_some() { workload.dim } else { columns(problem) };
+    let key_bytes = width("k") * stored;
     let row_bytes = |sequence| {
         let seq_q = problem.seq_q(sequence);
         let window = |query| serving.window(problem, Row { sequence, query, head: 0 });
         let keys = seq_q.checked_sub(1).map_or(0, |last| (window(0).start..window(last).end).len());
+        let listed = serving.key_indices.as_ref().map(|lists| seq_q * lists.shape()[3]);
+        let keys = keys.min(listed.unwrap_or(keys));
         seq_q * problem.heads() * query_bytes + keys * problem.k.shape()[2] * key_bytes
     };
     let elements =

@@ -22,7 +22,7 @@ use crate::{device, progress};
 #[command(after_help = "\
 Reads q, k and v (f16, bf16 or e4m3), and writes out and lse. Optional inputs: q_descale, \
 k_descale, v_descale (f32); cu_seqlens_q, \
-cu_seqlens_k, seqused_q, seqused_k, block_table (i32); alibi_slopes, sinks (f32); mask, tree_mask \
+cu_seqlens_k, seqused_q, seqused_k, block_table, key_indices (i32); qv; alibi_slopes, sinks (f32); mask, tree_mask \
 (bool); bias; kv, in place of k and v; k_new and v_new, which add the cache to the output, with \
 slots or with cu_seqlens_k_new, rotary_cos, rotary_sin and rotary_seqlens; \
 dout, which adds dq, dk, dv and, with sinks, dsinks to the output; dlse (f32), with dout.")]
@@ -114,6 +114,8 @@ fn describe<'a>(tensors: &'a Tensors, args: &'a Args) -> Result<Attention<'a>> {
             Dtype::Bf16 => DType::Bf16,
         }))
         .quantize(args.quantize)
+        .qv(tensors.optional("qv"))
+        .key_indices(tensors.optional("key_indices"))
         .q_descale(tensors.optional("q_descale"))
         .k_descale(tensors.optional("k_descale"))
         .v_descale(tensors.optional("v_descale"))

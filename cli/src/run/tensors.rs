@@ -18,6 +18,8 @@ const INPUTS: &[(&str, &[DType])] = &[
     ("k", ROWS),
     ("v", ROWS),
     ("kv", ROWS),
+    ("qv", HALF),
+    ("key_indices", &[DType::I32]),
     ("k_new", ROWS),
     ("v_new", ROWS),
     ("rotary_cos", HALF),
@@ -68,7 +70,7 @@ impl Tensors {
             tensors.insert(name, tensor.with_context(|| format!("cannot load `{name}`"))?);
         }
         let dout = tensors.remove("dout").map(|dout| reorder(dout, layout)).transpose()?;
-        for name in ["k_new", "v_new"] {
+        for name in ["k_new", "v_new", "qv"] {
             if let Some(new) = tensors.get_mut(name) {
                 *new = reorder(new.clone(), layout)?;
             }

@@ -35,6 +35,8 @@ impl Workload {
         };
         vec![
             self.fp8.map(|usage| value("fp8", &usage)),
+            self.latent.map(|form| value("latent", &form)),
+            self.chosen.map(|lists| value("chosen", &lists)),
             self.window_left.map(|reach| value("left", &reach)),
             self.window_right.map(|reach| match reach {
                 0 => "causal".to_owned(),

@@ -38,6 +38,9 @@ impl Workload {
             |name| self.is_e4m3(name).then(|| normal(shape).map(|x| 1.25f32.powf(x.tanh())));
         let mut fp8 = Fp8::default();
         (fp8.q_descale, fp8.k_descale, fp8.v_descale) = (descale("q"), descale("k"), descale("v"));
+        if self.latent.is_some() {
+            fp8.v_descale = fp8.k_descale.clone();
+        }
         fp8.new_rows_are_stored = self.is_e4m3("k_new");
         self.is_e4m3("k").then_some(fp8)
     }

@@ -109,7 +109,9 @@ impl Workload {
             }
         }
         let mut inputs = Inputs { problem, serving, append, write, dout, dlse };
+        inputs.serving.key_indices = self.key_lists(&inputs.problem, random);
         self.round_to_e4m3(&mut inputs);
+        self.share_values(&mut inputs.problem);
         inputs
     }
 

@@ -13,6 +13,7 @@ mod oracle;
 mod outputs;
 mod placed;
 mod step;
+mod wide;
 
 use flashcore_reference::{Alignment, Element};
 
@@ -26,6 +27,7 @@ pub use operands::{Operands, side_by_side};
 pub use oracle::Oracle;
 pub use outputs::{Outputs, Results};
 pub use step::{SlotType, Tree};
+pub use wide::{Chosen, Latent};
 
 /// The shape and options of one call. Build it with [`dense`], [`packed`] or [`cached`].
 #[derive(Clone, Debug)]
@@ -41,6 +43,8 @@ pub struct Workload {
     pub kv_heads: usize,
     pub dim: usize,
     pub dim_v: usize,
+    pub latent: Option<Latent>,
+    pub chosen: Option<Chosen>,
     /// The lengths of packed queries.
     pub packed_q: Option<Vec<usize>>,
     /// The lengths of packed keys.
@@ -139,6 +143,8 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         kv_heads: 2,
         dim: 64,
         dim_v: 64,
+        latent: None,
+        chosen: None,
         packed_q: None,
         packed_k: None,
         length_hints: true,

@@ -8,7 +8,7 @@ use flashcore_reference::{self as reference, Alignment, Element, Fp8};
 
 use super::layout::{Geometry, Role};
 use super::placed::Placed;
-use super::{Fp8Use, Inputs, Layout, Slopes, SlotType, Tree, Workload};
+use super::{Fp8Use, Inputs, Latent, Layout, Slopes, SlotType, Tree, Workload};
 
 /// The part of dropout's seed and offset that a call carries. The rest is in device memory.
 const SEED: u64 = 0x0123_4567_89ab_cdef;
@@ -39,14 +39,15 @@ impl Operands {
             let place = if is_written { Placed::guarded } else { Placed::exact };
             let placed = place(device, dtype, geometry)?;
             placed.write(&period)?;
-            let mut parts = Vec::new();
-            if name == "kv" {
-                let Workload { dim, dim_v, .. } = *workload;
-                parts.extend([
-                    ("k", placed.columns(0..dim)),
-                    ("v", placed.columns(dim..dim + dim_v)),
-                ]);
-            }
+            let Workload { dim, dim_v, .. } = *workload;
+            let parts = match (name, workload.latent) {
+                ("kv", _) => vec![("k", 0..dim), ("v", dim..dim + dim_v)],
+                ("k", Some(_)) => vec![("v", 0..dim_v), ("k_rest", dim_v..dim)],
+                ("q", Some(Latent::Qv)) => vec![("qv", 0..dim_v), ("q_rest", dim_v..dim)],
+                _ => vec![],
+            };
+            let parts = parts.into_iter().map(|(name, columns)| (name, placed.columns(columns)));
+            let parts: Vec<_> = parts.collect();
             for (name, placed) in parts.into_iter().chain([(name, placed)]) {
                 let view = placed.view(&[0, 1, 2, 3][4 - rank..])?;
                 tensors.insert(name, (placed, view));
@@ -89,8 +90,12 @@ impl Operands {
         let hint = |packed: &Option<_>, longest| {
             (packed.is_some() && workload.length_hints).then_some(longest)
         };
-        let [q, k, v] = ["q", "k", "v"].map(|name| self.view(name));
+        let has_qv = workload.latent == Some(Latent::Qv);
+        let names = if has_qv { ["q_rest", "k_rest", "v"] } else { ["q", "k", "v"] };
+        let [q, k, v] = names.map(|name| self.view(name));
         let mut attention = Attention::new(q, k, v)
+            .qv(given("qv"))
+            .key_indices(given("key_indices"))
             .scale(workload.scale)
             .alignment(match workload.alignment {
                 Alignment::BottomRight => flashcore::Alignment::BottomRight,
@@ -105,7 +110,7 @@ impl Operands {
             .quantize(workload.fp8 == Some(Fp8Use::Quantize))
             .q_descale(given("q_descale"))
             .k_descale(given("k_descale"))
-            .v_descale(given("v_descale"))
+            .v_descale(given(if has_qv { "k_descale" } else { "v_descale" }))
             .splits(workload.splits.map(|splits| splits as usize))
             .max_seqlen_q(hint(&workload.packed_q, workload.seq_q))
             .max_seqlen_k(hint(&workload.packed_k, workload.seq_k))
@@ -162,6 +167,7 @@ fn uploads(workload: &Workload, inputs: &Inputs) -> Vec<Upload> {
         let period = match dtype {
             DType::E4m3 => Fp8::encode(values),
             DType::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+            DType::I32 => values.iter().flat_map(|&value| (value as i32).to_le_bytes()).collect(),
             DType::Bool => values.iter().map(|&value| u8::from(value != 0.0)).collect(),
             _ => workload.element.encode(values),
         };
@@ -180,6 +186,8 @@ fn uploads(workload: &Workload, inputs: &Inputs) -> Vec<Upload> {
     let mut all = vec![values("q", half, Some(Role::Q), rank(&workload.packed_q), &problem.q)];
     if workload.layout == Layout::SideBySide {
         all.push(of_keys("kv", Role::K, &side_by_side(&problem.k, &problem.v)));
+    } else if workload.latent.is_some() {
+        all.push(of_keys("k", Role::K, &problem.k));
     } else {
         all.extend([of_keys("k", Role::K, &problem.k), of_keys("v", Role::V, &problem.v)]);
     }
@@ -220,6 +228,12 @@ fn uploads(workload: &Workload, inputs: &Inputs) -> Vec<Upload> {
                 dlse.at([entry, row, head, 0])
             });
         values("dlse", DType::F32, None, rank(&workload.packed_q) - 1, &as_lse)
+    }));
+    all.extend(serving.key_indices.as_ref().map(|lists| {
+        let [entries, rows, _, count] = lists.shape();
+        let geometry = Geometry::contiguous([1, entries, rows, count]);
+        let rank = rank(&workload.packed_q) - 1;
+        Upload { geometry, ..values("key_indices", DType::I32, None, rank, lists) }
     }));
     all.extend(index_uploads(inputs));
     all.extend(write.as_ref().map(|write| {

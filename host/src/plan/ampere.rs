@@ -4,6 +4,7 @@ use flashcore_kernels::variants::{Ampere, ROW_GROUP, Scores};
 
 use super::family::{Family, Grid, Tile};
 use super::needs::{Needs, Uses};
+use super::wide;
 
 /// Multiply-adds that an SM does in a cycle, if each warp has one strip of rows.
 const PRODUCTS_PER_CYCLE: u32 = 620;
@@ -49,6 +50,8 @@ impl Family for Ampere {
             bias: _,
             mask: _,
             tree_mask: _,
+            qv,
+            key_indices,
             dropout: _,
             block_table: _,
             small_pages: _,
@@ -60,7 +63,7 @@ impl Family for Ampere {
         } else if attention_chunk && self.scores == Scores::Plain {
             Some("only its general kernels take `attention_chunk`")
         } else {
-            None
+            wide::refusal_by_others(qv, key_indices)
         }
     }
 }

@@ -42,7 +42,7 @@ impl BalancePlan {
         schedule: &mut Schedule,
     ) -> Option<Self> {
         let (problem, tile, slots) = (&request.problem, &choice.tile, choice.tile.slots(machine));
-        if tile.grid == Grid::OnePerWholeTile {
+        if tile.grid == Grid::OnePerWholeTile || load.has_key_lists {
             return None;
         }
         // One more piece covers the rounding.
@@ -56,9 +56,10 @@ impl BalancePlan {
         // Rounding up makes at most twice the pieces.
         let rows_of_tile = request.max_queries.max(1).saturating_mul(choice.heads_per_tile);
         let heads = rows_of_tile.saturating_mul(2 * PIECES_PER_SLOT * slots);
-        let heads = heads.min(
-            machine.sm_count * (PARTIAL_BYTES_PER_SM / (4 * problem.dim_v + Partials::TOTAL_BYTES)),
-        );
+        // A tile of wide heads has that many more bytes to a split.
+        let room = PARTIAL_BYTES_PER_SM * if problem.dim_v > 256 { 4 } else { 1 };
+        let heads =
+            heads.min(machine.sm_count * (room / (4 * problem.dim_v + Partials::TOTAL_BYTES)));
         let all_queries = problem.queries.entries.saturating_mul(problem.queries.rows);
         let partial_rows = (heads / problem.heads).min(all_queries.saturating_mul(MAX_SPLITS));
         let keys_in_l2 = (SECTION_BYTES / key_bytes(problem)) as u32;

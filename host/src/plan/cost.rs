@@ -4,7 +4,7 @@ use flashcore_kernels::abi::{MAX_SPLITS, Schedule};
 
 use super::Machine;
 use super::family::Tile;
-use super::workload::{Workload, queries_per_tile};
+use super::workload::Workload;
 
 /// Keys are split only while the waves of tiles would fill less than this share of the SMs.
 const FULL_ENOUGH: f32 = 0.8;
@@ -28,7 +28,7 @@ pub(super) struct Model {
 impl Model {
     pub fn new(load: &Workload, mut tile: Tile, heads_per_tile: u32, machine: Machine) -> Self {
         let (mean_keys, most_keys) =
-            load.keys_visited(queries_per_tile(tile.block_m, heads_per_tile));
+            load.keys_visited(load.queries_per_tile(tile.block_m, heads_per_tile));
         let mut tiles = load.tiles(tile.block_m, heads_per_tile);
         if tile.sms_per_item > 1 && load.is_uneven() {
             // Its row groups end on different blocks, which leaves a gap between tiles.

@@ -142,7 +142,10 @@ fn fit(kernel: &Kernel, needs: &Needs) -> Result<Tile, &'static str> {
 
 fn defaults<'d>(needs: &Needs, kernels: &'d Kernels) -> impl Iterator<Item = &'d Kernel> {
     let target = needs.machine.arch.target();
-    kernels.iter().filter(move |kernel| kernel.is_default && kernel.variant.target == target)
+    let is_candidate = |kernel| family_of(kernel).is_some_and(|family| family.is_candidate(needs));
+    kernels.iter().filter(move |kernel| {
+        kernel.is_default && kernel.variant.target == target && is_candidate(kernel)
+    })
 }
 
 /// For each tile height, the default kernels of the smallest dim bucket that fits. General

@@ -21,6 +21,11 @@ pub(crate) trait Family {
         None
     }
 
+    /// Whether dispatch should consider it for a call that it can run.
+    fn is_candidate(&self, _: &Needs) -> bool {
+        true
+    }
+
     /// Fills in the parts of the problem that depend on the kernel.
     fn prepare(&self, _: &mut Problem) {}
 
@@ -37,6 +42,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         Hopper(config) => Some(config),
         Ampere(config) => Some(config),
         Tiled(config) => Some(config),
+        Wide(config) => Some(config),
         Clear | Balance | Combine | Merge | Append => None,
         HopperBackward(_) | TwoPassBackward(_) | WideBackward(_) | AmpereBackward(_)
         | BackwardPrepare | BackwardFinish => None,

@@ -8,9 +8,10 @@ use flashcore_kernels::variants::{BackwardTile, Element, Hopper};
 use super::family::{Family, Grid, Tile};
 use super::launch::{Axis, MapElement, Parameters, TensorMapLayout};
 use super::needs::{Needs, Uses};
+use super::wide;
 
 /// Multiply-adds that an SM's tensor cores do in a cycle.
-const PRODUCTS_PER_CYCLE: u32 = 2048;
+pub(super) const PRODUCTS_PER_CYCLE: u32 = 2048;
 /// What a step costs beyond its products, for its waits and for the part of its softmax that the
 /// other warpgroups do not hide: a fixed part, and a part for every two keys.
 const STEP_CYCLES: u32 = 240;
@@ -51,13 +52,15 @@ impl Family for Hopper {
             bias: _,
             mask: _,
             tree_mask: _,
+            qv,
+            key_indices,
             dropout: _,
             block_table: _,
             small_pages: _,
             sm_margin: _,
             scale_above_one: _,
         } = needs.uses;
-        None
+        wide::refusal_by_others(qv, key_indices)
     }
 
     /// Sets the rows of one copy of K or V.
@@ -84,7 +87,7 @@ pub(super) fn forward_parameters(
 ) -> Parameters {
     let problem = &forward.problem;
     let maps = [
-        query_map(query, &forward),
+        query_map(query, &forward, (problem.q, problem.dim_qk)),
         cache_map(cache, problem, &problem.k, problem.dim_qk),
         cache_map(cache, problem, &problem.v, problem.dim_v),
     ];
@@ -134,10 +137,14 @@ fn axis(size: u32, stride_bytes: u64, copied: u32) -> Axis {
     Axis { size: size.max(1), stride_bytes, copied }
 }
 
-fn query_map(element: MapElement, Forward { problem, schedule, .. }: &Forward) -> TensorMapLayout {
-    let q = &problem.q;
+/// The map of so many columns of queries.
+pub(super) fn query_map(
+    element: MapElement,
+    Forward { problem, schedule, .. }: &Forward,
+    (q, dim): (View, u32),
+) -> TensorMapLayout {
     let axes = [
-        element.columns(problem.dim_qk),
+        element.columns(dim),
         axis(problem.heads, q.head_stride, schedule.heads_per_group()),
         axis(problem.queries.rows, q.row_stride, schedule.queries_per_group),
         axis(problem.queries.entries, q.batch_stride, 1),
@@ -146,7 +153,12 @@ fn query_map(element: MapElement, Forward { problem, schedule, .. }: &Forward) -
 }
 
 /// The map of K or V.
-fn cache_map(element: MapElement, problem: &Problem, view: &View, dim: u32) -> TensorMapLayout {
+pub(super) fn cache_map(
+    element: MapElement,
+    problem: &Problem,
+    view: &View,
+    dim: u32,
+) -> TensorMapLayout {
     let Problem { keys, pages, .. } = problem;
     let (entries, rows) =
         if pages.table == 0 { (keys.entries, keys.rows) } else { (pages.count, pages.rows.get()) };

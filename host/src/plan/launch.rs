@@ -2,7 +2,7 @@
 
 use flashcore_kernels::abi::{
     Append, Backward, Balance, BiasGradient, BiasSum, Clear, Combine, Forward, HopperBackward,
-    HopperForward, Merge, PANEL_ROW_BYTES,
+    HopperForward, HopperWide, Merge, PANEL_ROW_BYTES, WideForward,
 };
 use flashcore_kernels::variants::Element;
 
@@ -29,6 +29,7 @@ impl<'d> Launch<'d> {
 #[expect(clippy::large_enum_variant, reason = "a launch must not allocate")]
 pub(crate) enum Parameters {
     Hopper { maps: [TensorMapLayout; 3], forward: Forward },
+    Wide { maps: [TensorMapLayout; 4], wide: WideForward },
     Forward(Forward),
     Clear(Clear),
     Balance(Balance),
@@ -56,6 +57,8 @@ impl Encoded {
 
 const _: () = assert!(size_of::<HopperForward>() == 3 * 128 + size_of::<Forward>());
 const _: () = assert!(size_of::<HopperBackward>() == 4 * 128 + size_of::<Backward>());
+const _: () = assert!(size_of::<HopperWide>() == 4 * 128 + size_of::<WideForward>());
+const _: () = assert!(size_of::<HopperWide>() <= size_of::<HopperBackward>());
 
 impl Parameters {
     pub fn encode(
@@ -64,6 +67,7 @@ impl Parameters {
     ) -> Result<Encoded> {
         let (maps, rest): (&[_], _) = match self {
             Self::Hopper { maps, forward } => (maps, bytemuck::bytes_of(forward)),
+            Self::Wide { maps, wide } => (maps, bytemuck::bytes_of(wide)),
             Self::Forward(forward) => (&[], bytemuck::bytes_of(forward)),
             Self::Clear(clear) => (&[], bytemuck::bytes_of(clear)),
             Self::Balance(balance) => (&[], bytemuck::bytes_of(balance)),

@@ -19,6 +19,7 @@ mod slices;
 mod tests;
 mod tiled;
 mod tuned;
+mod wide;
 mod workload;
 
 use arrayvec::ArrayVec;

@@ -18,6 +18,8 @@ pub(crate) struct Needs {
     pub storage: Storage,
     pub dim_qk: u32,
     pub dim_v: u32,
+    /// Whether V is a view of the start of K.
+    pub has_values_in_keys: bool,
     pub scores: Scores,
     pub splits: Option<u32>,
     pub uses: Uses,
@@ -32,6 +34,8 @@ pub(crate) struct Uses {
     pub bias: bool,
     pub mask: bool,
     pub tree_mask: bool,
+    pub qv: bool,
+    pub key_indices: bool,
     pub dropout: bool,
     pub block_table: bool,
     /// Pages that TMA cannot copy.
@@ -80,7 +84,8 @@ impl Needs {
             descales: _,
             room_for_scales: _,
 
-            room_for_key_lists: _,
+            qv,
+            key_lists,
         } = *problem;
         let uses = Uses {
             attention_chunk: window.chunk != Window::ALL.chunk,
@@ -89,13 +94,16 @@ impl Needs {
             bias: bias.rows.address != 0,
             mask: mask.rows.address != 0,
             tree_mask: tree.size != 0,
+            qv: qv.address != 0,
+            key_indices: key_lists.address != 0,
             small_pages: pages.table != 0 && !pages.rows.get().is_multiple_of(Pages::TMA_ROWS),
             sm_margin: sm_margin > 0,
             dropout: dropout.threshold != 0,
             block_table: pages.table != 0,
             scale_above_one: scale.abs() > 1.0,
         };
-        Self { machine, element, storage, dim_qk, dim_v, scores, splits, uses }
+        let has_values_in_keys = super::wide::has_values_in_keys(problem);
+        Self { machine, element, storage, dim_qk, dim_v, has_values_in_keys, scores, splits, uses }
     }
 
     /// Refuses the call, unless the widest `dims` of this pass's kernels are wide enough for it.

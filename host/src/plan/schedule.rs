@@ -4,7 +4,7 @@ use flashcore_kernels::abi::{Divisor, Order, Problem, Schedule};
 use flashcore_kernels::variants::ROW_GROUP;
 
 use super::dispatch::Choice;
-use super::workload::{Workload, queries_per_tile};
+use super::workload::Workload;
 use crate::Result;
 use crate::error::require;
 use crate::validate::Request;
@@ -23,7 +23,7 @@ pub(super) fn number_items(
 ) -> Result<Schedule> {
     let problem = &request.problem;
     let (queries, heads_per_tile) = (&problem.queries, choice.heads_per_tile);
-    let queries_per_tile = queries_per_tile(choice.tile.block_m, heads_per_tile);
+    let queries_per_tile = load.queries_per_tile(choice.tile.block_m, heads_per_tile);
     let tiles_per_column = queries.tiles_per_entry(problem.batch, queries_per_tile);
     let columns_per_kv_head = problem.head_ratio.get().div_ceil(heads_per_tile);
     let columns_per_entry = problem.head_ratio.quotient(problem.heads) * columns_per_kv_head;
@@ -31,15 +31,19 @@ pub(super) fn number_items(
     let items = columns.saturating_mul(tiles_per_column).saturating_mul(choice.splits);
     require!(items <= MAX_ITEMS, Unsupported("q"), "makes over {MAX_ITEMS} tiles; cut the batch");
 
-    let section_columns =
-        if load.is_uneven() { columns_in_l2(request, columns_per_kv_head, columns) } else { 1 };
+    let section_columns = match load.is_uneven() {
+        // The tiles that share a list then run side by side.
+        _ if load.has_key_lists => columns_per_kv_head,
+        true => columns_in_l2(request, columns_per_kv_head, columns),
+        false => 1,
+    };
     Ok(Schedule {
         items,
         items_by_host: items,
         columns_per_kv_head: Divisor::new(columns_per_kv_head),
         splits: Divisor::new(choice.splits),
         heads_per_tile: Divisor::new(heads_per_tile),
-        queries_per_group: (ROW_GROUP / heads_per_tile).max(1),
+        queries_per_group: (ROW_GROUP / heads_per_tile).clamp(1, queries_per_tile),
         query_step: ROW_GROUP / heads_per_tile,
         head_step: if heads_per_tile > ROW_GROUP { ROW_GROUP } else { 0 },
         queries_per_tile: Divisor::new(queries_per_tile),

@@ -19,7 +19,7 @@ pub(super) fn nearest<'d>(
 ) -> Option<(&'d Tuned, Workload)> {
     let Window { left, right, .. } = load.window;
     let has_window = left < Window::UNBOUNDED || (1..Window::UNBOUNDED).contains(&right);
-    if load.is_ragged || has_window || needs.scores != Scores::Plain {
+    if load.is_ragged || load.has_key_lists || has_window || needs.scores != Scores::Plain {
         return None;
     }
     let dims = (needs.dim_qk, needs.dim_v);
@@ -46,6 +46,7 @@ fn workload(shape: &TunedShape) -> Workload {
         window: Window { right, ..Window::ALL },
         is_ragged: false,
         has_packed_queries: false,
+        has_key_lists: false,
     }
 }
 

@@ -17,6 +17,8 @@ pub(super) struct Workload {
     /// Whether the real sequences may differ in length.
     pub is_ragged: bool,
     pub has_packed_queries: bool,
+    /// Whether each query has a list of `keys`, and so a tile of its own.
+    pub has_key_lists: bool,
 }
 
 impl Workload {
@@ -27,7 +29,7 @@ impl Workload {
             0 => most,
             _ => rows.div_ceil(problem.batch).min(most),
         };
-        Self {
+        let all_keys = Self {
             sequences: problem.batch,
             heads: problem.heads,
             head_ratio: problem.head_ratio.get(),
@@ -37,7 +39,13 @@ impl Workload {
             is_ragged: queries.starts | queries.used | keys.starts | keys.used | keys.left_padding
                 != 0,
             has_packed_queries: queries.starts != 0,
+            has_key_lists: false,
+        };
+        if problem.key_lists.address == 0 {
+            return all_keys;
         }
+        let (keys, is_ragged) = (problem.key_lists.count, queries.starts | queries.used != 0);
+        Self { keys, window: Window::ALL, is_ragged, has_key_lists: true, ..all_keys }
     }
 
     /// A stand-in that is the same for every batch that a sequence might be part of: many long
@@ -65,7 +73,7 @@ impl Workload {
     }
 
     pub fn tiles(&self, block_m: u32, heads_per_tile: u32) -> u64 {
-        let per_column = self.queries.div_ceil(queries_per_tile(block_m, heads_per_tile));
+        let per_column = self.queries.div_ceil(self.queries_per_tile(block_m, heads_per_tile));
         self.columns(heads_per_tile).saturating_mul(per_column.into())
     }
 
@@ -85,9 +93,10 @@ impl Workload {
         // Simpson's rule, which is exact under a causal mask.
         ((first + 4 * middle + last) / 6, first.max(middle).max(last))
     }
-}
 
-pub(super) fn queries_per_tile(block_m: u32, heads_per_tile: u32) -> u32 {
-    // A tile of one head need not be whole row groups.
-    (ROW_GROUP / heads_per_tile * block_m / ROW_GROUP).max(1)
+    pub fn queries_per_tile(&self, block_m: u32, heads_per_tile: u32) -> u32 {
+        // A tile of one head need not be whole row groups.
+        let fitting = ROW_GROUP / heads_per_tile * block_m / ROW_GROUP;
+        if self.has_key_lists { 1 } else { fitting.max(1) }
+    }
 }

@@ -32,6 +32,8 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         cache_batch_idx,
         k_new,
         tree_mask,
+        qv,
+        key_indices,
         dlse,
         bias,
         // These come only with e4m3 keys.
@@ -84,6 +86,8 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         ("cache_batch_idx", cache_batch_idx.is_some()),
         ("k_new", k_new.is_some()),
         ("tree_mask", tree_mask.is_some()),
+        ("qv", qv.is_some()),
+        ("key_indices", key_indices.is_some()),
         ("attention_chunk", attention_chunk.is_some()),
     ] {
         require!(!is_given, Unsupported(name), "is for inference; it has no backward pass");

@@ -9,6 +9,7 @@ mod fp8;
 mod modifiers;
 mod results;
 mod sequences;
+mod wide;
 
 use flashcore_kernels::abi::{Divisor, MAX_ROWS, MAX_SPLITS, Problem, Sweep, View, Window};
 use flashcore_kernels::variants::{Element, Scores, Storage};
@@ -16,6 +17,7 @@ use flashcore_kernels::variants::{Element, Scores, Storage};
 pub(crate) use self::argument::{ALIGNMENT, Argument, Rows, dtype_of};
 pub(crate) use self::backward::{BackwardRequest, backward};
 pub(crate) use self::results::{Results, not_in_place};
+pub(crate) use self::wide::NARROW_DIM;
 use crate::attention::{Optional, Settings};
 use crate::error::require;
 use crate::{Alignment, Attention, DType, Error, RawTensor, Result, Workspace};
@@ -66,6 +68,9 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         q_descale: _,
         k_descale: _,
         v_descale: _,
+        // For `wide`.
+        qv,
+        key_indices: _,
         // For `append`.
         k_new: _,
         v_new: _,
@@ -105,6 +110,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
     let (element, storage) = fp8::types(call)?;
     let [q, k, v] = inputs(call)?;
     let layout = sequences::layout(call, &q, &k)?;
+    let product_dim = q.dim + qv.map_or(0, |_| v.dim);
     let mut problem = Problem {
         q: q.view,
         k: k.view,
@@ -122,7 +128,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         heads: q.heads,
         dim_qk: q.dim,
         dim_v: v.dim,
-        scale: scale.unwrap_or((q.dim as f64).sqrt().recip() as f32),
+        scale: scale.unwrap_or((product_dim as f64).sqrt().recip() as f32),
         ..Problem::default()
     };
     require!(problem.scale.is_finite(), "scale", "is {}; it must be finite", problem.scale);
@@ -134,8 +140,12 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
     problem.sinks = Argument::vector("sinks", sinks, DType::F32, "[heads]", q.heads)?;
     problem.descales = fp8::descales(call, problem.batch, k.heads)?;
     modifiers::apply(call, &mut problem, dtype_of(element))?;
+    problem.qv = wide::qv(call, &problem)?;
+    problem.key_lists = wide::key_lists(call, &problem)?;
     let is_plain =
         problem.modifiers == Default::default() && Scores::PLAIN_SCALES.contains(&problem.scale);
+    let append = append::check(call, &mut problem, &k)?;
+    append.iter().try_for_each(wide::check_append)?;
     let hinted = |hint: Option<usize>, rows: u32| hint.unwrap_or(usize::MAX).min(rows as usize);
     Ok(Request {
         element,
@@ -146,7 +156,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         max_keys: hinted(max_seqlen_k, problem.keys.longest) as u32,
         splits: splits.map(split_count).transpose()?,
         sm_margin: sm_margin.unwrap_or(0),
-        append: append::check(call, &mut problem, &k)?,
+        append,
         problem,
     })
 }

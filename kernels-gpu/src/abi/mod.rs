@@ -14,6 +14,7 @@ mod fp8;
 mod order;
 mod problem;
 mod sweep;
+mod wide;
 
 pub use append::{Append, Rotary, Slots};
 pub use backward::{
@@ -30,6 +31,7 @@ pub use problem::{
     BiasType, Dropout, Modifiers, Pages, Problem, ScoreView, Sequences, TreeMask, Window,
 };
 pub use sweep::Sweep;
+pub use wide::{Cache, HopperWide, KeyLists, WideForward};
 
 /// The most rows that a sequence, or a whole packed batch, may have. Sums of a position and a
 /// window's reach then fit an `i32`.

@@ -1,6 +1,6 @@
 //! What is to be computed, whichever kernel computes it.
 
-use super::{Descales, Divisor, MAX_ROWS, View};
+use super::{Descales, Divisor, KeyLists, MAX_ROWS, View};
 
 /// The inputs of attention, and what decides each score.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -50,8 +50,10 @@ pub struct Problem {
     /// Not read.
     pub room_for_scales: [u64; 2],
 
-    /// Not read.
-    pub room_for_key_lists: [u64; 8],
+    /// Queries whose products with the values are added to those of `q` with the keys, or address 0.
+    pub qv: View,
+    /// The keys that each query sees, if they are listed.
+    pub key_lists: KeyLists,
 }
 
 /// Where each sequence lies in a tensor. The arrays hold `i32`, and kernels clamp what they read.

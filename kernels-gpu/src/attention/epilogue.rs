@@ -75,9 +75,44 @@ impl<'a> Epilogue<'a> {
 
     /// Normalises `out`, the sum of all weights times values, and writes its live rows. The whole
     /// warp must call it.
-    pub fn store<E: Half, N: Extent>(self, mut out: Accumulator<N>) {
-        let problem = &self.params.problem;
-        let columns = per_row(|row| if self.is_live[row] { problem.dim_v } else { 0 });
+    pub fn store<E: Half, N: Extent>(self, out: Accumulator<N>) {
+        let dim_v = self.params.problem.dim_v;
+        self.store_up_to::<E, N>(dim_v, out);
+    }
+
+    /// [`store`](Self::store), where `out` has the columns from `first` on, a multiple of 8.
+    pub fn store_columns<E: Half, N: Extent>(mut self, first: u32, out: Accumulator<N>) {
+        let skipped_bytes = first * if self.is_partial { 4 } else { E::BYTES };
+        self.addresses = per_row(|row| self.addresses[row] + skipped_bytes as u64);
+        let left = self.params.problem.dim_v.saturating_sub(first);
+        self.store_up_to::<E, N>(left, out);
+    }
+
+    /// Its state, for a thread of another warpgroup that holds the same rows.
+    pub fn to_words(&self) -> [[u32; 4]; 2] {
+        per_row(|row| {
+            let (address, flags) = (self.addresses[row], 2 * self.is_partial as u32);
+            let flags = flags + self.is_live[row] as u32;
+            [address as u32, (address >> 32) as u32, self.factors[row].to_bits(), flags]
+        })
+    }
+
+    /// The reverse of [`to_words`](Self::to_words). The whole warp must call it.
+    ///
+    /// # Safety
+    /// The `words` must come from there, and no two threads may store the same columns by them.
+    pub unsafe fn from_words(params: &'a Forward, words: [[u32; 4]; 2]) -> Self {
+        Self {
+            params,
+            addresses: per_row(|row| words[row][0] as u64 | (words[row][1] as u64) << 32),
+            factors: per_row(|row| f32::from_bits(words[row][2])),
+            is_live: per_row(|row| words[row][3] & 1 != 0),
+            is_partial: warp_vote_any(words[0][3] & 2 != 0),
+        }
+    }
+
+    fn store_up_to<E: Half, N: Extent>(self, length: u32, mut out: Accumulator<N>) {
+        let columns = per_row(|row| if self.is_live[row] { length } else { 0 });
         out.scale_rows(self.factors);
         // SAFETY: a live row lies within the output, and belongs to this quad alone.
         unsafe {

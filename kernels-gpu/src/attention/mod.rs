@@ -8,6 +8,7 @@
 //! parameters are valid for the sizes in them.
 
 mod bias_gradient;
+mod chosen;
 mod descales;
 mod dropout;
 mod epilogue;
@@ -28,6 +29,7 @@ mod strips;
 mod tree;
 
 pub use bias_gradient::{BiasTerm, BiasTile};
+pub use chosen::ChosenKeys;
 pub use epilogue::Epilogue;
 pub use gradient::{QueryTile, ScoreGradients, ScoreTile, score_gradients};
 pub use item::{Item, Items};

@@ -8,3 +8,4 @@ pub mod combine;
 pub mod hopper;
 pub mod merge;
 pub mod tiled;
+pub mod wide;

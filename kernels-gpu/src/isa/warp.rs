@@ -60,11 +60,16 @@ pub fn warp_vote_any(condition: bool) -> bool {
 
 /// The number of lanes in which `condition` holds.
 pub fn warp_vote_count(condition: bool) -> u32 {
+    warp_vote_bits(condition).count_ones()
+}
+
+/// A bit for each lane, which is set if `condition` holds there.
+pub fn warp_vote_bits(condition: bool) -> u32 {
     let lanes: u32;
     // SAFETY: the instruction touches only registers.
     unsafe {
         asm!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.ballot.b32 {0}, p, -1; }}",
             lateout(reg32) lanes, in(reg32) condition as u32, options(nostack));
     }
-    lanes.count_ones()
+    lanes
 }

@@ -182,3 +182,50 @@ impl<N: Extent> Accumulator<N> {
         self.for_each(|_, value| wgmma::pin(value));
     }
 }
+
+impl<'l, N: Extent, R: Lease> InFlight<'l, N, R> {
+    /// Goes on to add `left * rightᵀ`. Then waits for what was started before, and ends its lease.
+    pub fn plus_transposed<E: Half, K: Extent, S: Lease<Target = SharedTile<E, N, K>>>(
+        mut self,
+        left: &'l impl LeftOperand<E, K>,
+        right: S,
+    ) -> InFlight<'l, N, S> {
+        let (a, b) = (left.blocks(), right.descriptors(0));
+        wgmma::fence();
+        for k in 0..K::BLOCKS {
+            // SAFETY: the accumulator and the stage are out of reach until `finish`.
+            unsafe { N::wgmma::<E, 0, 0>(&mut self.result.0, a(k), b(0, k), true) }
+        }
+        wgmma::commit();
+        wgmma::wait::<1>();
+        self.right.end();
+        InFlight { result: self.result, left: PhantomData, right }
+    }
+}
+
+impl<'l, E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, K, N>>> InFlight<'l, N, R> {
+    /// [`add_product`](Self::add_product), by instructions of `P` columns: whole panels, that divide
+    /// `N`. ptxas refuses one that takes more registers than a thread has at launch.
+    pub fn add_product_in_pieces<P: Extent>(
+        mut sum: Accumulator<N>,
+        left: &'l impl LeftOperand<E, K>,
+        right: R,
+    ) -> Self {
+        const { assert!(N::BLOCKS % P::BLOCKS == 0 && P::LEN % 64 == 0) };
+        sum.pin();
+        let (a, b) = (left.blocks(), right.descriptors(0));
+        let pieces = (&raw mut sum.0).cast::<P::Array<[f32; 8]>>();
+        wgmma::fence();
+        for k in 0..K::BLOCKS {
+            for nth in 0..N::BLOCKS / P::BLOCKS {
+                // SAFETY: an array of blocks is an array of pieces. The accumulator and the stage are
+                // out of reach until `finish`.
+                unsafe {
+                    P::wgmma::<E, 0, 1>(&mut *pieces.add(nth), a(k), b(k, nth * P::BLOCKS), true)
+                }
+            }
+        }
+        wgmma::commit();
+        Self { result: sum, left: PhantomData, right }
+    }
+}

@@ -61,6 +61,7 @@ impl Variant {
             Kernel::Hopper(config) => config.budget(),
             Kernel::Ampere(config) => config.budget(),
             Kernel::Tiled(config) => config.budget(self.element),
+            Kernel::Wide(config) => config.budget(),
             Kernel::AmpereBackward(tile) => {
                 tile.broken_rule().map_or(Ok(Registers::default()), Err)
             }

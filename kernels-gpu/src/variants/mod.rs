@@ -19,6 +19,7 @@ mod budget;
 mod hopper;
 mod table;
 mod tiled;
+mod wide;
 
 use core::fmt;
 
@@ -30,6 +31,7 @@ pub use budget::Refusal;
 pub use hopper::Hopper;
 pub use table::{UNTYPED, shipped};
 pub use tiled::{Layout, Reduce, RowState, Tiled};
+pub use wide::Wide;
 
 /// The query rows that one warpgroup's matrix instructions cover.
 pub const ROW_GROUP: u32 = 64;
@@ -53,6 +55,8 @@ configuration! {
         Ampere(Ampere),
         /// The plain forward pass, to learn from. Takes [`Forward`](crate::abi::Forward).
         Tiled(Tiled),
+        /// The forward pass on Hopper for wide heads and chosen keys. Takes [`HopperWide`](crate::abi::HopperWide).
+        Wide(Wide),
         /// Zeroes a `hopper` kernel's counter. Takes [`Clear`](crate::abi::Clear).
         Clear,
         /// Makes a schedule from the real lengths. Takes [`Balance`](crate::abi::Balance).
@@ -202,6 +206,7 @@ impl Variant {
             Kernel::Hopper(config) => config.resources(),
             Kernel::Ampere(config) => config.resources(),
             Kernel::Tiled(config) => config.resources(),
+            Kernel::Wide(config) => config.resources(),
             Kernel::Clear => Resources { threads: 1, ..Resources::SWEEP },
             Kernel::Balance => Resources {
                 threads: Balance::THREADS,
@@ -248,6 +253,7 @@ impl fmt::Display for Variant {
             Kernel::Hopper(config) => write!(f, "hopper_{element}_{config}"),
             Kernel::Ampere(config) => write!(f, "ampere_{element}_{config}"),
             Kernel::Tiled(config) => write!(f, "tiled_{element}_{config}"),
+            Kernel::Wide(config) => write!(f, "wide_{element}_{config}"),
             Kernel::Clear => write!(f, "clear_{}", self.target.name()),
             Kernel::Balance => write!(f, "balance_{}", self.target.name()),
             Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),

@@ -2,7 +2,7 @@
 
 use super::{
     Ampere, AmpereTile, BackwardTile, Element, Hopper, HopperTile, Kernel, Scores, Target, Tiled,
-    TwoPassTile, Variant, WideTile,
+    TwoPassTile, Variant, Wide, WideTile,
 };
 
 /// Every variant that the library ships.
@@ -18,6 +18,7 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
     let ampere =
         ampere.chain(AMPERE_BACKWARD.iter().map(|&tile| Kernel::AmpereBackward(AmpereTile(tile))));
     let ampere = ampere.chain([Kernel::BiasGradient, Kernel::BiasSum]);
+    let hopper = hopper.chain(WIDE.iter().map(|&config| Kernel::Wide(config)));
     let helpers = [
         Kernel::Combine,
         Kernel::Merge,
@@ -50,7 +51,7 @@ fn in_both_types(target: Target, kernel: Kernel) -> [Variant; 2] {
 }
 
 /// A plain kernel with two stages, and one warpgroup for each row group.
-const fn hopper(dim: u32, block_m: u32, block_n: u32, early_keys: u32) -> Hopper {
+pub(super) const fn hopper(dim: u32, block_m: u32, block_n: u32, early_keys: u32) -> Hopper {
     Hopper {
         dim_qk: dim,
         dim_v: dim,
@@ -94,6 +95,36 @@ const HOPPER: &[Hopper] = &[
     Hopper { stages: 3, scores: Scores::General, ..hopper(64, 192, 64, 0) },
     Hopper { scores: Scores::General, ..hopper(128, 128, 96, 0) },
     Hopper { scores: Scores::General, ..hopper(256, 128, 48, 0) },
+];
+
+/// A plain kernel for a lone block, with keys apart from the values.
+const fn wide(dim_qk: u32, dim_v: u32) -> Wide {
+    Wide {
+        dim_qk,
+        dim_v,
+        latent: false,
+        cluster_blocks: 1,
+        prefetches: false,
+        hold: 2,
+        scores: Scores::Plain,
+    }
+}
+
+const LATENT: Wide = Wide { latent: true, prefetches: true, ..wide(576, 512) };
+
+#[rustfmt::skip]
+const WIDE: &[Wide] = &[
+    // Enough rows for a cluster. A lone block would wait for L2.
+    Wide { cluster_blocks: 2, ..wide(384, 384) },
+    Wide { cluster_blocks: 2, ..wide(512, 512) },
+    Wide { cluster_blocks: 2, ..LATENT },
+    // Decode, small pages and chosen keys.
+    wide(256, 256),
+    wide(512, 512),
+    LATENT,
+    // Score modifiers and unusual scales.
+    Wide { scores: Scores::General, ..wide(576, 512) },
+    Wide { scores: Scores::General, ..LATENT },
 ];
 
 /// A plain kernel, two blocks of which share an SM. A warp with one strip has the registers for Q.

@@ -174,6 +174,7 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
             tiles.filter(|&(_, bytes)| bytes > 0).collect()
         }
         Family::Ampere(config) => ["Q", "K", "V"].into_iter().zip(config.tile_bytes()).collect(),
+        Family::Wide(config) => ["Q", "K", "V", "P"].into_iter().zip(config.tile_bytes()).collect(),
         Family::Tiled(config) => {
             ["Q", "K", "V", "S", "P", "rows"].into_iter().zip(config.tile_bytes()).collect()
         }

@@ -7,7 +7,9 @@ use super::faults::late_peaks;
 use super::{Case, Tier, case};
 use crate::kernels::KernelInfo;
 use crate::workload::Distribution::{Aligned, HeavyTails};
-use crate::workload::{Extent, Layout, Place, Slopes, Tree, Workload, cached, dense, packed};
+use crate::workload::{
+    Chosen, Extent, Latent, Layout, Place, Slopes, Tree, Workload, cached, dense, packed,
+};
 
 /// Every case of `kernel`. One of them is part of the covering subset.
 pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
@@ -18,14 +20,21 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
     let transposed = dense(1, n + m + 5, n + 1).heads(1, 1).causal();
     let covering = if kernel.is_backward { transposed } else { covering };
     let mut cases = vec![Case { sms: Some(1), ..case("covering", covering) }];
-    let others = [edges(kernel), options(kernel), distributions(kernel)];
+    let others = [edges(kernel), options(kernel), key_lists(kernel), distributions(kernel)];
     cases.extend(others.into_iter().flatten().map(|case| case.tier(Tier::Full)));
 
-    let force = |case: Case| {
+    let force = |(nth, case): (usize, Case)| {
         // Only `narrow` leaves columns of the tile empty.
         let vector = if kernel.fp8.is_some() { 16 } else { 8 };
         let shrink = if case.name == "narrow" { vector } else { 0 };
-        let workload = case.workload.dims(kernel.dim - shrink, kernel.dim_v - shrink);
+        let mut workload = case.workload.dims(kernel.dim - shrink, kernel.dim_v - shrink);
+        if kernel.is_latent {
+            let has_qv = nth % 2 == 1 && kernel.dim > kernel.dim_v;
+            workload = workload.latent(if has_qv { Latent::Qv } else { Latent::View });
+            if workload.layout == Layout::SideBySide {
+                workload.layout = Layout::Transposed;
+            }
+        }
         let backward = kernel.is_backward || workload.backward;
         Case {
             name: format!("kernels/{}/{}", kernel.name, case.name),
@@ -34,7 +43,7 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
             ..case
         }
     };
-    cases.into_iter().map(force).collect()
+    cases.into_iter().enumerate().map(force).collect()
 }
 
 /// Lengths around the tile's edges. The two element types share the product of query and key
@@ -133,6 +142,23 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         cases.push(case("tree", cache().tree(Tree::PerSequence(m / 4))));
     }
     cases.into_iter().map(|case| Case { sms: Some(few_sms(kernel)), ..case }).collect()
+}
+
+/// Lists that end within a block and with one, over each kind of cache.
+fn key_lists(kernel: &KernelInfo) -> Vec<Case> {
+    let n = kernel.block_n;
+    let cache = |count| {
+        cached(3, 5 * n, &[5 * n, 0, 9]).heads(6, 2).chosen(Chosen::AndStrays(count)).splits(1)
+    };
+    let cases = [
+        case("chosen", dense(2, 3, 300).heads(70, 1).chosen(Chosen::Keys(3 * n)).splits(1)),
+        case("chosen-pages", cache(2 * n + 1).pages(16).causal()),
+        case("chosen-window", cache(n - 1).window(2 * n, 0).left_padding(&[7, 0, 1]).sinks()),
+        case("chosen-split", cache(7 * n + 5).pages(5).splits(3)),
+        case("chosen-packed", packed(&[2, 0, 3], &[n, 5, 200]).chosen(Chosen::AndStrays(n))),
+    ];
+    let cases = cases.into_iter().filter(|_| kernel.takes_key_lists);
+    cases.map(|case| Case { sms: Some(few_sms(kernel)), ..case }).collect()
 }
 
 /// Values far from unit normal. Gradients magnify a forward kernel's errors, so they are checked

@@ -10,6 +10,7 @@ mod random;
 mod serving;
 mod steps;
 mod training;
+mod wide;
 
 use flashcore::Arch;
 use flashcore_reference::{Element, Problem};
@@ -17,7 +18,7 @@ use flashcore_reference::{Element, Problem};
 pub use kernels::for_kernel;
 pub use random::{random, random_gradients, random_step, random_values};
 
-use crate::workload::{Inputs, Workload};
+use crate::workload::{Inputs, Latent, Workload};
 
 /// With so few SMs, a small problem gets the tiles of a large one, and several to a block.
 const FEW_SMS: u32 = 3;
@@ -109,6 +110,7 @@ impl Case {
         }
         (self.edit)(&mut inputs.problem);
         workload.round_to_e4m3(&mut inputs);
+        workload.share_values(&mut inputs.problem);
         inputs
     }
 
@@ -118,7 +120,8 @@ impl Case {
 
     /// Whether older cards refuse it.
     pub fn needs_hopper(&self) -> bool {
-        self.workload.backward && self.workload.dim.max(self.workload.dim_v) > 256
+        let Workload { backward, dim, dim_v, latent, chosen, .. } = self.workload;
+        backward && dim.max(dim_v) > 256 || latent == Some(Latent::Qv) || chosen.is_some()
     }
 
     fn edit(self, edit: fn(&mut Problem)) -> Self {
@@ -187,6 +190,7 @@ pub fn dispatched() -> Vec<Case> {
         ("bias-gradient", bias_gradient::bias_gradient()),
         ("distributions", distributions::all()),
         ("steps", steps::all()),
+        ("wide", wide::all()),
     ];
     let named = groups.into_iter().flat_map(|(group, cases)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}/{}", case.name), ..case })

@@ -108,6 +108,8 @@ fn refuse_what_it_lacks(uses: Uses) -> Result<()> {
         // Validation has refused these.
         attention_chunk: _,
         tree_mask: _,
+        qv: _,
+        key_indices: _,
         block_table: _,
         small_pages: _,
     } = uses;

@@ -50,7 +50,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         TwoPassBackward(tile) => Some(tile),
         WideBackward(tile) => Some(tile),
         AmpereBackward(tile) => Some(tile),
-        Hopper(_) | Ampere(_) | Tiled(_) => None,
+        Hopper(_) | Ampere(_) | Tiled(_) | Wide(_) => None,
         Clear | Balance | Combine | Merge | Append | BackwardPrepare | BackwardFinish => None,
         BiasGradient | BiasSum => None,
     }
@@ -113,6 +113,8 @@ impl Family for HopperTile {
             // Validation has refused these.
             attention_chunk: _,
             tree_mask: _,
+            qv: _,
+            key_indices: _,
             block_table: _,
             small_pages: _,
         } = needs.uses;
@@ -155,6 +157,8 @@ impl Family for TwoPassTile {
             // Validation has refused these.
             attention_chunk: _,
             tree_mask: _,
+            qv: _,
+            key_indices: _,
             block_table: _,
             small_pages: _,
         } = needs.uses;
@@ -206,6 +210,8 @@ impl Family for AmpereTile {
             // Validation has refused these.
             attention_chunk: _,
             tree_mask: _,
+            qv: _,
+            key_indices: _,
             block_table: _,
             small_pages: _,
         } = needs.uses;

@@ -43,6 +43,8 @@ impl Family for WideTile {
             // Validation has refused these.
             attention_chunk: _,
             tree_mask: _,
+            qv: _,
+            key_indices: _,
             block_table: _,
             small_pages: _,
         } = needs.uses;

@@ -1,0 +1,37 @@
+//! The two warpgroups that add up weights times values, each for half of the columns.
+
+use super::{Config, SCORES_ARE_IN, Shared, Side};
+use crate::abi::Forward;
+use crate::attention::Epilogue;
+use crate::isa::thread;
+use crate::isa::warp::warp_vote_any;
+use crate::tile::{Accumulator, Extent, InFlight};
+
+/// The main loop of a warp of the adder for the first or the second `half`.
+pub fn run<C: Config>(params: &Forward, mut shared: Shared<C>, half: u32) {
+    let mut values = shared.values(half);
+    thread::wait_for_earlier_kernels();
+    while let Some((work, message)) = shared.work.next_work() {
+        message.release();
+        let mut out = Accumulator::<C::HalfDim>::zero();
+        let mut blocks = work.key_blocks(Side::LEN).in_rounds_of(1).dealt_to(0, 1);
+        while blocks.next().is_some() {
+            let parcel = shared.parcels.receive();
+            let (shrink, weights) = (parcel.notes(), parcel.weights::<C::Element>());
+            if warp_vote_any(shrink != [1.0; 2]) {
+                out.scale_rows(shrink);
+            }
+            if C::TILE.hold != 0 && half == 1 && !blocks.is_over() {
+                SCORES_ARE_IN.wait();
+            }
+            out = InFlight::add_product_in_pieces::<C::Piece>(out, &weights, values.receive())
+                .finish();
+            parcel.release();
+        }
+        let parcel = shared.parcels.receive();
+        // SAFETY: after a tile's weights the scorer sends its epilogue, and the halves are apart.
+        let epilogue = unsafe { Epilogue::from_words(params, parcel.words()) };
+        parcel.release();
+        epilogue.store_columns::<C::Element, _>(half * C::HalfDim::LEN, out);
+    }
+}

@@ -1,0 +1,161 @@
+//! The forward pass on Hopper for heads too wide for one warpgroup, and for chosen keys.
+//!
+//! 64 rows of 512 columns fill the registers of two warpgroups. So a block has three that compute.
+//! The [scorer] turns each block of keys into weights. It sends them to two [adders](adder), which
+//! each multiply them by half of V's columns. The [loaders] bring K and V in those same halves.
+//!
+//! A key may have one more panel than a value, its *extra* columns. In latent attention the halves
+//! of V are those of K too: they are loaded once, and the scorer reads them before the adders do.
+
+mod adder;
+mod loaders;
+mod scorer;
+
+use core::mem::offset_of;
+
+use crate::abi::{HopperWide, WideForward};
+use crate::attention::Work;
+use crate::isa::tma::Map;
+use crate::isa::{Half, barrier, thread};
+use crate::tile::{
+    Announcer, Arena, Barrier, Blocks, Cluster, Extent, Mailbox, Parcel, Patch, Ring, SharedTile,
+    warp_index,
+};
+use crate::variants::Wide;
+
+/// A tile configuration, with its sizes as types.
+pub trait Config {
+    /// The configuration.
+    const TILE: Wide;
+    /// The type of Q, K, V and the output.
+    type Element: Half;
+    /// `dim_v`.
+    type DimV: Extent;
+    /// Half of that.
+    type HalfDim: Extent;
+    /// The columns of output that one instruction adds to.
+    type Piece: Extent;
+    /// The columns of a key that are no part of its value.
+    type OwnDim: Extent;
+    /// The blocks that share a tile.
+    const CLUSTER: Cluster = Cluster { blocks: Self::TILE.cluster_blocks };
+}
+
+/// The keys of a block, and the rows of a thread block.
+type Side = Blocks<4>;
+type HalfTile<C> = SharedTile<<C as Config>::Element, Side, <C as Config>::HalfDim>;
+type ExtraTile<C> = SharedTile<<C as Config>::Element, Side, Blocks<4>>;
+
+/// The second adder holds a block's product back until the next block's scores are in. The tensor
+/// cores then have work during that block's softmax.
+const SCORES_ARE_IN: Barrier = Barrier::Turn(0);
+
+/// The kernel.
+///
+/// # Safety
+/// `params` must describe valid memory, and be part of the [`HopperWide`] at `launch_params`. The
+/// block must have the resources that the configuration states.
+pub unsafe fn run<C: Config>(params: &WideForward, launch_params: u64) {
+    const {
+        if let Some(rule) = C::TILE.broken_rule() {
+            panic!("{}", rule);
+        }
+    }
+    // SAFETY: the caller vouches for the shared memory.
+    let shared = Shared::<C>::new(unsafe { Arena::new(C::TILE.resources().shared_bytes) });
+    // SAFETY: the caller vouches for the maps.
+    let map = |offset: usize| unsafe { Map::at(launch_params + offset as u64) };
+    let q_map = map(offset_of!(HopperWide, q_map));
+    let k_map = map(offset_of!(HopperWide, k_map));
+    let v_map = map(offset_of!(HopperWide, v_map));
+    let qv_map = map(offset_of!(HopperWide, qv_map));
+
+    thread::allow_next_kernel();
+    match thread::thread_idx_x() {
+        0 => shared.init(),
+        32 => [q_map, k_map, v_map, qv_map].into_iter().for_each(Map::prefetch),
+        _ => {}
+    }
+    // No warp may use a barrier, in either block, before it has been initialised.
+    C::CLUSTER.sync();
+
+    let warp = warp_index();
+    if warp < 4 {
+        thread::shrink_registers::<{ Wide::LOADER_REGISTERS }>();
+        match warp {
+            0 => loaders::schedule(params, shared, [q_map, k_map, v_map, qv_map]),
+            1 => loaders::load_keys(params, shared, k_map, v_map),
+            _ => loaders::load_values(params, shared, warp - 2, v_map),
+        }
+    } else if warp < 8 {
+        thread::grow_registers::<{ Wide::SCORER_REGISTERS }>();
+        scorer::run(params, shared, warp - 4);
+    } else {
+        thread::grow_registers::<{ Wide::ADDER_REGISTERS }>();
+        adder::run(&params.forward, shared, (warp - 8) / 4);
+    }
+    C::CLUSTER.leave();
+}
+
+/// The block's shared memory.
+struct Shared<C: Config> {
+    /// The halves of Q in turn.
+    q: Ring<HalfTile<C>>,
+    q_extra: Ring<ExtraTile<C>>,
+    /// The halves of K in turn, unless they are those of V.
+    k: Ring<HalfTile<C>>,
+    k_extra: Ring<ExtraTile<C>>,
+    v: [Ring<HalfTile<C>>; 2],
+    v_patches: [Patch; 2],
+    /// For each block the weights, and after a tile's last, its epilogue.
+    parcels: Ring<Parcel>,
+    /// The block's work, in order, and then `None`.
+    work: Ring<Mailbox<Work>>,
+    /// How the schedulers of a cluster agree on that work.
+    announcer: Announcer,
+}
+
+impl<C: Config> Shared<C> {
+    const WORK_STAGES: u32 = 4;
+
+    fn new(mut tiles: Arena) -> Self {
+        let mut messages = tiles.split_off(Wide::CONTROL_BYTES);
+        let barriers = &mut messages.split_off(Wide::CONTROL_BYTES / 2);
+        let ([k, first, second], extra) = (C::TILE.stages(), C::TILE.has_extra() as u32);
+        Self {
+            q: Ring::new(&mut tiles, barriers, C::TILE.q_stages()),
+            q_extra: Ring::new(&mut tiles, barriers, extra),
+            k: Ring::new(&mut tiles, barriers, k).shared_by(C::CLUSTER),
+            k_extra: Ring::new(&mut tiles, barriers, 2 * extra).shared_by(C::CLUSTER),
+            v: [
+                Ring::new(&mut tiles, barriers, first).shared_by(C::CLUSTER),
+                Ring::new(&mut tiles, barriers, second).shared_by(C::CLUSTER),
+            ],
+            v_patches: [Patch::new(barriers), Patch::new(barriers)],
+            parcels: Ring::new(&mut tiles, barriers, 1),
+            work: Ring::new(&mut messages, barriers, Self::WORK_STAGES),
+            announcer: Announcer::new(C::CLUSTER, &mut messages, barriers),
+        }
+    }
+
+    fn init(&self) {
+        self.q.init(4);
+        self.q_extra.init(4);
+        self.k.init(4);
+        self.k_extra.init(4);
+        for half in 0..2 {
+            self.v[half].init(if C::TILE.latent { 8 } else { 4 });
+            self.v_patches[half].init();
+        }
+        self.parcels.init_for_writers(4, 8);
+        // All but the scheduler read the work.
+        self.work.init(15);
+        self.announcer.init();
+        barrier::fence_async_proxy();
+    }
+
+    /// The ring for the first or the second `half` of V.
+    fn values(&self, half: u32) -> Ring<HalfTile<C>> {
+        if half == 0 { self.v[0] } else { self.v[1] }
+    }
+}

@@ -1,0 +1,99 @@
+//! The warpgroup that computes `Q Kᵀ` and the softmax. It holds no output.
+
+use super::{Config, ExtraTile, HalfTile, SCORES_ARE_IN, Shared, Side};
+use crate::abi::WideForward;
+use crate::attention::{Attention, ChosenKeys};
+use crate::isa::warp::sync_warp;
+use crate::isa::{barrier, thread};
+use crate::tile::{Accumulator, Extent, Full, InFlight, Operand};
+use crate::variants::ROW_GROUP;
+
+/// The main loop of the scorer's `warp`, counted from 0.
+pub fn run<C: Config>(params: &WideForward, mut shared: Shared<C>, warp: u32) {
+    let first_row = C::CLUSTER.rank() * ROW_GROUP + 16 * warp;
+    while let Some((work, message)) = shared.work.next_work() {
+        thread::wait_for_earlier_kernels();
+        let mut attention = Attention::new(&params.forward, C::TILE.scores, &work, first_row);
+        let chosen = ChosenKeys::of(params, &work);
+        let queries = Queries::receive(&mut shared, warp);
+        let mut blocks = work.key_blocks(Side::LEN).in_rounds_of(1).dealt_to(0, 1);
+        let mut is_first = true;
+        while let Some(first_key) = blocks.next() {
+            let choices = chosen.start_reading(first_key);
+            let mut scores = queries.multiply(&mut shared, !is_first);
+            // SAFETY: after the last block there are no more products.
+            unsafe { queries.release_if(blocks.is_over()) };
+            let hide = |scores: &mut _| chosen.hide_others(scores, choices);
+            let shrink = attention.weigh_and_hide::<C::Element, _>(&mut scores, first_key, hide);
+            let mut weights = scores.to_operand::<C::Element>();
+            // The wait for the parcel should be all that is left.
+            weights.pin();
+            shared.parcels.acquire().send_weights(&weights, shrink);
+            is_first = false;
+        }
+        let epilogue = attention.finish(&message.work(), first_row);
+        message.release();
+        shared.parcels.acquire().send_words(epilogue.to_words());
+    }
+}
+
+/// A tile's queries.
+struct Queries<C: Config> {
+    halves: [Full<HalfTile<C>>; 2],
+    /// A copy of the first half, if the configuration keeps one; its stage is then released.
+    registers: Option<Operand<C::Element, C::HalfDim>>,
+    extra: Option<Full<ExtraTile<C>>>,
+}
+
+impl<C: Config> Queries<C> {
+    fn receive(shared: &mut Shared<C>, warp: u32) -> Self {
+        let first = shared.q.receive();
+        let registers = C::TILE.has_q_in_registers().then(|| first.load_rows(16 * warp));
+        // TMA must not overtake those loads.
+        barrier::fence_async_proxy();
+        sync_warp();
+        // SAFETY: with a copy in registers, the stage is left alone.
+        unsafe { first.release_if(C::TILE.has_q_in_registers()) };
+        let extra = C::TILE.has_extra().then(|| shared.q_extra.receive());
+        Self { halves: [first, shared.q.receive()], registers, extra }
+    }
+
+    /// Their products with the next block of keys. Each part of that is released once it is read.
+    fn multiply(&self, shared: &mut Shared<C>, adder_waits: bool) -> Accumulator<Side> {
+        let mut keys = |half: usize| match C::TILE.latent {
+            true => shared.v[half].receive(),
+            false => shared.k.receive(),
+        };
+        let first = match &self.registers {
+            Some(registers) => InFlight::product_transposed(registers, keys(0)),
+            None => InFlight::product_transposed(&*self.halves[0], keys(0)),
+        };
+        let halves = first.plus_transposed(&*self.halves[1], keys(1));
+        let tell_adder = |at| {
+            if C::TILE.hold == at && adder_waits {
+                SCORES_ARE_IN.arrive();
+            }
+        };
+        tell_adder(1);
+        if let Some(extra) = &self.extra {
+            // This last part takes about as long as the adder does to start.
+            let all = halves.plus_transposed(&**extra, shared.k_extra.receive());
+            tell_adder(2);
+            return all.finish();
+        }
+        let scores = halves.finish();
+        tell_adder(2);
+        scores
+    }
+
+    /// # Safety
+    /// As for [`Full::release_if`].
+    unsafe fn release_if(&self, last: bool) {
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.halves[0].release_if(last & self.registers.is_none());
+            self.halves[1].release_if(last);
+            self.extra.iter().for_each(|extra| extra.release_if(last));
+        }
+    }
+}
