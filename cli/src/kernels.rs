@@ -89,6 +89,7 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         | Kernel::Append
         | Kernel::BiasGradient
         | Kernel::BiasSum
+        | Kernel::Quantize
         | Kernel::BackwardPrepare
         | Kernel::BackwardFinish => return None,
     })

@@ -201,6 +201,7 @@ macro_rules! entry {
     (@BiasSum $name:ident) => { $crate::entry!(@sweep $name, backward::bias::sum, BiasSum); };
     (@Combine $name:ident) => { $crate::entry!(@sweep $name, forward::combine, Combine); };
     (@Merge $name:ident) => { $crate::entry!(@sweep $name, forward::merge, Merge); };
+    (@Quantize $name:ident) => { $crate::entry!(@sweep $name, forward::quantize, Quantize); };
     (@Append $name:ident) => { $crate::entry!(@sweep $name, forward::append, Append); };
 
     (@sweep $name:ident, $($module:ident)::+, $params:ident) => {

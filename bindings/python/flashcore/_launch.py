@@ -113,11 +113,20 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     return out, lse
 
 
-def write_cache(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+def write_cache(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> None:
     require_same_dim(k_cache=k_cache, k=k)
     require_same_dim(v_cache=v_cache, v=v)
-    usable_k, usable_v = _usable(k_cache), _usable(v_cache)
-    _native.write_cache(opened, False, _usable(k), _usable(v), usable_k, usable_v, slots)
+    usable = partial(_usable, multiple=dim_multiple(k_cache, {}))
+    usable_k, usable_v, descales = usable(k_cache), usable(v_cache), (k_descale, v_descale)
+    _native.write_cache(opened, False, usable(k), usable(v), usable_k, usable_v, slots, descales)
     _copy_back(usable_k, k_cache)
     _copy_back(usable_v, v_cache)
 

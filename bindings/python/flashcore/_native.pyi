@@ -65,5 +65,6 @@ def write_cache(
     k_cache: Tensor,
     v_cache: Tensor,
     slots: Tensor,
+    descales: tuple[Tensor | None, Tensor | None],
     /,
 ) -> None: ...

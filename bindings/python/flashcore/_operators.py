@@ -67,7 +67,8 @@ merge = _define(
     "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _launch.merge, _launch.empty_merged
 )
 write_cache = _define(
-    "write_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()",
+    "write_cache(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
+    "Tensor? k_descale=None, Tensor? v_descale=None) -> ()",
     _launch.write_cache,
     lambda *_: None,
 )

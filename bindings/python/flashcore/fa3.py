@@ -1,17 +1,18 @@
 """FlashAttention-3's functions, with its arguments in its order.
 
-`from flashcore import fa3` takes the place of `import flash_attn_interface`. FP8 tensors, their
-descales and `qv` are refused. `pack_gqa` and `scheduler_metadata` are only hints for speed, and are
-not used: FlashCore packs heads and schedules each call by itself.
+`from flashcore import fa3` takes the place of `import flash_attn_interface`. `qv` is refused.
+`pack_gqa` and `scheduler_metadata` are only hints for speed, and are not used: FlashCore packs
+heads and schedules each call by itself.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ._attention import attend
 from ._flash_attn import score_options
+from ._fp8 import DESCALES, E4M3
 from ._kvcache import new_rows, used_slots
 from ._merge import merge_in_float32
 from ._options import Options, integer, require_tensor
@@ -26,7 +27,6 @@ __all__ = [
     "get_scheduler_metadata",
 ]
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _COMBINED = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -54,7 +54,12 @@ def flash_attn_func(
     Arguments that are not listed are as in `flashcore.flash_attn_func`.
 
     Args:
-        qv: Refused, as are `q_descale`, `k_descale` and `v_descale`.
+        q: It may be float8_e4m3fn, with `k` and `v`; the output is then bfloat16. They may be so
+            under a 16-bit `q` too. FP8 has no backward pass.
+        qv: Refused.
+        q_descale: float32 (batch, kv_heads): what FP8 queries are multiplied by.
+        k_descale: The same for keys.
+        v_descale: The same for values.
         attention_chunk: Unless 0, a query sees only keys in its own chunk of this many positions.
             There is then no backward pass.
         num_splits: Parts to split the keys into, up to 256. With 0 or less, the lengths decide.
@@ -62,9 +67,10 @@ def flash_attn_func(
         sm_margin: How many SMs both passes leave free; needs Hopper.
         return_attn_probs: Return `(out, lse)`, with a float32 (batch, heads, seq_q) LSE.
     """
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, q=q, k=k, v=v)
+    _refuse_qv(qv)
     options = score_options(softmax_scale, causal, window_size, softcap, None, 0.0, deterministic)
     options |= _shared_options(attention_chunk, num_splits, sm_margin)
+    options |= _descales(q_descale, k_descale, v_descale)
     return attend(q, k, v, options, return_attn_probs)
 
 
@@ -107,9 +113,10 @@ def flash_attn_varlen_func(
         pack_gqa: A hint for speed, which is not used.
         return_attn_probs: Return `(out, lse)`, with a float32 (heads, total_q) LSE.
     """
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, q=q, k=k, v=v)
+    _refuse_qv(qv)
     options = score_options(softmax_scale, causal, window_size, softcap, None, 0.0, deterministic)
     options |= _shared_options(attention_chunk, num_splits, sm_margin)
+    options |= _descales(q_descale, k_descale, v_descale)
     options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
     options["max_seqlen_q"], options["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
     options["seqused_q"], options["seqused_k"] = seqused_q, seqused_k
@@ -164,7 +171,7 @@ def flash_attn_with_kvcache(
         return_softmax_lse: Return `(out, lse, empty, empty)`. FlashAttention-3 returns its splits'
             partial results in the last two places, or empty tensors if it has none.
     """
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, q=q, k_cache=k_cache, v_cache=v_cache)
+    _refuse_qv(qv)
     require_rank("q", q, DENSE if cu_seqlens_q is None else PACKED)
     require_rank("k_cache", k_cache, DENSE)
     require_rank("v_cache", v_cache, DENSE)
@@ -173,9 +180,10 @@ def flash_attn_with_kvcache(
         require_rank("cu_seqlens_q", cu_seqlens_q, ("batch + 1",))
         batch = cu_seqlens_q.shape[0] - 1
     layout = DENSE if cu_seqlens_k_new is None else PACKED
-    append = new_rows(k, v, rotary_cos, rotary_sin, rotary_interleaved, layout)
+    append = new_rows(k, v, _widened(rotary_cos), _widened(rotary_sin), rotary_interleaved, layout)
     options = score_options(softmax_scale, causal, window_size, softcap, None)
     options |= _shared_options(attention_chunk, num_splits, sm_margin)
+    options |= _descales(q_descale, k_descale, v_descale)
     options["seqused_k"] = used_slots(cache_seqlens, batch, k_cache, page_table, append)
     options["block_table"], options["cache_batch_idx"] = page_table, cache_batch_idx
     options["cu_seqlens_q"], options["max_seqlen_q"] = cu_seqlens_q, max_seqlen_q
@@ -251,9 +259,8 @@ def get_scheduler_metadata(
     """An empty int32 tensor on the device of `cache_seqlens`, to pass as `scheduler_metadata`.
 
     Each call makes its own schedule on the GPU, so there is nothing to prepare. The arguments are
-    only hints for speed, and are not used, except that an FP8 `qkv_dtype` is refused.
+    only hints for speed, and are not used.
     """
-    _refuse_fp8("qkv_dtype", qkv_dtype)
     return require_tensor("cache_seqlens", cache_seqlens).new_empty(0, dtype=torch.int32)
 
 
@@ -267,18 +274,16 @@ def _shared_options(attention_chunk: int, num_splits: int, sm_margin: int) -> Op
     return options
 
 
-def _refuse_unsupported(
-    qv: object, q_descale: object, k_descale: object, v_descale: object, **inputs: Tensor
-) -> None:
+def _descales(*descales: Tensor | None) -> Options:
+    named = zip(DESCALES, descales, strict=True)
+    return cast(Options, {name: descale for name, descale in named if descale is not None})
+
+
+def _widened(table: Tensor | None) -> Tensor | None:
+    """FlashAttention-3's rotary tables have the type of `q`, and ours that of the output."""
+    return table.bfloat16() if isinstance(table, Tensor) and table.dtype == E4M3 else table
+
+
+def _refuse_qv(qv: object) -> None:
     if qv is not None:
         raise NotImplementedError("qv is not supported: FlashCore has no kernels for absorbed MLA")
-    for name, given in ("q_descale", q_descale), ("k_descale", k_descale), ("v_descale", v_descale):
-        if given is not None:
-            raise NotImplementedError(f"{name} is for FP8, which FlashCore does not support")
-    for name, tensor in inputs.items():
-        _refuse_fp8(name, require_tensor(name, tensor).dtype)
-
-
-def _refuse_fp8(name: str, dtype: torch.dtype) -> None:
-    if dtype in _FP8:
-        raise NotImplementedError(f"{name} is {dtype}, and FlashCore does not support FP8")

@@ -132,21 +132,18 @@ def test_what_combine_refuses(changes, kind):
 )
 def test_refusals_name_the_argument(function):
     q, k, v = qkv()
-    for name in ("qv", "q_descale", "k_descale", "v_descale"):
-        with pytest.raises(NotImplementedError, match=f"^{name} "):
-            function(q, k, v, **{name: q})
-    with pytest.raises(NotImplementedError, match=r"^k(_cache)? is torch\.float8_e4m3fn"):
-        function(q, k.to(torch.float8_e4m3fn), v)
+    with pytest.raises(NotImplementedError, match=r"^qv "):
+        function(q, k, v, qv=q)
+    for name in ("q_descale", "k_descale", "v_descale"):
+        with pytest.raises(NotImplementedError, match=f"^`{name}` is for e4m3"):
+            function(q, k, v, **{name: q.new_ones(1, dtype=torch.float32)})
+    with pytest.raises(TypeError, match=r"^k is torch\.float8_e5m2"):
+        function(q, k.to(torch.float8_e5m2), v)
     for name in ("attention_chunk", "sm_margin"):
         with pytest.raises(ValueError, match=name):
             function(q, k, v, **{name: -1})
     with pytest.raises(ValueError, match="num_splits"):
         function(q, k, v, num_splits=257)
-
-
-def test_no_schedule_for_fp8():
-    with pytest.raises(NotImplementedError, match="qkv_dtype"):
-        fa3.get_scheduler_metadata(1, 1, 8, 4, 2, 64, integers([8]), torch.float8_e4m3fn)
 
 
 def test_it_compiles_to_one_graph():

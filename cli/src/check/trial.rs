@@ -108,6 +108,7 @@ impl<'a> Prepared<'a> {
             Trial::Merged(cuts) => self.merge(device, cuts, &outputs).context("after merging")?,
             Trial::Once
             | Trial::AllClose(_)
+            | Trial::RelativeRms(_)
             | Trial::NanSpreads
             | Trial::OutOfRange(_)
             | Trial::FiniteGradients => {}
@@ -148,6 +149,9 @@ impl<'a> Prepared<'a> {
         results.check_unused_rows(&oracle.problem)?;
         if let (&Trial::AllClose(tolerance), Bound::Unfused) = (trial, bound) {
             verify::accurate(oracle, results, Bound::AllClose(tolerance), |_| true)?;
+        }
+        if let &Trial::RelativeRms(limit) = trial {
+            verify::relative_rms(oracle, results, limit)?;
         }
         verify::accurate(oracle, results, bound, |_| true)
     }

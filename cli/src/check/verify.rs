@@ -25,6 +25,21 @@ pub fn accurate(
     }
 }
 
+/// Over all expected rows, the RMS of the error is at most `limit` times that of the output.
+pub fn relative_rms(oracle: &Oracle, results: &Results, limit: f64) -> Result<()> {
+    let (mut errors, mut values) = (0.0, 0.0);
+    for expected in &oracle.expected {
+        let actual = results.row(oracle.problem.query_index(expected.row));
+        for (&got, exact) in actual.out.iter().zip(&expected.out) {
+            errors += (f64::from(got) - exact).powi(2);
+            values += exact.powi(2);
+        }
+    }
+    let (error, limit) = (100.0 * f64::sqrt(errors / values), 100.0 * limit);
+    ensure!(error <= limit, "the relative RMS error is {error:.2}%, and may be {limit}%");
+    Ok(())
+}
+
 pub fn has_nan(expected: &Expected) -> bool {
     expected.out.iter().any(|value| value.is_nan())
 }

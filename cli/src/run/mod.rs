@@ -162,7 +162,9 @@ fn write_to_slots(tensors: &Tensors) -> Result<()> {
     let Some(slots) = tensors.optional("slots") else { return Ok(()) };
     let (k_new, v_new) =
         tensors.pair("k_new", "v_new")?.context("`slots` needs `k_new` and `v_new`")?;
-    let write = CacheWrite::new(k_new, v_new, &tensors.k, &tensors.v, slots);
+    let descale = |name| tensors.optional(name).filter(|_| k_new.dtype() != DType::E4m3);
+    let write = CacheWrite::new(k_new, v_new, &tensors.k, &tensors.v, slots)
+        .descales(descale("k_descale"), descale("v_descale"));
     write.run().context("cannot write `k_new` and `v_new` to the cache")
 }
 

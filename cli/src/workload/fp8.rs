@@ -16,6 +16,10 @@ pub enum Fp8Use {
 }
 
 impl Workload {
+    pub fn fp8(self, usage: Fp8Use) -> Self {
+        Self { fp8: Some(usage), ..self }
+    }
+
     /// Whether the input of this name is e4m3.
     pub fn is_e4m3(&self, name: &str) -> bool {
         match name {

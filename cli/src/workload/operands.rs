@@ -81,7 +81,10 @@ impl Operands {
         self.workload.written?;
         let [k, v, k_cache, v_cache, slots] =
             ["k_written", "v_written", "k", "v", "slots"].map(|name| self.view(name));
-        Some(CacheWrite::new(k, v, k_cache, v_cache, slots))
+        let is_quantised = self.workload.fp8 == Some(Fp8Use::Cache);
+        let descale = |name| is_quantised.then(|| self.view(name));
+        let write = CacheWrite::new(k, v, k_cache, v_cache, slots);
+        Some(write.descales(descale("k_descale"), descale("v_descale")))
     }
 
     pub fn attention(&self) -> Attention<'_> {

@@ -1,4 +1,4 @@
-//! The launch that adds keys and values to a cache, and the rotated queries that it leaves.
+//! The launch that adds keys and values to a cache, and the rotated or widened queries that it leaves.
 
 use flashcore_kernels::abi::{Append, View};
 
@@ -15,7 +15,7 @@ pub(super) fn workspace_bytes(append: &Append) -> u64 {
     u64::from(append.queries.count) * VECTOR_BYTES
 }
 
-/// The queries that attention is to read: the caller's, or if they are rotated, a copy at `address`.
+/// The queries that attention is to read: the caller's, or else their copy at `address`.
 pub(super) fn queries(Append { problem, queries, .. }: &Append, address: u64) -> View {
     if queries.count == 0 {
         return problem.q;

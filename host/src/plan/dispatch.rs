@@ -9,6 +9,7 @@ use super::family::{Family, Grid, Tile, family_of};
 use super::needs::Needs;
 use super::workload::Workload;
 use super::{Machine, recent, tuned};
+use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::Request;
 use crate::{Error, Result};
@@ -49,6 +50,36 @@ pub(super) fn choose<'d>(
     recent::recall_or(kernels, (needs, load), choose_default)
 }
 
+/// Leaves e4m3 queries to the FP8 tensor cores if one of their kernels can run the call. Otherwise
+/// they are widened first, which gains nothing for a call that has asked to be quantised.
+pub(super) fn settle_fp8(
+    request: &mut Request,
+    machine: Machine,
+    kernels: &Kernels,
+    forced: Option<&Kernel>,
+) -> Result<()> {
+    let needs = Needs::of(request, machine);
+    let runs = match forced {
+        Some(kernel) => request.quantize || kernel.variant.storage() != Storage::Fp8Cache,
+        None => defaults(&needs, kernels).any(|kernel| fit(kernel, &needs).is_ok()),
+    };
+    require!(
+        runs || !request.quantize,
+        Unsupported("quantize"),
+        "has no kernel for this problem on {}: {}",
+        machine.arch,
+        lack(&needs, kernels)
+    );
+    if runs { Ok(()) } else { request.widen_queries() }
+}
+
+/// Why no default kernel can run the call.
+fn lack(needs: &Needs, kernels: &Kernels) -> &'static str {
+    let mut alike = defaults(needs, kernels).filter(|k| k.variant.storage() == needs.storage);
+    let otherwise = if needs.storage == Storage::Half { "none fits" } else { "none fits in FP8" };
+    alike.find_map(|kernel| family_of(kernel)?.refusal(needs)).unwrap_or(otherwise)
+}
+
 fn choose_default<'d>(
     kernels: &'d Kernels,
     (needs, load): &(Needs, Workload),
@@ -61,11 +92,7 @@ fn choose_default<'d>(
     }
     let modelled = fastest(needs, load, candidates.iter().copied());
     let modelled = modelled.ok_or_else(|| {
-        let mut alike = defaults(needs, kernels).filter(|k| k.variant.storage() == needs.storage);
-        let lack = alike.find_map(|kernel| family_of(kernel)?.refusal(needs));
-        let otherwise =
-            if needs.storage == Storage::Half { "none fits" } else { "none fits in FP8" };
-        let (arch, lack) = (needs.machine.arch, lack.unwrap_or(otherwise));
+        let (arch, lack) = (needs.machine.arch, lack(needs, kernels));
         let reason = format!("is {arch}, whose kernel cannot run this problem: {lack}");
         Error::Unsupported { argument: "device", reason }
     })?;

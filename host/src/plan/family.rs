@@ -44,6 +44,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         Tiled(config) => Some(config),
         Wide(config) => Some(config),
         Clear | Balance | Combine | Merge | Append => None,
+        Quantize => None,
         HopperBackward(_) | TwoPassBackward(_) | WideBackward(_) | AmpereBackward(_)
         | BackwardPrepare | BackwardFinish => None,
         BiasGradient | BiasSum => None,

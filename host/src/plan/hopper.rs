@@ -75,7 +75,8 @@ impl Family for Hopper {
     }
 
     fn parameters(&self, element: Element, forward: Forward) -> Parameters {
-        forward_parameters(element.into(), element.into(), forward)
+        let cache = if self.has_fp8_cache() { MapElement::Byte } else { element.into() };
+        forward_parameters(element.into(), cache, forward)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use flashcore_kernels::abi::{
     Append, Backward, Balance, BiasGradient, BiasSum, Clear, Combine, Forward, HopperBackward,
-    HopperForward, HopperWide, Merge, PANEL_ROW_BYTES, WideForward,
+    HopperForward, HopperWide, Merge, PANEL_ROW_BYTES, Quantize, WideForward,
 };
 use flashcore_kernels::variants::Element;
 
@@ -36,6 +36,7 @@ pub(crate) enum Parameters {
     Combine(Combine),
     Merge(Merge),
     Append(Append),
+    Quantize(Quantize),
     HopperBackward { maps: [TensorMapLayout; 4], backward: Backward },
     Backward(Backward),
     BiasGradient(BiasGradient),
@@ -73,6 +74,7 @@ impl Parameters {
             Self::Balance(balance) => (&[], bytemuck::bytes_of(balance)),
             Self::Combine(combine) => (&[], bytemuck::bytes_of(combine)),
             Self::Merge(merge) => (&[], bytemuck::bytes_of(merge)),
+            Self::Quantize(quantize) => (&[], bytemuck::bytes_of(quantize)),
             Self::Append(append) => (&[], bytemuck::bytes_of(append)),
             Self::HopperBackward { maps, backward } => (maps, bytemuck::bytes_of(backward)),
             Self::Backward(backward) => (&[], bytemuck::bytes_of(backward)),
@@ -101,7 +103,6 @@ pub(super) struct Axis {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum MapElement {
     Half(Element),
-    #[allow(dead_code, reason = "no kernel loads bytes yet")]
     Byte,
 }
 

@@ -12,6 +12,7 @@ mod family;
 mod hopper;
 mod launch;
 mod needs;
+mod quantize;
 mod recent;
 mod schedule;
 mod slices;
@@ -24,7 +25,7 @@ mod workload;
 
 use arrayvec::ArrayVec;
 use flashcore_kernels::abi::{Append, Output, View};
-use flashcore_kernels::variants::{self, Element};
+use flashcore_kernels::variants::{self, Element, Storage};
 
 pub(crate) use self::append::launch as append_launch;
 use self::attend::Attend;
@@ -33,6 +34,7 @@ use self::dispatch::Choice;
 pub(crate) use self::family::family_of;
 pub(crate) use self::launch::{Launch, MapElement, Parameters, TensorMapLayout};
 use self::needs::Needs;
+use self::quantize::QuantizePlan;
 pub(crate) use self::recent::Recent;
 use self::slices::Slices;
 use crate::error::require;
@@ -80,10 +82,12 @@ impl Machine {
 
 /// A forward pass, all but the addresses of its outputs and its workspace.
 ///
-/// The workspace holds the rotated queries, the partial results, the counter and the shares, in that order.
+/// The workspace holds any copies of the inputs, the partial results, the counter and the shares, in
+/// that order.
 pub(crate) struct ForwardPlan<'d> {
     pub request: Request,
     append: Option<&'d Kernel>,
+    quantize: Option<QuantizePlan<'d>>,
     /// None if there is no query.
     attend: Option<Attend<'d>>,
     slices: Slices,
@@ -97,6 +101,9 @@ impl<'d> ForwardPlan<'d> {
         forced: Option<&'d Kernel>,
     ) -> Result<Self> {
         let machine = machine.less(request.sm_margin)?;
+        if request.storage == Storage::Fp8 {
+            dispatch::settle_fp8(&mut request, machine, kernels, forced)?;
+        }
         let has_new_rows =
             request.append.as_ref().is_some_and(|append| append::threads(append) > 0);
         let append =
@@ -111,7 +118,15 @@ impl<'d> ForwardPlan<'d> {
             slices = Slices::cut(&mut request.problem, choice.family().slice_columns());
             Some(Attend::new(&mut request, choice, machine, kernels)?)
         };
-        Ok(Self { request, append: append.transpose()?, attend, slices })
+        let quantize = (request.quantize && attend.is_some())
+            .then(|| QuantizePlan::new(&request, machine, kernels));
+        Ok(Self {
+            request,
+            append: append.transpose()?,
+            quantize: quantize.transpose()?,
+            attend,
+            slices,
+        })
     }
 
     pub fn choice(&self) -> Option<&Choice<'d>> {
@@ -119,7 +134,7 @@ impl<'d> ForwardPlan<'d> {
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        (self.rotated_bytes() + self.attend.as_ref().map_or(0, Attend::workspace_bytes)) as usize
+        (self.copied_bytes() + self.attend.as_ref().map_or(0, Attend::workspace_bytes)) as usize
     }
 
     pub fn launches(&self, output: Output, workspace: u64) -> ArrayVec<Launch<'d>, 7> {
@@ -129,16 +144,21 @@ impl<'d> ForwardPlan<'d> {
             problem.q = append::queries(append, workspace);
             launches.push(append::launch(kernel, Append { q_rotated: problem.q, ..*append }));
         }
+        if let Some(quantize) = &self.quantize {
+            launches.extend(quantize.launches(&mut problem, workspace));
+        }
         if let Some(attend) = &self.attend {
             for (problem, output) in self.slices.each(problem, output) {
-                launches.extend(attend.launches(problem, output, workspace + self.rotated_bytes()));
+                launches.extend(attend.launches(problem, output, workspace + self.copied_bytes()));
             }
         }
         launches
     }
 
-    fn rotated_bytes(&self) -> u64 {
-        self.request.append.as_ref().map_or(0, append::workspace_bytes)
+    /// A call that quantises its inputs appends nothing.
+    fn copied_bytes(&self) -> u64 {
+        let quantized = self.quantize.as_ref().map_or(0, |quantize| quantize.workspace_bytes);
+        self.request.append.as_ref().map_or(quantized, append::workspace_bytes)
     }
 }
 

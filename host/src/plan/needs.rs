@@ -59,6 +59,7 @@ impl Needs {
             max_queries: _,
             max_keys: _,
             append: _,
+            quantize: _,
         } = *request;
         let Problem {
             pages,

@@ -1,6 +1,6 @@
 //! New keys and values for a cache, and their rotary embedding.
 
-use flashcore_kernels::abi::{Append, Problem, Rotary, Sequences, Window};
+use flashcore_kernels::abi::{Append, Descales, Narrow, Problem, Rotary, Sequences, Sweep, Window};
 
 use super::sequences::whole;
 use super::{Argument, Call, Rows, sweep};
@@ -11,7 +11,13 @@ use crate::{DType, Result, RotaryLayout};
 const ROTARY_DIM_UNIT: u32 = 16;
 
 /// Describes the append, but for where rotated queries go, and counts its rows in the problem.
-pub(super) fn check(call: &Call, problem: &mut Problem, k: &Rows) -> Result<Option<Append>> {
+/// `element` is the output's type.
+pub(super) fn check(
+    call: &Call,
+    problem: &mut Problem,
+    k: &Rows,
+    element: DType,
+) -> Result<Option<Append>> {
     let given = &call.optional;
     require!(
         given.rotary_seqlens.is_none() || given.rotary_cos.is_some(),
@@ -32,7 +38,6 @@ pub(super) fn check(call: &Call, problem: &mut Problem, k: &Rows) -> Result<Opti
         Unsupported("append"),
         "cannot be combined with `cu_seqlens_k`"
     );
-    require!(call.k.dtype() != DType::E4m3, Unsupported("append"), "has no kernel for e4m3");
     Argument::new("k", call.k).writable()?;
     Argument::new("v", call.v).writable()?;
 
@@ -50,20 +55,20 @@ pub(super) fn check(call: &Call, problem: &mut Problem, k: &Rows) -> Result<Opti
     } else {
         (DENSE_SHAPE, batch, k_new.sizes::<4>(DENSE_SHAPE)?[1])
     };
+    let fp8 = narrow_tensors(call.k.dtype(), k_new.tensor.dtype());
+    let new_type = if fp8.new_rows == 0 { element } else { DType::E4m3 };
     let view = |new: Argument, dim| -> Result<_> {
         let shape = [batch, rows, k.heads, dim].map(|size| size as usize);
         let new = new.shaped(meaning, &shape[usize::from(is_packed)..])?;
-        Ok(new.rows(call.q.dtype(), is_packed)?.view)
+        Ok(new.rows(new_type, is_packed)?.view)
     };
     let (k_new, v_new) = (view(k_new, problem.dim_qk)?, view(v_new, problem.dim_v)?);
     (problem.keys.appended, problem.keys.appended_starts) = (rows, starts);
-    let rotary = rotary(call, problem)?;
-    let rotated_rows = if rotary.dim == 0 || batch == 0 { 0 } else { problem.queries.rows };
+    let rotary = rotary(call, problem, element)?;
+    let descales = if fp8.new_rows == 0 { problem.descales } else { Descales::default() };
     let new_vectors = |name, dim| sweep(name, [entries, rows, k.heads, dim / Append::VECTOR]);
-    let queries =
-        [problem.queries.entries, rotated_rows, problem.heads, problem.dim_qk / Append::VECTOR];
     Ok(Some(Append {
-        problem: *problem,
+        problem: Problem { descales, ..*problem },
         k_new,
         v_new,
         new_rows: Sequences { starts, ..whole(entries, rows) },
@@ -72,21 +77,37 @@ pub(super) fn check(call: &Call, problem: &mut Problem, k: &Rows) -> Result<Opti
         rotary,
         keys: new_vectors("k_new", problem.dim_qk)?,
         values: new_vectors("v_new", problem.dim_v)?,
-        queries: sweep("q", queries)?,
+        queries: if rotary.dim == 0 { Sweep::default() } else { query_vectors(problem)? },
+        fp8: Narrow { queries: (call.q.dtype() == DType::E4m3).into(), ..fp8 },
     }))
+}
+
+/// Which tensors of a write are e4m3, given the types of the cache and of the new keys.
+pub(crate) fn narrow_tensors(cache: DType, new: DType) -> Narrow {
+    let cache = cache == DType::E4m3;
+    Narrow {
+        cache: cache.into(),
+        new_rows: (cache && new == DType::E4m3).into(),
+        ..Narrow::default()
+    }
+}
+
+pub(super) fn query_vectors(problem: &Problem) -> Result<Sweep> {
+    let rows = if problem.batch == 0 { 0 } else { problem.queries.rows };
+    sweep("q", [problem.queries.entries, rows, problem.heads, problem.dim_qk / Append::VECTOR])
 }
 
 const DENSE_SHAPE: &str = "[batch, seq_new, kv_heads, dim]";
 const PACKED_SHAPE: &str = "[total_new, kv_heads, dim], given cu_seqlens_k_new";
 
-fn rotary(call: &Call, problem: &Problem) -> Result<Rotary> {
+fn rotary(call: &Call, problem: &Problem, element: DType) -> Result<Rotary> {
     const SHAPE: &str = "[positions, rotary_dim / 2]";
     let (Some(cos), Some(sin)) = (call.optional.rotary_cos, call.optional.rotary_sin) else {
         return Ok(Rotary::default());
     };
-    let cos = Argument::new("rotary_cos", cos).typed(call.q.dtype())?;
+    let cos = Argument::new("rotary_cos", cos).typed(element)?;
     let [positions, half_dim] = cos.sizes(SHAPE)?;
-    let sin = Argument::new("rotary_sin", sin).typed(call.q.dtype())?;
+    let sin = Argument::new("rotary_sin", sin).typed(element)?;
     sin.shaped(SHAPE, cos.tensor.shape())?;
     let (dim, head_dim, cache_rows) = (2 * half_dim, problem.dim_qk, problem.keys.rows);
     require!(

@@ -1,9 +1,9 @@
 //! Which inputs are e4m3, their scales, and the type of the output.
 
-use flashcore_kernels::abi::{Descales, View};
+use flashcore_kernels::abi::{Append, Descales, Quantize, View};
 use flashcore_kernels::variants::{Element, Storage};
 
-use super::{Argument, Call};
+use super::{Argument, Call, Request, append};
 use crate::error::require;
 use crate::{DType, RawTensor, Result};
 
@@ -26,8 +26,53 @@ pub(super) fn types(call: &Call) -> Result<(Element, Storage)> {
         (_, DType::E4m3) => Storage::Fp8Cache,
         _ => Storage::Half,
     };
-    require!(!call.settings.quantize, Unsupported("quantize"), "has no kernel");
-    Ok((element, storage))
+    if call.settings.quantize {
+        check_quantize(call, storage)?;
+        return Ok((element, Storage::Fp8));
+    }
+    // Rotation leaves the queries in 16 bits.
+    let is_rotated = storage == Storage::Fp8 && call.optional.rotary_cos.is_some();
+    Ok((element, if is_rotated { Storage::Fp8Cache } else { storage }))
+}
+
+fn check_quantize(call: &Call, given: Storage) -> Result<()> {
+    require!(
+        given == Storage::Half,
+        "quantize",
+        "is for 16-bit inputs, and these are e4m3 already"
+    );
+    for (name, tensor) in [
+        ("block_table", call.optional.block_table),
+        ("cache_batch_idx", call.optional.cache_batch_idx),
+        ("append", call.optional.k_new),
+    ] {
+        require!(
+            tensor.is_none(),
+            Unsupported("quantize"),
+            "cannot be combined with `{name}`; keep the cache itself in e4m3"
+        );
+    }
+    for (name, tensor) in [("q", call.q), ("v", call.v)] {
+        let dim = tensor.shape().last().copied().unwrap_or(0);
+        require!(
+            dim.is_multiple_of(Quantize::VECTOR as usize),
+            Unsupported(name),
+            "has head dim {dim}; with `quantize` it must be a multiple of {}",
+            Quantize::VECTOR
+        );
+    }
+    Ok(())
+}
+
+impl Request {
+    /// Has the `append` kernel copy e4m3 queries to 16 bits, for a kernel that widens its cache.
+    pub fn widen_queries(&mut self) -> Result<()> {
+        let problem = self.problem;
+        let append = self.append.get_or_insert(Append { problem, ..Append::default() });
+        (append.queries, append.fp8.queries) = (append::query_vectors(&problem)?, 1);
+        self.storage = Storage::Fp8Cache;
+        Ok(())
+    }
 }
 
 /// The type that K and V must both have.

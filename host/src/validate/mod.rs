@@ -14,8 +14,10 @@ mod wide;
 use flashcore_kernels::abi::{Divisor, MAX_ROWS, MAX_SPLITS, Problem, Sweep, View, Window};
 use flashcore_kernels::variants::{Element, Scores, Storage};
 
+pub(crate) use self::append::narrow_tensors;
 pub(crate) use self::argument::{ALIGNMENT, Argument, Rows, dtype_of};
 pub(crate) use self::backward::{BackwardRequest, backward};
+pub(crate) use self::fp8::descale_view;
 pub(crate) use self::results::{Results, not_in_place};
 pub(crate) use self::wide::NARROW_DIM;
 use crate::attention::{Optional, Settings};
@@ -34,7 +36,10 @@ pub(crate) struct Request {
     pub problem: Problem,
     /// The type of the output.
     pub element: Element,
+    /// How the attention kernel finds Q, K and V.
     pub storage: Storage,
+    /// Whether they are first quantised into the workspace.
+    pub quantize: bool,
     pub scores: Scores,
     pub results: Results,
     /// The most queries in one sequence, as far as the host can tell.
@@ -92,12 +97,12 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         max_seqlen_q,
         max_seqlen_k,
         splits,
+        quantize,
         // For `modifiers`.
         softcap: _,
         dropout: _,
         // For `fp8`.
         out_dtype: _,
-        quantize: _,
         // For `append`.
         rotary_layout: _,
         // For `Attention::plan`.
@@ -144,12 +149,13 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
     problem.key_lists = wide::key_lists(call, &problem)?;
     let is_plain =
         problem.modifiers == Default::default() && Scores::PLAIN_SCALES.contains(&problem.scale);
-    let append = append::check(call, &mut problem, &k)?;
+    let append = append::check(call, &mut problem, &k, dtype_of(element))?;
     append.iter().try_for_each(wide::check_append)?;
     let hinted = |hint: Option<usize>, rows: u32| hint.unwrap_or(usize::MAX).min(rows as usize);
     Ok(Request {
         element,
         storage,
+        quantize,
         scores: if is_plain { Scores::Plain } else { Scores::General },
         results: Results::new(call.q, v.dim, dtype_of(element)),
         max_queries: hinted(max_seqlen_q, problem.queries.longest) as u32,

@@ -18,7 +18,7 @@ pub struct Append {
     pub new_rows: Sequences,
     /// If given, these say where each new row goes instead.
     pub slots: Slots,
-    /// Where the rotated queries go.
+    /// Where the queries go, rotated and in 16 bits.
     pub q_rotated: View,
     /// How to rotate.
     pub rotary: Rotary,
@@ -26,13 +26,30 @@ pub struct Append {
     pub keys: Sweep,
     /// `v_new`, likewise.
     pub values: Sweep,
-    /// The queries, likewise; none without a rotary embedding.
+    /// The queries, likewise; none unless they are to be rotated or widened.
     pub queries: Sweep,
+    /// Which tensors are e4m3.
+    pub fp8: Narrow,
 }
 
 impl Append {
     /// The elements of a row that one thread moves.
     pub const VECTOR: u32 = 8;
+}
+
+/// 1 for each tensor of an [`Append`] that is e4m3, and 0 for one of 16 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct Narrow {
+    /// The queries that are read.
+    pub queries: u32,
+    /// The new keys and values.
+    pub new_rows: u32,
+    /// The cache. What goes into it is first divided by the problem's descales.
+    pub cache: u32,
+    /// Fills the struct to a multiple of 8 bytes.
+    pub unused: u32,
 }
 
 /// For each new row, its number among the rows of all pages. One that is out of range is skipped.
@@ -48,7 +65,7 @@ pub struct Slots {
     pub count: u32,
 }
 
-/// A rotary embedding. Its tables have the type and the alignment of Q.
+/// A rotary embedding. Its tables have the output's type, and the alignment of Q.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]

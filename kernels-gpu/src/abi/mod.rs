@@ -13,10 +13,11 @@ mod forward;
 mod fp8;
 mod order;
 mod problem;
+mod quantize;
 mod sweep;
 mod wide;
 
-pub use append::{Append, Rotary, Slots};
+pub use append::{Append, Narrow, Rotary, Slots};
 pub use backward::{
     Backward, Gradients, HopperBackward, KeySchedule, KeyShares, LooseView, QuerySchedule, Strips,
 };
@@ -30,6 +31,7 @@ pub use order::Order;
 pub use problem::{
     BiasType, Dropout, Modifiers, Pages, Problem, ScoreView, Sequences, TreeMask, Window,
 };
+pub use quantize::{Quantize, Quantized};
 pub use sweep::Sweep;
 pub use wide::{Cache, HopperWide, KeyLists, WideForward};
 

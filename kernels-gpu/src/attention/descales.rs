@@ -1,7 +1,9 @@
-//! Reading the scales of e4m3 inputs.
+//! The scales of e4m3 inputs.
 
-use crate::abi::{Descales, View};
+use super::{Epilogue, Work};
+use crate::abi::{Descales, Problem, View};
 use crate::isa::global::Word;
+use crate::tile::{Accumulator, Extent};
 
 impl Descales {
     /// Those of Q, K and V in one sequence and KV head.
@@ -12,5 +14,39 @@ impl Descales {
             _ => unsafe { f32::load(view.at(sequence, 0, kv_head)) },
         };
         [read(&self.q), read(&self.k), read(&self.v)]
+    }
+}
+
+/// What a kernel that widens its cache does about a tile's scales. They are applied in `f32`, to the
+/// results of the products, so they cost no accuracy and may have any sign.
+#[derive(Clone, Copy)]
+pub struct Descale {
+    /// A constant: without it, the rest does nothing.
+    is_on: bool,
+    of_products: f32,
+    of_output: f32,
+}
+
+impl Descale {
+    /// Reads the scales of `work`, if the kernel has any.
+    pub fn new(is_on: bool, problem: &Problem, work: &Work) -> Self {
+        let [q, k, v] = if is_on {
+            problem.descales.of(work.sequence, work.kv_head(problem))
+        } else {
+            [1.0; 3]
+        };
+        Self { is_on, of_products: q * k, of_output: v }
+    }
+
+    /// Turns the products of stored queries and keys into those of the real ones.
+    pub fn products<N: Extent>(self, products: &mut Accumulator<N>) {
+        if self.is_on {
+            products.scale_rows([self.of_products; 2]);
+        }
+    }
+
+    /// Makes `epilogue` do the same for a sum of stored values.
+    pub fn output(self, epilogue: Epilogue) -> Epilogue {
+        if self.is_on { epilogue.scaled(self.of_output) } else { epilogue }
     }
 }

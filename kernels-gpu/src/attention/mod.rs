@@ -30,6 +30,7 @@ mod tree;
 
 pub use bias_gradient::{BiasTerm, BiasTile};
 pub use chosen::ChosenKeys;
+pub use descales::Descale;
 pub use epilogue::Epilogue;
 pub use gradient::{QueryTile, ScoreGradients, ScoreTile, score_gradients};
 pub use item::{Item, Items};

@@ -4,7 +4,8 @@
 use core::ops::Range;
 
 use super::{
-    Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleColumns, Work, query_rows,
+    Descale, Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleColumns, Work,
+    query_rows,
 };
 use crate::abi::{Forward, Schedule};
 use crate::isa::Half;
@@ -67,13 +68,12 @@ impl<'a, const M: usize> StripAttention<'a, M> {
     }
 
     /// Writes the LSE and the output. `out` is the sum of all weights times values.
-    pub fn finish<E: Half, N: Extent>(self, out: [Accumulator<N>; M]) {
+    pub fn finish<E: Half, N: Extent>(self, out: [Accumulator<N>; M], descale: Descale) {
         let rows: [_; M] = unrolled(|strip| self.rows(strip));
         let scale = self.params.problem.modifiers.dropout.scale(self.scores);
         unrolled_zip(self.softmax, out, |strip, softmax, out| {
-            Epilogue::new(self.params, self.work, rows[strip], softmax)
-                .scaled(scale)
-                .store::<E, N>(out);
+            let epilogue = Epilogue::new(self.params, self.work, rows[strip], softmax);
+            descale.output(epilogue.scaled(scale)).store::<E, N>(out);
         });
     }
 

@@ -1,21 +1,27 @@
 //! The kernel that writes new keys and values into a cache, and applies a rotary embedding to
 //! those keys and to the queries. Each thread moves one vector.
+//!
+//! It widens what it reads of e4m3, and quantises what it writes to an e4m3 cache.
 
 use crate::abi::{Append, Rotary, Slots, View};
 use crate::attention::{Span, sweep_number};
 use crate::isa::global::Word;
 use crate::isa::math::{fma, pack, unpack};
 use crate::isa::{Half, thread};
+use crate::tile::{narrow_scaled, widen};
 
 /// Eight elements, in pairs.
 type Vector = [u32; 4];
+/// Eight elements of e4m3.
+type Fp8Vector = [u32; 2];
 
 /// The body of the kernel.
 ///
 /// # Safety
 /// The addresses in `params` must be valid for its sizes.
 pub unsafe fn run<E: Half>(params: &Append) {
-    let Append { problem, k_new, v_new, q_rotated, rotary, keys, values, queries, .. } = params;
+    let Append { problem, k_new, v_new, q_rotated, rotary, keys, values, queries, fp8, .. } =
+        params;
     thread::allow_next_kernel();
     thread::wait_for_earlier_kernels();
 
@@ -25,25 +31,43 @@ pub unsafe fn run<E: Half>(params: &Append) {
     if key < keys.count {
         let place = keys.locate(key);
         if let Some(to) = Destination::of(params, place) {
-            to.store(&problem.k, place, rotary.rotated::<E>(k_new, place, to.sequence, to.index));
+            let source = Source { view: k_new, is_fp8: fp8.new_rows != 0 };
+            let key = rotary.rotated::<E>(source, place, to.sequence, to.index);
+            to.store::<E>(&problem.k, place, key, to.descales(params, place).map(|[_, k, _]| k));
         }
     } else if value < values.count {
         let place = values.locate(value);
         if let Some(to) = Destination::of(params, place) {
-            to.store(&problem.v, place, load(v_new, place));
+            let value = Source { view: v_new, is_fp8: fp8.new_rows != 0 }.load::<E>(place);
+            to.store::<E>(&problem.v, place, value, to.descales(params, place).map(|[.., v]| v));
         }
     } else if query < queries.count {
         let place @ [entry, row, ..] = queries.locate(query);
         let (sequence, index) = problem.queries.owner(problem.batch, entry, row).unwrap_or((0, 0));
-        let rotated = rotary.rotated::<E>(&problem.q, place, sequence, index * rotary.query_step);
+        let source = Source { view: &problem.q, is_fp8: fp8.queries != 0 };
+        let rotated = rotary.rotated::<E>(source, place, sequence, index * rotary.query_step);
         // SAFETY: the copy has the shape of the queries, and no other thread has this place.
         unsafe { rotated.store(q_rotated.vector_at::<Vector>(place)) }
     }
 }
 
-fn load(view: &View, place: [u32; 4]) -> Vector {
-    // SAFETY: every place comes from the sweep over its tensor, or is a partner in the same head.
-    unsafe { Vector::load(view.vector_at::<Vector>(place)) }
+/// A tensor that is read.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    view: &'a View,
+    is_fp8: bool,
+}
+
+impl Source<'_> {
+    fn load<E: Half>(self, place: [u32; 4]) -> Vector {
+        // SAFETY: every place comes from the sweep over its tensor, or is a partner in the same head.
+        unsafe {
+            match self.is_fp8 {
+                false => Vector::load(self.view.vector_at::<Vector>(place)),
+                true => widen::<E>(Fp8Vector::load(self.view.vector_at::<Fp8Vector>(place))),
+            }
+        }
+    }
 }
 
 /// Where a new row goes.
@@ -71,10 +95,28 @@ impl Destination {
         Some(Self { sequence, index, in_cache })
     }
 
-    fn store(self, cache: &View, [.., head, vector]: [u32; 4], elements: Vector) {
-        let (entry, row) = self.in_cache;
+    /// None if the cache has 16 bits.
+    fn descales(self, params: &Append, [.., head, _]: [u32; 4]) -> Option<[f32; 3]> {
+        (params.fp8.cache != 0).then(|| params.problem.descales.of(self.sequence, head))
+    }
+
+    /// A `descale` is given if the cache is e4m3.
+    fn store<E: Half>(
+        self,
+        cache: &View,
+        [.., head, vector]: [u32; 4],
+        elements: Vector,
+        descale: Option<f32>,
+    ) {
+        let place = [self.in_cache.0, self.in_cache.1, head, vector];
         // SAFETY: the entry or page exists, and the row is within it.
-        unsafe { elements.store(cache.vector_at::<Vector>([entry, row, head, vector])) }
+        unsafe {
+            match descale {
+                None => elements.store(cache.vector_at::<Vector>(place)),
+                Some(descale) => narrow_scaled::<E>(elements, |value| value / descale)
+                    .store(cache.vector_at::<Fp8Vector>(place)),
+            }
+        }
     }
 }
 
@@ -93,10 +135,16 @@ impl Slots {
 }
 
 impl Rotary {
-    /// The vector at `place` in `view`, turned to `index` positions after the first of `sequence`.
-    fn rotated<E: Half>(&self, view: &View, place: [u32; 4], sequence: u32, index: u32) -> Vector {
+    /// The vector at `place` in `source`, turned to `index` positions after the first of `sequence`.
+    fn rotated<E: Half>(
+        &self,
+        source: Source,
+        place: [u32; 4],
+        sequence: u32,
+        index: u32,
+    ) -> Vector {
         let [entry, row, head, vector] = place;
-        let own = load(view, place);
+        let own = source.load::<E>(place);
         let half = self.dim / 2 / Append::VECTOR;
         if vector >= 2 * half {
             return own;
@@ -113,7 +161,7 @@ impl Rotary {
         } else {
             let (partner, sign) =
                 if vector < half { (vector + half, -1.0) } else { (vector - half, 1.0) };
-            let other = load(view, [entry, row, head, partner]);
+            let other = source.load::<E>([entry, row, head, partner]);
             let [cos, sin] = self.angles::<Vector>(position, vector.min(partner));
             core::array::from_fn(|at| {
                 let [own, other, cos, sin] =

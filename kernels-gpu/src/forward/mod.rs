@@ -7,5 +7,6 @@ pub mod clear;
 pub mod combine;
 pub mod hopper;
 pub mod merge;
+pub mod quantize;
 pub mod tiled;
 pub mod wide;

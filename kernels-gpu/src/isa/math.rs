@@ -51,3 +51,16 @@ fn widen_f16(bits: u16) -> f32 {
     }
     result
 }
+
+pure! {
+    fn fma_f16_pairs(a: u32, b: u32, c: u32) -> u32 = "fma.rn.f16x2 {}, {}, {}, {};";
+    fn fma_bf16_pairs(a: u32, b: u32, c: u32) -> u32 = "fma.rn.bf16x2 {}, {}, {}, {};";
+}
+
+/// [`fma`] on each side of pairs of `E`. It keeps subnormal numbers.
+pub fn fma_pairs<E: Half>(a: u32, b: u32, c: u32) -> u32 {
+    match E::ELEMENT {
+        Element::F16 => fma_f16_pairs(a, b, c),
+        Element::Bf16 => fma_bf16_pairs(a, b, c),
+    }
+}

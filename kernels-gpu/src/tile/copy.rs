@@ -1,8 +1,8 @@
 //! Filling a shared tile by `cp.async`, for cards without a copy engine.
 
-use super::{Extent, SharedTile};
+use super::{Extent, SharedTile, widen};
 use crate::abi::PANEL_COLUMNS;
-use crate::isa::{Half, cp_async, thread};
+use crate::isa::{Half, Stored, cp_async, shared, thread};
 
 /// The columns that one copy moves.
 const PIECE_COLUMNS: u32 = 8;
@@ -49,18 +49,63 @@ impl Copier {
         tile: SharedTile<E, R, C>,
         locate: impl Fn(u32) -> (u64, u32),
     ) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.start_gathered_from::<E, _, _, _>(tile, locate) }
+    }
+
+    /// [`start_gathered`](Self::start_gathered), for rows that hold `S`. If that is e4m3, each piece
+    /// is only half filled, until it is [widened](Self::widen_and_wait).
+    ///
+    /// # Safety
+    /// As for that function.
+    pub unsafe fn start_gathered_from<S: Stored, E: Half, R: Extent, C: Extent>(
+        self,
+        tile: SharedTile<E, R, C>,
+        locate: impl Fn(u32) -> (u64, u32),
+    ) {
         for pass in 0..R::LEN.div_ceil(self.rows_per_pass) {
             let (address, columns) = locate(self.first_row + pass * self.rows_per_pass);
             // SAFETY: the caller vouches for the row and the tile.
-            unsafe { self.start_row(tile, pass, address, columns) }
+            unsafe { self.start_row::<S, _, _, _>(tile, pass, address, columns) }
         }
+    }
+
+    /// [`wait_for_all`](Self::wait_for_all), after which `tile` holds the e4m3 rows that it was
+    /// started on. Each thread widens the pieces that it has copied, where they are.
+    ///
+    /// # Safety
+    /// The tile must have been so started, and not have been widened since.
+    pub unsafe fn widen_and_wait<E: Half, R: Extent, C: Extent>(self, tile: SharedTile<E, R, C>) {
+        cp_async::commit();
+        cp_async::wait::<0>();
+        for pass in 0..R::LEN / self.rows_per_pass {
+            for panel in 0..SharedTile::<E, R, C>::PANELS {
+                let piece = self.piece(tile, pass * self.rows_per_pass, panel * PANEL_COLUMNS);
+                // SAFETY: the piece has arrived, and is this thread's alone until the barrier.
+                unsafe { shared::store(piece, widen::<E>(shared::load(piece))) }
+            }
+        }
+        thread::sync_threads();
+    }
+
+    /// Where this thread's piece is, so far down and on from its first.
+    fn piece<E: Half, R: Extent, C: Extent>(
+        self,
+        tile: SharedTile<E, R, C>,
+        rows_down: u32,
+        columns_on: u32,
+    ) -> u32 {
+        let piece = tile.element(self.first_row, self.first_column)
+            + SharedTile::<E, R, C>::offset(rows_down, columns_on);
+        // The swizzle repeats every 8 rows, and a lone warp copies only 4 at once.
+        if self.rows_per_pass < 8 { piece ^ (rows_down % 8 * 16) } else { piece }
     }
 
     /// Starts this thread's pieces of its row in one `pass` over the tile.
     ///
     /// # Safety
     /// As for [`start_gathered`](Self::start_gathered), for that row.
-    unsafe fn start_row<E: Half, R: Extent, C: Extent>(
+    unsafe fn start_row<S: Stored, E: Half, R: Extent, C: Extent>(
         self,
         tile: SharedTile<E, R, C>,
         pass: u32,
@@ -73,13 +118,16 @@ impl Copier {
         }
         for panel in 0..SharedTile::<E, R, C>::PANELS {
             let columns_on = panel * PANEL_COLUMNS;
-            let to = tile.element(self.first_row, self.first_column)
-                + SharedTile::<E, R, C>::offset(rows_down, columns_on);
-            // The swizzle repeats every 8 rows, and a lone warp copies only 4 at once.
-            let to = if self.rows_per_pass < 8 { to ^ (rows_down % 8 * 16) } else { to };
-            let from = address + 2 * self.first_column as u64 + 2 * columns_on as u64;
+            let (to, bytes) = (self.piece(tile, rows_down, columns_on), S::BYTES as u64);
+            let from = address + bytes * self.first_column as u64 + bytes * columns_on as u64;
+            let exists = self.first_column + columns_on < columns;
             // SAFETY: the piece is this thread's alone, and is read only if it lies within the row.
-            unsafe { cp_async::start::<16>(to, from, self.first_column + columns_on < columns) }
+            unsafe {
+                match S::BYTES {
+                    1 => cp_async::start::<8>(to, from, exists),
+                    _ => cp_async::start::<16>(to, from, exists),
+                }
+            }
         }
     }
 }

@@ -19,6 +19,7 @@ mod shared;
 mod team;
 mod turns;
 mod warp_product;
+mod widen;
 
 pub use barriers::Barrier;
 pub use chain::{Link, chained_product};
@@ -40,6 +41,7 @@ pub use warp_product::{
     SharedStrip, Strip, TransposedStrip, add_product, add_product_transposed,
     add_product_transposed_from,
 };
+pub use widen::{narrow_scaled, widen};
 
 use core::mem::{ManuallyDrop, MaybeUninit};
 use core::ops::IndexMut;

@@ -21,6 +21,9 @@ configuration! {
         /// Whether Q moves to registers. It is then not read again for each block of keys, and
         /// passes through V's buffer instead of having its own.
         pub q_in_registers: bool,
+        /// Whether K and V are e4m3, and are widened where they arrive.
+        #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "super::is_default"))]
+        pub fp8_cache: bool,
         /// The inner loop.
         pub scores: Scores,
     }
@@ -81,7 +84,11 @@ impl fmt::Display for Ampere {
         write!(f, "_{}x{}_b{}", self.block_m, self.block_n, self.blocks_per_sm)?;
         write_flags(
             f,
-            &[(self.q_in_registers, "qreg"), (self.scores == Scores::General, "general")],
+            &[
+                (self.q_in_registers, "qreg"),
+                (self.fp8_cache, "kv8"),
+                (self.scores == Scores::General, "general"),
+            ],
         )
     }
 }

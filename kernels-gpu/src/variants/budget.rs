@@ -77,6 +77,7 @@ impl Variant {
             | Kernel::Append
             | Kernel::BiasGradient
             | Kernel::BiasSum
+            | Kernel::Quantize
             | Kernel::BackwardPrepare
             | Kernel::BackwardFinish => Ok(Registers::default()),
         }

@@ -29,6 +29,10 @@ configuration! {
         pub early_keys: u32,
         /// Whether Q moves to registers, so that each first product reads less shared memory.
         pub q_in_registers: bool,
+        /// Unless 0, the cache is e4m3: K and V each arrive in this many buffers of their own, and
+        /// one more warpgroup widens them into the `stages`.
+        #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "super::is_default"))]
+        pub fp8_stages: u32,
         /// The inner loop.
         pub scores: Scores,
     }
@@ -37,6 +41,11 @@ configuration! {
 impl Hopper {
     /// Shared memory set aside for barriers and the queue of work.
     pub const CONTROL_BYTES: u32 = 1024;
+
+    /// Whether K and V are e4m3.
+    pub const fn has_fp8_cache(&self) -> bool {
+        self.fp8_stages != 0
+    }
 
     /// The row groups of a thread block.
     pub const fn row_groups(&self) -> u32 {
@@ -53,9 +62,17 @@ impl Hopper {
         self.row_groups() * self.key_groups
     }
 
-    /// The registers of a thread that loads, and of one that computes.
+    /// The warpgroups in all.
+    pub const fn warpgroups(&self) -> u32 {
+        1 + self.consumers() + self.has_fp8_cache() as u32
+    }
+
+    /// The registers of a thread that loads or widens, and of one that computes.
     pub const fn registers(&self) -> [u32; 2] {
         match self.consumers() {
+            ..=1 if self.has_fp8_cache() => [88, 248],
+            2.. if self.has_fp8_cache() && self.block_n + self.dim_v < 256 => [64, 192],
+            2.. if self.has_fp8_cache() => [32, 224],
             ..=1 => [248, 248],
             2 if self.key_groups == 2 && self.dim_v <= 64 => [88, 208],
             2 => [24, 240],
@@ -75,6 +92,8 @@ impl Hopper {
             Some("block_m / 64 * key_groups must be from 1 to 4")
         } else if !matches!((self.cluster_blocks, self.key_groups), (1, _) | (2, 1)) {
             Some("cluster_blocks must be 1, or 2 with one key group")
+        } else if self.has_fp8_cache() && (self.consumers() > 2 || self.cluster_blocks != 1) {
+            Some("with fp8_stages, at most two warpgroups compute, and there is no cluster")
         } else {
             None
         }
@@ -99,7 +118,7 @@ impl Hopper {
     /// What a block needs.
     pub const fn resources(&self) -> Resources {
         Resources {
-            threads: 128 * (self.consumers() + 1),
+            threads: 128 * self.warpgroups(),
             shared_bytes: self.shared_bytes(self.q_stages()),
             min_blocks_per_sm: 1,
             max_registers: None,
@@ -118,10 +137,16 @@ impl Hopper {
     const fn tile_bytes_with(&self, q_stages: u32) -> [u32; 4] {
         [
             shared_tile_bytes(self.block_m, self.dim_qk) * q_stages,
-            shared_tile_bytes(self.block_n, self.dim_qk) * self.stages,
-            shared_tile_bytes(self.block_n, self.dim_v) * self.stages,
+            self.ring_bytes(self.dim_qk),
+            self.ring_bytes(self.dim_v),
             ROW_GROUP * (self.dim_v + 8) * 4 * self.key_groups.saturating_sub(1),
         ]
+    }
+
+    /// A row of e4m3 is as long as one of half as many 16-bit elements.
+    const fn ring_bytes(&self, dim: u32) -> u32 {
+        shared_tile_bytes(self.block_n, dim) * self.stages
+            + shared_tile_bytes(self.block_n, dim / 2) * self.fp8_stages
     }
 
     const fn shared_bytes(&self, q_stages: u32) -> u32 {
@@ -136,6 +161,9 @@ impl fmt::Display for Hopper {
         write!(f, "_{}x{}_s{}_e{}", self.block_m, self.block_n, self.stages, self.early_keys)?;
         if self.key_groups != 1 {
             write!(f, "_g{}", self.key_groups)?;
+        }
+        if self.has_fp8_cache() {
+            write!(f, "_kv8s{}", self.fp8_stages)?;
         }
         if self.cluster_blocks != 1 {
             write!(f, "_c{}", self.cluster_blocks)?;

@@ -67,6 +67,8 @@ configuration! {
         Merge,
         /// Adds keys and values to a cache. Takes [`Append`](crate::abi::Append).
         Append,
+        /// Turns Q, K and V into e4m3. Takes [`Quantize`](crate::abi::Quantize).
+        Quantize,
         /// The backward pass by TMA and wgmma. Takes [`HopperBackward`](crate::abi::HopperBackward).
         HopperBackward(HopperTile),
         /// The same for wide heads, with a pass of its own for dQ. Takes the same.
@@ -189,6 +191,12 @@ const fn shared_tile_bytes(rows: u32, columns: u32) -> u32 {
     rows * columns.next_multiple_of(crate::abi::PANEL_COLUMNS) * 2
 }
 
+/// A parameter that is left at its default stays out of manifests and tuning tables.
+#[cfg(feature = "serde")]
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// Writes the part of a name that gives the head dims.
 fn write_dims(f: &mut fmt::Formatter<'_>, dim_qk: u32, dim_v: u32) -> fmt::Result {
     if dim_v == dim_qk { write!(f, "d{dim_qk}") } else { write!(f, "d{dim_qk}v{dim_v}") }
@@ -216,6 +224,7 @@ impl Variant {
             // A small decode's whole grid then fits the few SMs that its attention leaves free, and
             // so does not hold up the next kernel's start.
             Kernel::Combine => Resources { min_blocks_per_sm: 8, ..Resources::SWEEP },
+            Kernel::Quantize => Resources { min_blocks_per_sm: 12, ..Resources::SWEEP },
             Kernel::Merge | Kernel::Append => Resources::SWEEP,
             Kernel::HopperBackward(tile) => tile.resources(),
             Kernel::TwoPassBackward(tile) => tile.resources(),
@@ -234,7 +243,11 @@ impl Variant {
 
     /// Which inputs of attention it takes as e4m3.
     pub const fn storage(&self) -> Storage {
-        Storage::Half
+        match self.kernel {
+            Kernel::Hopper(config) if config.has_fp8_cache() => Storage::Fp8Cache,
+            Kernel::Ampere(config) if config.fp8_cache => Storage::Fp8Cache,
+            _ => Storage::Half,
+        }
     }
 
     /// Whether dispatch can pick it, in which case it must be free of spills and stack frames.
@@ -258,6 +271,7 @@ impl fmt::Display for Variant {
             Kernel::Balance => write!(f, "balance_{}", self.target.name()),
             Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),
             Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
+            Kernel::Quantize => write!(f, "quantize_{element}_{}", self.target.name()),
             Kernel::Append => write!(f, "append_{element}_{}", self.target.name()),
             Kernel::HopperBackward(tile) => write!(f, "hopper_backward_{element}_{}", tile.0),
             Kernel::TwoPassBackward(tile) => write!(f, "two_pass_backward_{element}_{}", tile.0),

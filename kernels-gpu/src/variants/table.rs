@@ -19,6 +19,7 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
         ampere.chain(AMPERE_BACKWARD.iter().map(|&tile| Kernel::AmpereBackward(AmpereTile(tile))));
     let ampere = ampere.chain([Kernel::BiasGradient, Kernel::BiasSum]);
     let hopper = hopper.chain(WIDE.iter().map(|&config| Kernel::Wide(config)));
+    let hopper = hopper.chain([Kernel::Quantize]);
     let helpers = [
         Kernel::Combine,
         Kernel::Merge,
@@ -62,6 +63,7 @@ pub(super) const fn hopper(dim: u32, block_m: u32, block_n: u32, early_keys: u32
         cluster_blocks: 1,
         early_keys,
         q_in_registers: false,
+        fp8_stages: 0,
         scores: Scores::Plain,
     }
 }
@@ -91,6 +93,14 @@ const HOPPER: &[Hopper] = &[
     Hopper { stages: 3, ..hopper(128, 64, 128, 64) },
     Hopper { stages: 4, ..hopper(192, 64, 64, 48) },
     Hopper { stages: 3, ..hopper(256, 64, 64, 48) },
+    // An e4m3 cache: for prefill, for decode, and for general scores.
+    Hopper { fp8_stages: 4, ..hopper(64, 128, 128, 32) },
+    Hopper { fp8_stages: 2, ..hopper(128, 128, 128, 32) },
+    Hopper { fp8_stages: 4, q_in_registers: true, ..hopper(64, 64, 128, 64) },
+    Hopper { fp8_stages: 2, q_in_registers: true, ..hopper(128, 64, 128, 64) },
+    Hopper { fp8_stages: 2, ..hopper(256, 64, 64, 48) },
+    Hopper { fp8_stages: 3, scores: Scores::General, ..hopper(128, 128, 64, 0) },
+    Hopper { fp8_stages: 2, scores: Scores::General, ..hopper(256, 64, 48, 0) },
     // Score modifiers and unusual scales.
     Hopper { stages: 3, scores: Scores::General, ..hopper(64, 192, 64, 0) },
     Hopper { scores: Scores::General, ..hopper(128, 128, 96, 0) },
@@ -136,6 +146,7 @@ const fn ampere(dim: u32, block_m: u32, block_n: u32) -> Ampere {
         block_n,
         blocks_per_sm: 2,
         q_in_registers: block_m == 64,
+        fp8_cache: false,
         scores: Scores::Plain,
     }
 }
@@ -153,6 +164,9 @@ const AMPERE: &[Ampere] = &[
     // Small problems, decode, and cards that have room for only one of the tiles above.
     Ampere { blocks_per_sm: 3, q_in_registers: false, ..ampere(64, 64, 128) },
     Ampere { blocks_per_sm: 3, ..ampere(128, 64, 64) },
+    // An e4m3 cache.
+    Ampere { fp8_cache: true, scores: Scores::General, q_in_registers: false, ..ampere(128, 64, 64) },
+    Ampere { fp8_cache: true, scores: Scores::General, q_in_registers: false, ..ampere(256, 64, 32) },
     // Score modifiers and unusual scales.
     Ampere { scores: Scores::General, ..ampere(64, 64, 64) },
     Ampere { scores: Scores::General, q_in_registers: false, ..ampere(128, 64, 64) },

@@ -195,6 +195,7 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
         | Family::BiasSum
         | Family::Merge
         | Family::Append
+        | Family::Quantize
         | Family::BackwardPrepare
         | Family::Clear
         | Family::Balance

@@ -89,7 +89,7 @@ pub fn late_peaks(problem: &mut Problem) {
 }
 
 /// One NaN in each of Q, K and V, each in a sequence of its own. The last sequence has none.
-fn plant_nans(problem: &mut Problem) {
+pub fn plant_nans(problem: &mut Problem) {
     problem.q.row_mut([0, 1, 0])[5] = f32::NAN;
     problem.k.row_mut([1, 150, 1])[9] = f32::NAN;
     problem.v.row_mut([2, 3, 0])[60] = f32::NAN;

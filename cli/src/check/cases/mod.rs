@@ -4,6 +4,7 @@ mod bias_gradient;
 mod dense;
 mod distributions;
 mod faults;
+mod fp8;
 mod kernels;
 mod out_of_range;
 mod random;
@@ -60,6 +61,8 @@ pub enum Trial {
     Once,
     /// The output is also `allclose` to float64 at this tolerance.
     AllClose(f64),
+    /// The RMS of the output's error is also at most this share of the RMS of the output.
+    RelativeRms(f64),
     /// Further runs give the same bits; of dQ, only if the workload is deterministic.
     Repeated,
     /// Contiguous copies of the inputs give the same bits.
@@ -191,6 +194,7 @@ pub fn dispatched() -> Vec<Case> {
         ("distributions", distributions::all()),
         ("steps", steps::all()),
         ("wide", wide::all()),
+        ("fp8", fp8::all()),
     ];
     let named = groups.into_iter().flat_map(|(group, cases)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}/{}", case.name), ..case })

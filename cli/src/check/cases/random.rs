@@ -9,8 +9,8 @@ use super::distributions::{LEADS, few_queries, leading};
 use super::steps::step;
 use super::{Case, FEW_SMS, case};
 use crate::workload::{
-    Distribution, Extent, Layout, Place, Rotation, Slopes, SlotType, Tree, Workload, cached, dense,
-    packed,
+    Distribution, Extent, Fp8Use, Layout, Place, Rotation, Slopes, SlotType, Tree, Workload,
+    cached, dense, packed,
 };
 
 /// The seeds below this are part of the covering subset.
@@ -68,6 +68,13 @@ pub fn random_step(seed: u64) -> Case {
     let workload = dice.launch_options(workload).seed(seed);
     let workload = dice.step_options(workload);
     let sms = dice.maybe(0.5, |_| FEW_SMS);
+    let workload = match dice.maybe(0.3, |dice| dice.pick(&[Fp8Use::Cache, Fp8Use::All])) {
+        Some(usage) => {
+            let [dim, dim_v] = [workload.dim, workload.dim_v].map(|dim| dim.next_multiple_of(16));
+            workload.dims(dim, dim_v).fp8(usage)
+        }
+        None => workload,
+    };
     Case { sms, ..case(format!("random-steps/{seed:04}"), workload) }
         .quick_if(seed < QUICK_SEEDS / 2)
 }

@@ -53,6 +53,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         Hopper(_) | Ampere(_) | Tiled(_) | Wide(_) => None,
         Clear | Balance | Combine | Merge | Append | BackwardPrepare | BackwardFinish => None,
         BiasGradient | BiasSum => None,
+        Quantize => None,
     }
 }
 

@@ -2,8 +2,8 @@
 
 use crate::abi::{Forward, View};
 use crate::attention::{Span, Work};
-use crate::isa::Half;
 use crate::isa::loops::opaque;
+use crate::isa::{E4m3, Half};
 use crate::tile::{Copier, Extent, SharedTile};
 use crate::variants::Ampere;
 
@@ -11,15 +11,29 @@ use crate::variants::Ampere;
 pub struct Loader<'a> {
     params: &'a Forward,
     work: &'a Work,
+    /// A constant: whether K and V are e4m3.
+    fp8_cache: bool,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(params: &'a Forward, work: &'a Work) -> Self {
-        Self { params, work }
+    pub fn new(params: &'a Forward, work: &'a Work, fp8_cache: bool) -> Self {
+        Self { params, work, fp8_cache }
     }
 
-    /// Waits until all that has been started has come, and every warp has got this far.
-    pub fn wait(&self) {
+    /// Waits until all that has been started has come, and every warp has got this far. `tile` then
+    /// holds the block from `first_key` on, if the work has one.
+    ///
+    /// # Safety
+    /// That block must have been the last to be started, and not have been waited for.
+    pub unsafe fn wait<E: Half, R: Extent, C: Extent>(
+        &self,
+        tile: SharedTile<E, R, C>,
+        first_key: u32,
+    ) {
+        if self.fp8_cache && first_key < self.work.key_end {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { Copier::new(Ampere::THREADS).widen_and_wait(tile) };
+        }
         Copier::wait_for_all();
     }
 
@@ -95,9 +109,26 @@ impl<'a> Loader<'a> {
         // SAFETY: the keys before `key_end` lie within the tensor; the caller vouches for the tile.
         unsafe {
             if problem.pages.table == 0 && first_key + R::LEN <= work.key_end {
-                Copier::new(Ampere::THREADS).start_gathered(tile, in_whole_block);
+                self.start_rows(tile, in_whole_block);
             } else {
-                Copier::new(Ampere::THREADS).start_gathered(tile, in_any_block);
+                self.start_rows(tile, in_any_block);
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Copier::start_gathered`], with rows of the cache's type.
+    unsafe fn start_rows<E: Half, R: Extent, C: Extent>(
+        &self,
+        tile: SharedTile<E, R, C>,
+        locate: impl Fn(u32) -> (u64, u32),
+    ) {
+        let copier = Copier::new(Ampere::THREADS);
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            match self.fp8_cache {
+                false => copier.start_gathered(tile, locate),
+                true => copier.start_gathered_from::<E4m3, _, _, _>(tile, locate),
             }
         }
     }

@@ -9,7 +9,7 @@
 mod loader;
 
 use crate::abi::Forward;
-use crate::attention::{StripAttention, Work};
+use crate::attention::{Descale, StripAttention, Work};
 use crate::isa::{Half, thread};
 use crate::tile::{
     Accumulator, Arena, Buffer, Extent, Mailbox, SharedStrip, SharedTile, WorkItem, add_product,
@@ -22,7 +22,7 @@ use loader::Loader;
 pub trait Config {
     /// The configuration.
     const TILE: Ampere;
-    /// The type of Q, K, V and the output.
+    /// The type of Q and the output, and of K and V as they are multiplied.
     type Element: Half;
     /// `block_m`.
     type Queries: Extent;
@@ -53,7 +53,7 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
     };
 
     let mut blocks = work.key_blocks(C::Keys::LEN);
-    let loader = Loader::new(params, &work);
+    let loader = Loader::new(params, &work, C::TILE.fp8_cache);
     // SAFETY: the buffers are fresh, and are next used after the wait.
     unsafe {
         loader.start_keys(k, blocks.upcoming());
@@ -64,7 +64,9 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
     let mut out: [_; STRIPS] = unrolled(|_| Accumulator::zero());
     let queries =
         unrolled(|strip| SharedStrip { tile: q, first_row: first_row + 16 * strip as u32 });
-    loader.wait();
+    let descale = Descale::new(C::TILE.fp8_cache, &params.problem, &work);
+    // SAFETY: here and below, each wait is for the block that was started last.
+    unsafe { loader.wait(k, blocks.upcoming()) };
     let query_registers = C::TILE.q_in_registers.then(|| {
         let registers = unrolled(|strip| q.load_rows(queries[strip].first_row));
         // V may overwrite Q only once every warp has its rows.
@@ -80,6 +82,9 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
             Some(queries) => add_product_transposed(&mut scores, queries, k),
             None => add_product_transposed(&mut scores, &queries, k),
         }
+        for strip in 0..STRIPS {
+            descale.products(&mut scores[strip]);
+        }
         let shrink = attention.weigh::<C::Element, _>(&mut scores, first_key);
         let weights = unrolled(|strip| scores[strip].to_operand());
         if let Some(shrink) = shrink {
@@ -88,13 +93,16 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
             }
         }
 
-        loader.wait();
-        // SAFETY: that wait, for V, also showed that every warp has finished with K's buffer.
-        unsafe { loader.start_keys(k, blocks.upcoming()) };
+        // SAFETY: the wait, for V, also shows that every warp has finished with K's buffer.
+        unsafe {
+            loader.wait(v, first_key);
+            loader.start_keys(k, blocks.upcoming());
+        }
         add_product(&mut out, &weights, v);
-        loader.wait();
+        // SAFETY: as above.
+        unsafe { loader.wait(k, blocks.upcoming()) };
     }
-    attention.finish::<C::Element, _>(out);
+    attention.finish::<C::Element, _>(out, descale);
 }
 
 /// The first warp finds the block's work. Read from shared memory, it can stay in uniform registers,

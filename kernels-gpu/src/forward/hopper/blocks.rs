@@ -16,7 +16,7 @@ use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Stored, thread};
 use crate::tile::{Cluster, Extent, Ring, SharedTile};
 
-fn blocks_of<C: Config>(work: &Work) -> KeyBlocks {
+pub fn blocks_of<C: Config>(work: &Work) -> KeyBlocks {
     work.key_blocks(C::Keys::LEN).in_rounds_of(C::TILE.key_groups)
 }
 

@@ -7,7 +7,7 @@
 
 use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
-use crate::attention::{Attention, Epilogue, KeyBlocks, Work};
+use crate::attention::{Attention, Descale, Epilogue, KeyBlocks, Work};
 use crate::isa::loops::opaque;
 use crate::isa::{barrier, thread, warp};
 use crate::tile::{Accumulator, Extent, Full, InFlight, InOrder, Operand, Turns, uniform};
@@ -98,6 +98,7 @@ impl<'a, C: Config> Consumer<'a, C> {
             _ => uniform(work.key_end_of_group(self.params, self.row_group())),
         };
         thread::wait_for_earlier_kernels();
+        let descale = Descale::new(C::TILE.has_fp8_cache(), &self.params.problem, &work);
         let queries = self.shared.q.receive();
         let query_registers = C::TILE.q_in_registers.then(|| queries.load_rows(self.warp % 4 * 16));
         if C::TILE.q_in_registers {
@@ -107,7 +108,7 @@ impl<'a, C: Config> Consumer<'a, C> {
         }
         // SAFETY: a tile with its queries in registers leaves their stage alone.
         unsafe { queries.release_if(C::TILE.q_in_registers) };
-        Tile { message, queries, query_registers, attention, keys, seen_end }
+        Tile { message, queries, query_registers, attention, descale, keys, seen_end }
     }
 
     /// Starts `tile`'s next scores.
@@ -175,6 +176,7 @@ struct Tile<'a, C: Config> {
     /// A copy of the queries, if the configuration keeps one; their stage is then released.
     query_registers: Option<Operand<C::Element, C::DimQk>>,
     attention: Attention<'a>,
+    descale: Descale,
     /// The keys that have not been weighed yet.
     keys: KeyBlocks,
     /// Where the keys end that this warpgroup's rows see.
@@ -197,13 +199,19 @@ impl<'a, C: Config> Tile<'a, C> {
     /// maxima are.
     fn weigh_first(&mut self, scores: &mut Scores<C>) -> f32 {
         let first_key = self.advance();
+        self.descale.products(scores);
         let [upper, lower] = self.attention.weigh::<C::Element, _>(scores, first_key);
         upper + lower
     }
 
     /// Turns a later block's scores into weights, and brings the output so far into line with them.
-    fn weigh_later(&mut self, scores: Scores<C>, out: PendingOutput<C>) -> (Weights<C>, Output<C>) {
+    fn weigh_later(
+        &mut self,
+        mut scores: Scores<C>,
+        out: PendingOutput<C>,
+    ) -> (Weights<C>, Output<C>) {
         let first_key = self.advance();
+        self.descale.products(&mut scores);
         let guess = self.attention.guess::<C::Element, _>(scores, first_key);
         let mut out = match C::TILE.early_keys {
             0 => out.finish(),
@@ -226,6 +234,6 @@ impl<'a, C: Config> Tile<'a, C> {
     fn finish(self, first_row: u32) -> Epilogue<'a> {
         let work = self.message.work();
         self.message.release();
-        self.attention.finish(&work, first_row)
+        self.descale.output(self.attention.finish(&work, first_row))
     }
 }

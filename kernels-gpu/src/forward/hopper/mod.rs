@@ -3,7 +3,7 @@
 //! One block stays on each SM and works through tile after tile. The warps of its first warpgroup
 //! [draw the work, and load](producer) Q, K and V by TMA. Each further warpgroup
 //! [computes](consumer) 64 rows of the tile, or with two key groups, half of those rows' keys.
-//! They meet in the rings of [`Shared`].
+//! They meet in the rings of [`Shared`]. With an e4m3 cache, a last warpgroup [widens](widen) K and V.
 //!
 //! A [`Cluster`] of two blocks works on one tile of twice the height. Each loads half of K and V for
 //! both, which saves the power of half the reads from L2. They take the row groups in turn, so that
@@ -12,13 +12,14 @@
 pub mod blocks;
 mod consumer;
 pub mod producer;
+mod widen;
 
 use core::mem::offset_of;
 
 use crate::abi::{Forward, HopperForward};
 use crate::attention::Work;
 use crate::isa::tma::Map;
-use crate::isa::{Half, barrier, thread};
+use crate::isa::{E4m3, Half, Stored, barrier, thread};
 use crate::tile::{
     Announcer, Arena, Blocks, Cluster, Extent, Handover, Mailbox, Patch, Ring, SharedTile,
     warp_index,
@@ -29,7 +30,7 @@ use crate::variants::{Hopper, ROW_GROUP};
 pub trait Config {
     /// The configuration.
     const TILE: Hopper;
-    /// The type of Q, K, V and the output.
+    /// The type of Q and the output, and of K and V as they are multiplied.
     type Element: Half;
     /// `block_n`.
     type Keys: Extent;
@@ -85,23 +86,40 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
     // The producers give the consumers the registers that they do not need.
     let warp = warp_index();
     if warp < 4 {
-        if C::TILE.consumers() > 1 {
+        if C::TILE.warpgroups() > 2 {
             thread::shrink_registers::<PRODUCER_REGISTERS>();
         }
-        let Shared { q, k, v, v_patch, work, announcer, .. } = shared;
-        match warp {
-            0 => producer::schedule::<C, C::Element>(params, work, announcer, [k_map, v_map]),
-            1 => producer::load_keys::<C, _>(params, work, k, k_map),
-            2 => producer::load_values::<C, _>(params, work, (v, v_patch), v_map),
-            _ => producer::load_queries::<C, _>(params, work, q, q_map.streaming()),
+        let maps = [q_map, k_map, v_map];
+        match C::TILE.has_fp8_cache() {
+            false => produce(params, &shared, (shared.k, shared.v), maps, warp),
+            true => produce(params, &shared, (shared.narrow_k, shared.narrow_v), maps, warp),
         }
+    } else if C::TILE.has_fp8_cache() && warp / 4 > C::TILE.consumers() {
+        thread::shrink_registers::<PRODUCER_REGISTERS>();
+        widen::run(shared, warp % 4);
     } else {
-        if C::TILE.consumers() > 1 {
+        if C::TILE.warpgroups() > 2 {
             thread::grow_registers::<CONSUMER_REGISTERS>();
         }
         consumer::run(params, shared, warp - 4);
     }
     C::CLUSTER.leave();
+}
+
+/// The role of a `warp` in the first warpgroup, which loads K and V into these rings.
+fn produce<C: Config, E: Stored>(
+    params: &Forward,
+    &Shared { q, v_patch, work, announcer, .. }: &Shared<C>,
+    (k, v): (Ring<KTile<C, E>>, Ring<VTile<C, E>>),
+    [q_map, k_map, v_map]: [Map; 3],
+    warp: u32,
+) {
+    match warp {
+        0 => producer::schedule::<C, E>(params, work, announcer, [k_map, v_map]),
+        1 => producer::load_keys::<C, _>(params, work, k, k_map),
+        2 => producer::load_values::<C, _>(params, work, (v, v_patch), v_map),
+        _ => producer::load_queries::<C, _>(params, work, q, q_map.streaming()),
+    }
 }
 
 /// The block's shared memory.
@@ -110,6 +128,9 @@ struct Shared<C: Config> {
     q: Ring<QTile<C>>,
     k: Ring<KTile<C>>,
     v: Ring<VTile<C>>,
+    /// Where an e4m3 cache arrives.
+    narrow_k: Ring<KTile<C, E4m3>>,
+    narrow_v: Ring<VTile<C, E4m3>>,
     v_patch: Patch,
     /// What the first of two key groups has computed.
     result: Ring<Handover<C::DimV>>,
@@ -130,6 +151,8 @@ impl<C: Config> Shared<C> {
             q: Ring::new(&mut tiles, barriers, C::TILE.row_groups() * C::TILE.q_stages()),
             k: Ring::new(&mut tiles, barriers, C::TILE.stages).shared_by(C::CLUSTER),
             v: Ring::new(&mut tiles, barriers, C::TILE.stages).shared_by(C::CLUSTER),
+            narrow_k: Ring::new(&mut tiles, barriers, C::TILE.fp8_stages),
+            narrow_v: Ring::new(&mut tiles, barriers, C::TILE.fp8_stages),
             result: Ring::new(&mut tiles, barriers, C::TILE.key_groups - 1),
             v_patch: Patch::new(barriers),
             work: Ring::new(&mut messages, barriers, Self::WORK_STAGES),
@@ -140,12 +163,18 @@ impl<C: Config> Shared<C> {
     fn init(&self) {
         let consumer_warps = 4 * C::TILE.consumers();
         self.q.init(4 * C::TILE.key_groups);
-        self.k.init(consumer_warps / C::TILE.key_groups);
-        self.v.init(consumer_warps / C::TILE.key_groups);
+        let (writers, wideners) = match C::TILE.has_fp8_cache() {
+            false => (1, 0),
+            true => (KTile::<C>::WIDENING_WARPS, 4),
+        };
+        self.k.init_for_writers(writers, consumer_warps / C::TILE.key_groups);
+        self.v.init_for_writers(writers, consumer_warps / C::TILE.key_groups);
+        self.narrow_k.init(writers);
+        self.narrow_v.init(writers);
         self.result.init_for_writers(4, 4);
         self.v_patch.init();
         // The three loaders read the work too.
-        self.work.init(consumer_warps + 3);
+        self.work.init(consumer_warps + wideners + 3);
         self.announcer.init();
         barrier::fence_async_proxy();
     }
