@@ -39,8 +39,10 @@ class Reference:
     def judge(self, *results: torch.Tensor) -> tuple[float, float]:
         """The sample's largest error, or infinity if any row is not finite; and the bound."""
         (out,) = results
-        sampled = torch.cat([out[s.entry, s.rows, s.head] for s in self._samples])
-        return largest_error(out, sampled, self._exact), self._bound
+        return largest_error(out, self._sampled(out), self._exact), self._bound
+
+    def _sampled(self, out: torch.Tensor) -> torch.Tensor:
+        return torch.cat([out[s.entry, s.rows, s.head] for s in self._samples])
 
 
 class GradientReference:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import flashcore
 from flashcore import _hooks
 
-from . import arguments, mask_calls, peers
+from . import arguments, fp8, mask_calls, peers
 from .arguments import Forward
 from .cells import OURS, Contender
 from .inputs import Inputs
@@ -89,6 +89,8 @@ def _forward_call(contender: Contender, inputs: Inputs) -> Forward:
     problem = contender.problem
     if problem.pattern:
         return mask_calls.forward_call(contender.backend, problem, inputs)
+    if problem.fp8:
+        return fp8.forward_call(contender, inputs)
     if contender.is_peer:
         return peers.forward_call(contender.backend, problem, inputs)
     if _has_heads_first(contender):

@@ -11,7 +11,7 @@ import torch
 
 from flashcore import _hooks
 
-from . import contenders, timing
+from . import contenders, fp8, timing
 from .cells import Contender
 from .checking import GradientReference, Reference
 from .contenders import Call
@@ -67,8 +67,10 @@ class Heat:
                 self._references[problem] = reference_for(problem, self._inputs[problem][-1])
             meter = self._meters[name]
             computed = [contenders.in_layout_of_q(contender, tensor) for tensor in meter.out]
-            verdict = _verdict(*self._references[problem].judge(*computed))
-        return self._results[name] | _figures(problem, meter.field, median) | verdict
+            error, bound = self._references[problem].judge(*computed)
+        if contender.is_peer and problem.multiplies_in_fp8:
+            bound = fp8.PEER_BOUND
+        return self._results[name] | _figures(problem, meter.field, median) | _verdict(error, bound)
 
     def _meter(self, contender: Contender) -> timing.Meter:
         calls = [contenders.make_call(contender, each) for each in self._inputs[contender.problem]]

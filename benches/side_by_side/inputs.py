@@ -14,6 +14,9 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 L2_MULTIPLE = 4
 MOST_CACHES = 64
 
+DESCALE = 2.0**-6
+"""What every e4m3 input is multiplied by. Its largest number then stands for 7."""
+
 
 @dataclass(frozen=True)
 class Pages:
@@ -72,6 +75,9 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
         pages = Pages(*(_at_start_of(problem.cache_slots, x) for x in (k, v)), table=None)
     steps = torch.arange(1, problem.heads + 1, device=device)
     slopes = torch.exp2(-8 * steps / problem.heads) if problem.alibi else None
+    if problem.fp8 in ("cache", "all"):
+        q, k, v = to_e4m3(q) if problem.fp8 == "all" else q, to_e4m3(k), to_e4m3(v)
+        pages = pages and Pages(to_e4m3(pages.k), to_e4m3(pages.v), pages.table)
     return Inputs(q, k, v, attn_mask, dout, pages, slopes)
 
 
@@ -79,6 +85,10 @@ def _at_start_of(slots: int, rows: torch.Tensor) -> torch.Tensor:
     cache = rows.new_empty(len(rows), slots, *rows.shape[2:])
     cache[:, : rows.shape[1]] = rows
     return cache
+
+
+def to_e4m3(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor / DESCALE).clamp_(-448, 448).to(torch.float8_e4m3fn)
 
 
 def _in_pages(problem: Problem, k: torch.Tensor, v: torch.Tensor, page_rows: int) -> Pages:

@@ -31,7 +31,7 @@ def forward_call(peer: str, problem: Problem, inputs: Inputs) -> Forward:
         return _pytorch(peer, problem, inputs)
     if problem.modifier:
         raise NotImplementedError("it has no argument for a mask or a bias")
-    return (_fa3 if peer == "fa3" else _fa4)(import_module(MODULES[peer]), problem, inputs)
+    return (fa3_call if peer == "fa3" else _fa4)(import_module(MODULES[peer]), problem, inputs)
 
 
 def _pytorch(backend: str, problem: Problem, inputs: Inputs) -> Forward:
@@ -43,7 +43,7 @@ def _pytorch(backend: str, problem: Problem, inputs: Inputs) -> Forward:
     return arguments.sdpa_call(torch.nn.functional.scaled_dot_product_attention, problem, inputs)
 
 
-def _fa3(library: Any, problem: Problem, inputs: Inputs) -> Forward:
+def fa3_call(library: Any, problem: Problem, inputs: Inputs) -> Forward:
     if problem.reads_cache:
         k, v, table = arguments.cache(inputs)
         used = arguments.used_keys(problem, inputs)

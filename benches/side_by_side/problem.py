@@ -52,6 +52,8 @@ class Problem:
     """The head dim of V, if it is not `dim`."""
     query_lengths: tuple[int, ...] | None = None
     """A serving step: only this many of each packed sequence's last tokens are queries."""
+    fp8: Literal["cache", "all", "quantize"] | None = None
+    """K and V are e4m3, or Q is too, or the call quantises all three."""
 
     @property
     def seq_q(self) -> int:
@@ -89,11 +91,17 @@ class Problem:
 
     @property
     def cache_bytes(self) -> int:
-        return self.batch * self.seq * self.kv_heads * (self.dim + self.value_dim) * ELEMENT_BYTES
+        width = 1 if self.fp8 in ("cache", "all") else ELEMENT_BYTES
+        return self.batch * self.seq * self.kv_heads * (self.dim + self.value_dim) * width
 
     @property
     def input_bytes(self) -> int:
-        return self.batch * self.seq_q * self.heads * self.dim * ELEMENT_BYTES + self.cache_bytes
+        width = 1 if self.fp8 == "all" else ELEMENT_BYTES
+        return self.batch * self.seq_q * self.heads * self.dim * width + self.cache_bytes
+
+    @property
+    def multiplies_in_fp8(self) -> bool:
+        return self.fp8 in ("all", "quantize")
 
     def _scores_per_head(self) -> float:
         if self.pattern is not None:

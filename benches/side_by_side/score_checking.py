@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from . import fp8
 from .checking import GradientReference, Reference, bound_on, largest_error
 from .inputs import Inputs
 from .problem import Problem
@@ -48,6 +49,8 @@ class DropoutReference(GradientReference):
 
 
 def reference_for(problem: Problem, inputs: Inputs) -> Reference | GradientReference:
+    if problem.fp8:
+        return fp8.reference_for(problem, inputs)
     if not problem.training:
         return Reference(problem, inputs)
     if problem.dropout:

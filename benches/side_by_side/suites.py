@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
-from . import mask_cells, serving_cells, training_cells, zoo_cells
+from . import fp8_cells, mask_cells, serving_cells, training_cells, zoo_cells
 from .cells import OURS, Cell, Contender, Suite
 from .problem import Problem
 
@@ -178,6 +178,9 @@ SUITES = {
     "serving": Suite("Packed batches, windows and masks", (*_packed(), *_windowed(), *_modified())),
     "masks": Suite("Sparse masks, learned biases and score functions", (*mask_cells.cells(),)),
     "zoo": Suite("Layers of real models", (*zoo_cells.cells(),), is_survey=True),
+    "fp8-grid": Suite("FP8, 16,384 tokens, hidden size 2,048", (*fp8_cells.grid(_grid()),)),
+    "fp8-steps": Suite("Steps of a serving engine, in FP8", (*fp8_cells.steps(),)),
+    "fp8-decode": Suite("Batches of decodes on an FP8 cache", (*fp8_cells.decodes(),)),
     "eager": Suite("Wall-clock time of an eager call", (*_eager(),), "eager"),
     "memory": Suite("Device memory beyond inputs and results", (*_memory(),), "memory"),
 }
