@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
-from torch.autograd import Function
+from torch.autograd.function import Function, _SingleLevelFunction
 
 from . import _operators
 from ._backward import differentiate
@@ -29,8 +29,11 @@ Results = tuple[Any, ...]
 
 
 def _single_level(function: type[Function]) -> Callable[..., Results]:
-    """`function.apply`, without the Python that would hand it over to `torch.func`."""
-    return cast(Callable[..., Results], super(Function, function).apply)  # type: ignore[misc]
+    """`function.apply`, without the base class that would hand it over to `torch.func`."""
+    names = "forward", "backward", "_compiled_autograd_key"
+    methods = {name: staticmethod(getattr(function, name)) for name in names}
+    twin: Any = type(function.__name__, (_SingleLevelFunction,), methods)
+    return cast(Callable[..., Results], twin.apply)
 
 
 class Attention(Function):
