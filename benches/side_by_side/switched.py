@@ -56,7 +56,11 @@ def _stopwatch(run: Callable[[], object], steps: int = 1) -> Stopwatch:
 
 
 def _row(label: str, runs: Mapping[str, Callable[[], object]]) -> Record:
-    ms = race({name: _stopwatch(run) for name, run in runs.items()}, ROUNDS)
+    with _hooks.recording_kernels() as kernels:
+        theirs = _stopwatch(runs["sdpa"])
+    if kernels:
+        raise RuntimeError("transformers has switched from sdpa to FlashCore by itself")
+    ms = race({OURS: _stopwatch(runs[OURS]), "sdpa": theirs}, ROUNDS)
     return {"label": label, "ms": ms, "speedup": ms["sdpa"] / ms[OURS]}
 
 
@@ -71,6 +75,7 @@ def continuous_batching() -> list[Record]:
     batching = transformers.ContinuousBatchingConfig(
         num_blocks=512, max_batch_tokens=2048, allow_block_sharing=False
     )
+    batching.auto_switch_to_flash = False
 
     def generate(model: Any) -> None:
         results = model.generate_batch(prompts, greedy, batching, persistent_manager=True)

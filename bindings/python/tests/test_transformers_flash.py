@@ -20,6 +20,7 @@ PRETRAINED = os.environ.get("FLASHCORE_PRETRAINED")
 @pytest.fixture(autouse=True)
 def _the_simulator_counts_as_a_gpu():
     """Only transformers' checks for a GPU are changed. It must find the distribution by itself."""
+    from transformers.generation.continuous_batching import cache, initialization
     from transformers.modeling_flash_attention_utils import FLASH_ATTENTION_COMPATIBILITY_MATRIX
     from transformers.utils import import_utils
 
@@ -31,10 +32,14 @@ def _the_simulator_counts_as_a_gpu():
         if DEVICE != "cuda":
             stack.callback(forget)
             stack.enter_context(mock.patch.object(import_utils, "is_torch_cuda_available"))
-            decode_check = "initialization.ensure_decode_fast_path_is_available"
-            stack.enter_context(
-                mock.patch(f"transformers.generation.continuous_batching.{decode_check}")
-            )
+            # Each release has one of the first two. Without psutil, the third finds no memory.
+            for module, name, result in (
+                (initialization, "ensure_decode_fast_path_is_available", None),
+                (initialization, "ensure_block_table_is_available", None),
+                (cache, "get_device_and_memory_breakdown", (DEVICE, 2**32, 0, 0)),
+            ):
+                if hasattr(module, name):
+                    stack.enter_context(mock.patch.object(module, name, return_value=result))
             for needs in FLASH_ATTENTION_COMPATIBILITY_MATRIX.values():
                 stack.enter_context(mock.patch.dict(needs, supported_devices=[(lambda: 1, "")]))
             forget()
@@ -79,15 +84,16 @@ def generate_batch(model, implementation, prompts, new_tokens):
         block_size=16, num_blocks=16, max_batch_tokens=16
     )
     if "sdpa" in implementation:
-        batching.max_blocks_per_request = 0
+        batching.max_blocks_per_request, batching.auto_switch_to_flash = 0, False
     results = model.generate_batch(prompts, greedy, batching)
     return [result.generated_tokens for result in results.values()]
 
 
 def assert_the_tokens_of_sdpa(model, prompts, new_tokens):
     """A request may part from `sdpa` only where rounding could have picked either token."""
-    expected = generate_batch(model, "paged|sdpa", prompts, new_tokens)
     with _hooks.recording_kernels() as kernels:
+        expected = generate_batch(model, "paged|sdpa", prompts, new_tokens)
+        assert not kernels
         actual = generate_batch(model, "flash_attention_2", prompts, new_tokens)
     assert len(kernels) >= new_tokens * model.config.num_hidden_layers
     assert [len(tokens) for tokens in actual] == [new_tokens] * len(prompts)
