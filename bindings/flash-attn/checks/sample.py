@@ -15,8 +15,9 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +45,19 @@ MOST_CASES = {"test_flash_attn_race_condition": 6}
 WORKER_BYTES = 3 * 2**30
 LARGE_BYTES = 20 * 2**30
 SETTINGS = "FLASHCORE_SAMPLE"
+PUT_OFF = "left for a later run"
 
 
 def all_cases(test: Any) -> list[Case]:
-    """The product of a test's `parametrize` marks."""
+    """The product of a test's `parametrize` marks, without the values that they repeat."""
     axes = []
     for mark in getattr(test, "pytestmark", []):
         if mark.name == "parametrize":
             names = [name.strip() for name in mark.args[0].split(",")]
             rows = mark.args[1] if len(names) > 1 else [[value] for value in mark.args[1]]
             axes.append([list(zip(names, row, strict=True)) for row in rows])
-    return [dict(itertools.chain(*parts)) for parts in itertools.product(*axes)]
+    distinct = (list({repr(row): row for row in axis}.values()) for axis in axes)
+    return [dict(itertools.chain(*parts)) for parts in itertools.product(*distinct)]
 
 
 def draw(tests: dict[str, Any], size: int, seed: int) -> dict[str, dict[str, Any]]:
@@ -83,8 +86,10 @@ def label(case: Case) -> str:
 class Sampler:
     """The pytest plug-in. It draws before collection, which for all the cases takes minutes."""
 
-    def __init__(self, folder: str, size: int, seed: int, only: list[str] | None) -> None:
-        self.folder, self.size, self.seed, self.only = Path(folder), size, seed, only
+    def __init__(self, folder: str, size: int, seed: int, deadline: float, is_alone: bool) -> None:
+        self.folder, self.size, self.seed = Path(folder), size, seed
+        self.deadline, self.is_alone = deadline, is_alone
+        self.done = set(json.loads((self.folder / "done").read_text()))
         self.plan: dict[str, dict[str, Any]] = {}
 
     @pytest.hookimpl(tryfirst=True)
@@ -92,15 +97,17 @@ class Sampler:
         if not name.startswith("test_"):
             return None
         self.plan = self.plan or self._start(vars(collector.module))
-        drawn = self.plan[name]["drawn"]
-        if self.only is not None:
-            drawn = [case for case in drawn if f"{name}[{label(case)}]" in self.only]
+        drawn = [c for c in self.plan[name]["drawn"] if f"{name}[{label(c)}]" not in self.done]
         if not drawn:
             return []
         obj.pytestmark = [mark for mark in obj.pytestmark if mark.name != "parametrize"]
         rows = [pytest.param(*case.values(), id=label(case)) for case in drawn]
         obj.pytestmark.append(pytest.mark.parametrize(list(drawn[0]), rows).mark)
         return None
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        """So that a run which is cut short has seen every test."""
+        random.Random(self.seed).shuffle(items)
 
     def _start(self, module: dict[str, Any]) -> dict[str, dict[str, Any]]:
         import torch
@@ -111,7 +118,7 @@ class Sampler:
         plan = draw(tests, self.size, self.seed)
         counts = {name: part | {"drawn": len(part["drawn"])} for name, part in plan.items()}
         about = {"card": torch.cuda.get_device_name(), "pytorch": torch.__version__}
-        (self.folder / f"{os.getpid()}.plan").write_text(json.dumps(about | {"tests": counts}))
+        (self.folder / "plan").write_text(json.dumps(about | {"tests": counts}))
         return plan
 
     @pytest.hookimpl(tryfirst=True)
@@ -119,29 +126,39 @@ class Sampler:
         """A case that outgrows its worker's memory runs again, while no other such case does."""
         import torch
 
-        def run(most_bytes: float) -> None:
+        def fits(most_bytes: float) -> bool:
+            if time.time() > self.deadline:
+                pytest.skip(PUT_OFF)
             whole = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction(min(most_bytes / whole, 1.0))
-            pyfuncitem.obj(**pyfuncitem.callspec.params)
+            try:
+                pyfuncitem.obj(**pyfuncitem.callspec.params)
+            except torch.OutOfMemoryError:
+                if self.is_alone:
+                    raise
+                return False
+            return True
 
         if torch.cuda.memory_reserved() > WORKER_BYTES // 2:
             torch.cuda.empty_cache()
-        try:
-            run(WORKER_BYTES if self.only is None else math.inf)
-            return True
-        except torch.OutOfMemoryError:
-            pass
-        with (self.folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            run(LARGE_BYTES if self.only is None else math.inf)
-            torch.cuda.empty_cache()
+        if not fits(math.inf if self.is_alone else WORKER_BYTES):
+            with (self.folder / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                has_run = fits(LARGE_BYTES)
+                torch.cuda.empty_cache()
+            if not has_run:
+                pytest.skip(PUT_OFF)
         return True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Any:
         report = yield
-        if call.when == "call" or not report.passed:
+        is_put_off = report.skipped and str(call.excinfo.value) == PUT_OFF
+        if (call.when == "call" or not report.passed) and not is_put_off:
             cause = call.excinfo.exconly().splitlines()[0] if report.failed else ""
+            if report.failed:
+                lines = [at.lineno + 1 for at in call.excinfo.traceback if at.path == item.path]
+                cause = f"lines {lines}: {cause}"
             with (self.folder / f"{os.getpid()}.outcomes").open("a") as outcomes:
                 print(json.dumps([item.name, report.outcome, cause]), file=outcomes)
             # pytest would keep the case's tensors, through its traceback.
@@ -157,23 +174,26 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Sampler(**json.loads(os.environ[SETTINGS])))
 
 
-def run_pytest(
-    options: argparse.Namespace, folder: Path, only: list[str] | None
-) -> Iterator[tuple[str, tuple[str, str]]]:
-    """Yields each case's name, with its outcome and the cause of a failure."""
-    settings = {"folder": str(folder), "size": options.cases, "seed": options.seed, "only": only}
+def run_pytest(options: argparse.Namespace, folder: Path, workers: int, deadline: float) -> None:
+    """Runs the cases that have no outcome in `folder` yet."""
+    settings = {"folder": str(folder), "size": options.cases, "seed": options.seed}
+    settings |= {"deadline": deadline, "is_alone": workers == 1}
+    # Workers must all collect the same cases, though the first may start before the last collects.
+    (folder / "done").write_text(json.dumps(list(read_outcomes(folder))))
     here = Path(__file__).resolve().parent
     paths = [str(here), str(here.parent / "src"), *sys.path]
     environment = {SETTINGS: json.dumps(settings), "PYTHONPATH": os.pathsep.join(paths)}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-rN", "-c", os.devnull]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-rN", "-c", os.devnull]
     command += ["-p", "sample", "-p", "no:cacheprovider", "--noconftest", str(options.file)]
-    if only is None and options.workers > 1:
-        command += ["-n", str(options.workers), "--maxschedchunk=4"]
+    if workers > 1:
+        command += ["-n", str(workers), "--maxschedchunk=4"]
     subprocess.run(command, env=os.environ | environment, check=False)
-    for file in folder.glob("*.outcomes"):
-        for name, outcome, cause in map(json.loads, file.read_text().splitlines()):
-            yield name, (outcome, cause)
-        file.unlink()
+
+
+def read_outcomes(folder: Path) -> dict[str, tuple[str, str]]:
+    """Each case's outcome, and the cause of a failure."""
+    lines = (line for file in folder.glob("*.outcomes") for line in file.read_text().splitlines())
+    return {name: (outcome, cause) for name, outcome, cause in map(json.loads, lines)}
 
 
 def main() -> int:
@@ -182,17 +202,22 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE")
     parser.add_argument("--cases", type=int, default=4000, help="to draw; the file skips some")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--workers", type=int, default=16)
+    parser.add_argument("--workers", type=int, default=12)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this")
+    parser.add_argument("--resume", type=Path, metavar="DIR", help="keep outcomes here, and go on")
+    parser.add_argument("--shared", action="store_true", help="run no case that needs a whole GPU")
     options = parser.parse_args()
+    deadline = time.time() + options.seconds
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        outcomes = dict(run_pytest(options, folder, None))
-        if too_large := [name for name, (_, why) in outcomes.items() if "OutOfMemoryError" in why]:
-            outcomes |= run_pytest(options, folder, too_large)
-        plans = list(folder.glob("*.plan"))
-        if not plans:
+        folder = (options.resume or Path(scratch)) / f"{options.seed}-{options.cases}"
+        folder.mkdir(parents=True, exist_ok=True)
+        if options.workers > 1:
+            run_pytest(options, folder, options.workers, deadline)
+        if not options.shared:
+            run_pytest(options, folder, 1, deadline)
+        if not (folder / "plan").exists():
             parser.error(f"pytest cannot collect {options.file}; run it on that file to see why")
-        plan = json.loads(plans[0].read_text())
+        plan, outcomes = json.loads((folder / "plan").read_text()), read_outcomes(folder)
 
     for name, counts in plan["tests"].items():
         own = Counter(end for case, (end, _) in outcomes.items() if case.startswith(f"{name}["))
