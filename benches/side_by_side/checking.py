@@ -153,6 +153,9 @@ def _unfused(problem: Problem, inputs: Inputs, sample: _Sample, dtype: torch.dty
         scores.masked_fill_(age < 0, -math.inf)
     if problem.window:
         scores.masked_fill_(age >= problem.window, -math.inf)
+    if inputs.key_indices is not None:
+        chosen = inputs.key_indices[sample.entry, sample.rows].long()
+        scores = scores + torch.full_like(scores, -math.inf).scatter(1, chosen, 0.0)
     if inputs.attn_mask is not None:
         whole = inputs.attn_mask.expand(problem.batch, problem.heads, problem.seq_q, problem.seq)
         rows = whole[sample.entry, sample.head, sample.rows]

@@ -95,6 +95,10 @@ def _forward_call(contender: Contender, inputs: Inputs) -> Forward:
         return peers.forward_call(contender.backend, problem, inputs)
     if _has_heads_first(contender):
         return arguments.sdpa_call(flashcore.scaled_dot_product_attention, problem, inputs)
+    if contender.backend == "qv":
+        return peers.fa3_call(flashcore.fa3, problem, inputs)
+    if (chosen := inputs.key_indices) is not None:
+        return partial(flashcore.attention, inputs.q, inputs.k, inputs.v, key_indices=chosen)
     if contender.backend == "attention":
         return partial(flashcore.attention, inputs.q, inputs.k, inputs.v, causal=problem.causal)
     if problem.reads_cache:

@@ -41,6 +41,7 @@ class Inputs:
     dout: torch.Tensor | None = None
     pages: Pages | None = None
     slopes: torch.Tensor | None = None
+    key_indices: torch.Tensor | None = None
 
 
 def make_inputs(problem: Problem, device: torch.device, l2_bytes: int) -> list[Inputs]:
@@ -78,7 +79,13 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
     if problem.fp8 in ("cache", "all"):
         q, k, v = to_e4m3(q) if problem.fp8 == "all" else q, to_e4m3(k), to_e4m3(v)
         pages = pages and Pages(to_e4m3(pages.k), to_e4m3(pages.v), pages.table)
-    return Inputs(q, k, v, attn_mask, dout, pages, slopes)
+    if problem.latent:
+        v = k[..., : problem.value_dim]
+        pages = pages and Pages(pages.k, pages.k[..., : problem.value_dim], pages.table)
+    chosen = None
+    if problem.chosen_keys:
+        chosen = uniform(batch, problem.seq_q, seq).topk(problem.chosen_keys).indices.int()
+    return Inputs(q, k, v, attn_mask, dout, pages, slopes, key_indices=chosen)
 
 
 def _at_start_of(slots: int, rows: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,8 @@ def absent(peers: Iterable[str]) -> dict[str, str]:
 
 
 def forward_call(peer: str, problem: Problem, inputs: Inputs) -> Forward:
+    if problem.chosen_keys:
+        raise NotImplementedError("it has no argument for chosen keys")
     if peer not in MODULES:
         return _pytorch(peer, problem, inputs)
     if problem.modifier:
@@ -48,6 +50,9 @@ def fa3_call(library: Any, problem: Problem, inputs: Inputs) -> Forward:
         k, v, table = arguments.cache(inputs)
         used = arguments.used_keys(problem, inputs)
         q, queries = _queries(problem, inputs)
+        if problem.latent:
+            split = problem.value_dim
+            q, k, queries["qv"] = q[..., split:], k[..., split:], q[..., :split]
         return partial(
             library.flash_attn_with_kvcache,
             *(q, k, v),

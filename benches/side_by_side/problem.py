@@ -50,6 +50,10 @@ class Problem:
     deterministic: bool = False
     dim_v: int | None = None
     """The head dim of V, if it is not `dim`."""
+    latent: bool = False
+    """V is a view of K's first columns."""
+    chosen_keys: int | None = None
+    """Each query sees its own random choice of this many keys."""
     query_lengths: tuple[int, ...] | None = None
     """A serving step: only this many of each packed sequence's last tokens are queries."""
     fp8: Literal["cache", "all", "quantize"] | None = None
@@ -92,7 +96,8 @@ class Problem:
     @property
     def cache_bytes(self) -> int:
         width = 1 if self.fp8 in ("cache", "all") else ELEMENT_BYTES
-        return self.batch * self.seq * self.kv_heads * (self.dim + self.value_dim) * width
+        columns = self.dim if self.latent else self.dim + self.value_dim
+        return self.batch * self.seq * self.kv_heads * columns * width
 
     @property
     def input_bytes(self) -> int:
@@ -104,6 +109,8 @@ class Problem:
         return self.fp8 in ("all", "quantize")
 
     def _scores_per_head(self) -> float:
+        if self.chosen_keys is not None:
+            return self.seq_q * self.chosen_keys
         if self.pattern is not None:
             return kept_scores(self.pattern, self.seq)
         if self.window is not None:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
-from . import fp8_cells, mask_cells, serving_cells, training_cells, zoo_cells
+from . import fp8_cells, mask_cells, serving_cells, training_cells, wide_cells, zoo_cells
 from .cells import OURS, Cell, Contender, Suite
 from .problem import Problem
 
@@ -181,6 +181,8 @@ SUITES = {
     "fp8-grid": Suite("FP8, 16,384 tokens, hidden size 2,048", (*fp8_cells.grid(_grid()),)),
     "fp8-steps": Suite("Steps of a serving engine, in FP8", (*fp8_cells.steps(),)),
     "fp8-decode": Suite("Batches of decodes on an FP8 cache", (*fp8_cells.decodes(),)),
+    "wide": Suite("Head dims above 256", (*wide_cells.wide(),)),
+    "latent": Suite("Latent attention", (*wide_cells.latent(),)),
     "eager": Suite("Wall-clock time of an eager call", (*_eager(),), "eager"),
     "memory": Suite("Device memory beyond inputs and results", (*_memory(),), "memory"),
 }
