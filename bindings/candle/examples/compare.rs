@@ -162,7 +162,7 @@ fn compare_all(dtype: DType, device: &Device) -> Result<Vec<Value>> {
     ];
     let refusals: [(&str, Attend); 4] = [
         ("f32", &|q, _, _| q.to_dtype(DType::F32).and_then(|q| ours::flash_attn(&q, &q, &q, SCALE, false))),
-        ("256", &|q, _, _| q.repeat((1, 1, 1, 8)).and_then(|q| ours::flash_attn(&q, &q, &q, SCALE, false))),
+        ("1024", &|q, _, _| q.repeat((1, 1, 1, 16)).and_then(|q| ours::flash_attn(&q, &q, &q, SCALE, false))),
         ("NVIDIA GPUs", &|q, _, _| q.to_device(&Device::Cpu).and_then(|q| ours::flash_attn(&q, &q, &q, SCALE, false))),
         ("mm_prefix_ranges", &|q, k, v| ours::flash_attn_varlen_paged_windowed(q, k, v, sq, sk, table, Some(table), SEQ_Q, SEQ_K, SCALE, left, right, PAGE, None)),
     ];

@@ -22,6 +22,11 @@ class _Devices(dict[int, Device]):
 opened = _Devices()
 
 
+def is_hopper(index: int) -> bool:
+    """Whether the device of this `Tensor.get_device()` runs Hopper's kernels."""
+    return any(name.startswith("hopper") for name in opened[index].kernel_names())
+
+
 def tuned(device: Device) -> Device:
     """The device with the kernels and the tuning table that the environment names."""
     if folder := os.environ.get("FLASHCORE_KERNELS"):

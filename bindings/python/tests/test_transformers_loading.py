@@ -58,7 +58,7 @@ class OwnModel(transformers.PreTrainedModel):
 
 
 def test_heads_that_are_too_wide_are_refused_at_load_and_at_a_switch():
-    fields, message = DECODER | {"head_dim": 512}, 'LlamaModel .* 512 dims.*="sdpa"'
+    fields, message = DECODER | {"head_dim": 640}, 'LlamaModel .* 640 dims.*="sdpa"'
     with pytest.raises(ValueError, match=message):
         load("llama", **fields)
     model = load("llama", "sdpa", **fields)
@@ -68,13 +68,13 @@ def test_heads_that_are_too_wide_are_refused_at_load_and_at_a_switch():
 
 
 def test_a_side_part_that_is_too_wide_keeps_another_implementation():
-    vision = {"hidden_size": 512, "num_attention_heads": 1, "num_hidden_layers": 1}
-    with pytest.warns(UserWarning, match='CLIPAttention has heads of 512 dims.* uses "sdpa"'):
+    vision = {"hidden_size": 640, "num_attention_heads": 1, "num_hidden_layers": 1}
+    with pytest.warns(UserWarning, match='CLIPAttention has heads of 640 dims.* uses "sdpa"'):
         config = load("llava", text_config=dict(DECODER), vision_config=vision).config
     assert config.vision_config._attn_implementation == "sdpa"
     assert config.text_config._attn_implementation == "rust_attention"
     with pytest.raises(ValueError, match="LlavaModel cannot use"):
-        load("llava", text_config=DECODER | {"head_dim": 512})
+        load("llava", text_config=DECODER | {"head_dim": 640})
 
 
 def test_an_encoder_that_calls_itself_causal():

@@ -18,7 +18,10 @@ from .._attention import attention
 from .._backward import attention_backward
 from .._options import Options
 
-WIDEST_HEAD = 256
+WIDEST_HEAD = 512
+# Other cards have no backward pass for wider heads, and a forward pass that scores each key twice.
+WIDEST_HEAD_OFF_HOPPER = 256
+WIDEST_FLASH_HEAD = 256
 _PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
@@ -35,7 +38,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     _require(torch.backends.cuda.flash_sdp_enabled(), "the flash back end is switched off")
     _require_inputs(query, key, value)
-    _require_dims(query.shape[-1], value.shape[-1])
+    _require_dims(query, query.shape[-1], value.shape[-1])
     _require(0 <= dropout_p < 1, "dropout_p is not below 1")
     if attn_mask is not None:
         _require(type(attn_mask) in _PLAIN, f"attn_mask is a {type(attn_mask).__name__}")
@@ -68,7 +71,7 @@ def native_multi_head_attention(
     _require(torch.backends.cuda.flash_sdp_enabled(), "the flash back end is switched off")
     _require(query is key is value, "query, key and value are not one tensor")
     _require_inputs(query)
-    _require_dims(embed_dim // heads)
+    _require_dims(query, embed_dim // heads)
     tokens, options = query, Options()
     if mask is not None:
         # Whatever its type, this mask hides the keys where it is not 0. Type 1 is (batch, seq).
@@ -145,8 +148,10 @@ def _flash_options(
     **others: object,
 ) -> Options:
     _require_inputs(*inputs)
-    _require_dims(inputs[0].shape[-1], inputs[2].shape[-1])
-    # The patch may end between the two passes, and PyTorch could not redraw our mask.
+    # The patch may end between the two passes. PyTorch has no wider heads, and could not redraw
+    # our mask.
+    widest = max(tensor.shape[-1] for tensor in inputs)
+    _require(widest <= WIDEST_FLASH_HEAD, f"a head dim is over {WIDEST_FLASH_HEAD}")
     _require(not dropout_p, "PyTorch's flash operator is given dropout")
     for name, value in others.items():
         _require(value is None, f"PyTorch's flash operator is given {name}")
@@ -172,8 +177,11 @@ def _require_inputs(query: Tensor, *others: Tensor) -> None:
         _require(is_simulated, f"the inputs are on {query.device.type}")
 
 
-def _require_dims(*dims: int) -> None:
-    _require(all(dim <= WIDEST_HEAD for dim in dims), f"a head dim is over {WIDEST_HEAD}")
+def _require_dims(query: Tensor, *dims: int) -> None:
+    if any(dim > WIDEST_HEAD_OFF_HOPPER for dim in dims):
+        is_hopper = _devices.is_hopper(query.get_device())
+        limit = WIDEST_HEAD if is_hopper else WIDEST_HEAD_OFF_HOPPER
+        _require(all(dim <= limit for dim in dims), f"a head dim is over {limit}")
 
 
 @functools.cache

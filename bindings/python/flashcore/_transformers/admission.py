@@ -19,7 +19,7 @@ from . import NAME
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _MASKING = "transformers.masking_utils"
-_WIDEST_HEAD = 256
+_WIDEST_HEAD = 512
 _HEAD_DIMS = ("head_dim", "qk_head_dim", "v_head_dim", "attention_head_size")
 # What a model's eager function may depend on besides Q, K, V and the mask, since `layer.attend`
 # does the same with it. A module's `sinks` come as `s_aux`.

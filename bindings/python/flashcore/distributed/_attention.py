@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._attention import attend
-from .._devices import opened
+from .._devices import is_hopper
 from .._dtensor import is_dtensor
 from .._fp8 import refuse_fp8
 from .._options import Options, converted, without_gradient
@@ -102,8 +102,7 @@ def plan_ring(ranks: Ranks, q: Tensor, k: Tensor, options: Options) -> Ring:
 def _runs_on_hopper(q: Tensor, options: Options) -> bool:
     """Only those kernels stay on their SMs. The others' CTAs make way for a transfer by ending."""
     named = [name for name in (options.get("kernel"), options.get("backward_kernel")) if name]
-    has_hopper = any(name.startswith("hopper") for name in opened[q.get_device()].kernel_names())
-    return has_hopper and all(name.startswith("hopper") for name in named)
+    return is_hopper(q.get_device()) and all(name.startswith("hopper") for name in named)
 
 
 def _normalised(given: Options) -> Options:

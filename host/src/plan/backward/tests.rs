@@ -75,6 +75,7 @@ fn each_kind_of_shape_gets_its_family() {
         (dense(2, 8192, [32, 8], 128), "hopper_backward_bf16_d128"),
         (dense(2, 4096, [16, 16], 192), "two_pass_backward_bf16_d192_"),
         (dense(4, 2048, [8, 1], 256), "two_pass_backward_bf16_d256"),
+        (dense(2, 4096, [8, 1], 264), "wide_backward_bf16_d512"),
         (dense(4096, 16, [8, 8], 32), "ampere_backward_bf16_d64_16x16"),
         (dense(1024, 64, [8, 8], 64), "ampere_backward_bf16_d64_64x64"),
     ] {
@@ -98,6 +99,16 @@ fn a_kernel_that_writes_dq_itself_needs_no_last_launch() {
     assert_eq!(dense(4096, 16, [8, 8], 64).launches(H100).len(), 2);
     assert_eq!(dense(16, 1024, [8, 8], 256).launches(H100).len(), 2);
     assert_eq!(dense(16, 1024, [8, 8], 128).launches(H100).len(), 3);
+}
+
+#[test]
+fn wide_heads_need_a_workspace_that_is_linear_in_the_length() {
+    for seq in [65, 2048, 9216, 1 << 17] {
+        for heads in [[1, 1], [32, 4]] {
+            let shape = dense(2, seq, heads, 512);
+            assert!(shape.workspace_per_input(H100) <= 3.0, "{shape:?}");
+        }
+    }
 }
 
 #[test]
