@@ -37,7 +37,7 @@ def attention(
             `k` and `v` are.
         k: (batch, seq_k, kv_heads, dim), where `kv_heads` divides `heads`. Of the type of `q`, or
             float8_e4m3fn, which has no backward pass.
-        v: (batch, seq_k, kv_heads, dim_v).
+        v: (batch, seq_k, kv_heads, dim_v). For latent attention (MLA), pass `k[..., :dim_v]`.
         out: Receives the output, and is returned. It shares no memory with an input.
         return_lse: Return `(out, lse)`, with a float32 (batch, heads, seq_q) log-sum-exp.
         append: New keys and values, (batch, new, kv_heads, dim). They are written into `k` and `v`
@@ -66,6 +66,11 @@ def attention(
             the key at the position of query `j`. Other keys and queries are not affected.
         bias: float32 or the type of `q`, shaped as a mask is; added to the scores. Its gradient
             is summed over the dims of size 1, so do not expand it.
+        qv: Shaped as the output: a score is `scale * (q·k + qv·v)`, with a `dim` of at most 64 and
+            a default scale of `(dim + dim_v) ** -0.5`. It needs Hopper, and has no backward pass.
+        key_indices: (batch, seq_q, count) or (total_q, count): up to 4,096 keys that each query
+            sees, counted within its sequence. One that is out of range, such as -1, is none. It
+            needs Hopper, and has no backward pass.
         cu_seqlens_q: (batch + 1,): where each sequence starts in a packed `q`, which is then
             (total_q, heads, dim). The LSE is (heads, total_q).
         cu_seqlens_k: The same for `k` and `v`.

@@ -33,6 +33,7 @@ OF_OPTIONS = {
     "seqused_k": Axes(-1),
     "rotary_seqlens": Axes(-1),
     "left_padding": Axes(-1),
+    "key_indices": Axes(-3),
 }
 """Any other tensor is the same for every head, and cannot be cut along the batch."""
 
@@ -157,12 +158,13 @@ class Sharding:
 
     def local_options(self, options: Options) -> Any:
         local: dict[str, Any] = {}
+        axes = OF_OPTIONS | {"qv": self.rows}
         for name, value in options.items():
             if name in DESCALES and value is not None:
                 raise NotImplementedError(f"{name} cannot go with a DTensor: pass local shards")
-            if isinstance(value, Tensor) and name not in OF_OPTIONS and self.ways["batch"] > 1:
+            if isinstance(value, Tensor) and name not in axes and self.ways["batch"] > 1:
                 raise NotImplementedError(f"{PUBLIC_NAMES[name]} cannot go with a sharded batch")
-            local[name] = self.local(value, OF_OPTIONS.get(name, Axes()))
+            local[name] = self.local(value, axes.get(name, Axes()))
         if local.get("dropout_state") is not None:
             # Every shard counts its heads and sequences from 0, so one seed would repeat a mask.
             state, number = local["dropout_state"], 0

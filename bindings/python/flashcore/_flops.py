@@ -1,5 +1,5 @@
 """The operators' counts for `FlopCounterMode`, by its rule for PyTorch's own attention: every query
-meets every key of its sequence, whatever the masks hide."""
+meets every key of its sequence or its `key_indices`, whatever the masks hide."""
 
 from itertools import pairwise
 from typing import Any
@@ -13,7 +13,8 @@ from ._options import Options, from_arguments
 
 @register_flop_formula(_operators.attention.overloadpacket, get_raw=True)
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
-    return 2 * _scores(q, k, from_arguments(rest)) * (q.shape[-1] + v.shape[-1])
+    options = from_arguments(rest)
+    return 2 * _scores(q, k, options) * _columns(q, v, options)
 
 
 @register_flop_formula(_operators.append_and_attend.overloadpacket, get_raw=True)
@@ -21,7 +22,7 @@ def _append(q: Tensor, k: Tensor, v: Tensor, k_new: Tensor, *rest: Any, **_: Any
     options = from_arguments(rest[4:])
     rows, _heads = _rows_and_heads(k_new, options)
     appended = _lengths(options.get("cu_seqlens_k_new"), _batch(q, options), rows, None)
-    return 2 * _scores(q, k, options, appended) * (q.shape[-1] + v.shape[-1])
+    return 2 * _scores(q, k, options, appended) * _columns(q, v, options)
 
 
 @register_flop_formula(_operators.attention_backward.overloadpacket, get_raw=True)
@@ -29,6 +30,11 @@ def _append(q: Tensor, k: Tensor, v: Tensor, k_new: Tensor, *rest: Any, **_: Any
 def _backward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
     """The scores again, dQ and dK; the weights' gradient and dV."""
     return 2 * _scores(q, k, from_arguments(rest[4:])) * (3 * q.shape[-1] + 2 * v.shape[-1])
+
+
+def _columns(q: Tensor, v: Tensor, options: Options) -> int:
+    """The multiply-adds of one score and its value."""
+    return q.shape[-1] + v.shape[-1] * (1 if options.get("qv") is None else 2)
 
 
 def _scores(q: Tensor, k: Tensor, options: Options, appended: list[int] | None = None) -> int:
@@ -41,6 +47,8 @@ def _scores(q: Tensor, k: Tensor, options: Options, appended: list[int] | None =
     keys = _lengths(options.get("cu_seqlens_k"), batch, slots, options.get("max_seqlen_k"))
     queries = _in_use(queries, options.get("seqused_q"), [0] * batch)
     keys = _in_use(keys, options.get("seqused_k"), appended or [0] * batch)
+    if (lists := options.get("key_indices")) is not None:
+        keys = [lists.shape[-1]] * batch
     return heads * sum(m * n for m, n in zip(queries, keys, strict=True))
 
 

@@ -53,6 +53,9 @@ def forward(
             raise ValueError(f"rotary_cos covers more than the head dim of {q.shape[-1]}")
         append = append._replace(k_new=usable(append.k_new), v_new=usable(append.v_new))
     options = _with_unpadded_scale(q, options, multiple)
+    if (qv := options.get("qv")) is not None:
+        require_same_dim(qv=qv, v=v)
+        options = {**options, "qv": usable(qv)}
 
     out, _ = empty_results(q, v, options)
     if options.get("seqused_q") is not None:
@@ -138,8 +141,9 @@ def require_same_dim(**tensors: Tensor) -> None:
 
 
 def _with_unpadded_scale(q: Tensor, options: Options, multiple: int = DIM_MULTIPLE) -> Options:
-    if options.get("scale") is None and q.shape[-1] % multiple:
-        return {**options, "scale": q.shape[-1] ** -0.5}
+    dims = [x.shape[-1] for x in (q, options.get("qv")) if x is not None]
+    if options.get("scale") is None and any(dim % multiple for dim in dims):
+        return {**options, "scale": sum(dims) ** -0.5}
     return options
 
 

@@ -60,6 +60,8 @@ class Options(TypedDict, total=False):
     v_descale: Tensor | None
     out_dtype: torch.dtype | None
     quantize: bool | None
+    qv: Tensor | None
+    key_indices: Indices
 
 
 class Append(NamedTuple):

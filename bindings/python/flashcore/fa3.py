@@ -1,6 +1,6 @@
 """FlashAttention-3's functions, with its arguments in its order.
 
-`from flashcore import fa3` takes the place of `import flash_attn_interface`. `qv` is refused.
+`from flashcore import fa3` takes the place of `import flash_attn_interface`.
 `pack_gqa` and `scheduler_metadata` are only hints for speed, and are not used: FlashCore packs
 heads and schedules each call by itself.
 """
@@ -56,7 +56,8 @@ def flash_attn_func(
     Args:
         q: It may be float8_e4m3fn, with `k` and `v`; the output is then bfloat16. They may be so
             under a 16-bit `q` too. FP8 has no backward pass.
-        qv: Refused.
+        qv: Shaped as the output: a score is `q·k + qv·v`, as in latent attention (MLA). It needs
+            Hopper, and has no backward pass.
         q_descale: float32 (batch, kv_heads): what FP8 queries are multiplied by.
         k_descale: The same for keys.
         v_descale: The same for values.
@@ -67,9 +68,8 @@ def flash_attn_func(
         sm_margin: How many SMs both passes leave free; needs Hopper.
         return_attn_probs: Return `(out, lse)`, with a float32 (batch, heads, seq_q) LSE.
     """
-    _refuse_qv(qv)
     options = score_options(softmax_scale, causal, window_size, softcap, None, 0.0, deterministic)
-    options |= _shared_options(attention_chunk, num_splits, sm_margin)
+    options |= _shared_options(qv, attention_chunk, num_splits, sm_margin)
     options |= _descales(q_descale, k_descale, v_descale)
     return attend(q, k, v, options, return_attn_probs)
 
@@ -113,9 +113,8 @@ def flash_attn_varlen_func(
         pack_gqa: A hint for speed, which is not used.
         return_attn_probs: Return `(out, lse)`, with a float32 (heads, total_q) LSE.
     """
-    _refuse_qv(qv)
     options = score_options(softmax_scale, causal, window_size, softcap, None, 0.0, deterministic)
-    options |= _shared_options(attention_chunk, num_splits, sm_margin)
+    options |= _shared_options(qv, attention_chunk, num_splits, sm_margin)
     options |= _descales(q_descale, k_descale, v_descale)
     options["cu_seqlens_q"], options["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
     options["max_seqlen_q"], options["max_seqlen_k"] = max_seqlen_q, max_seqlen_k
@@ -171,7 +170,6 @@ def flash_attn_with_kvcache(
         return_softmax_lse: Return `(out, lse, empty, empty)`. FlashAttention-3 returns its splits'
             partial results in the last two places, or empty tensors if it has none.
     """
-    _refuse_qv(qv)
     require_rank("q", q, DENSE if cu_seqlens_q is None else PACKED)
     require_rank("k_cache", k_cache, DENSE)
     require_rank("v_cache", v_cache, DENSE)
@@ -182,7 +180,7 @@ def flash_attn_with_kvcache(
     layout = DENSE if cu_seqlens_k_new is None else PACKED
     append = new_rows(k, v, _widened(rotary_cos), _widened(rotary_sin), rotary_interleaved, layout)
     options = score_options(softmax_scale, causal, window_size, softcap, None)
-    options |= _shared_options(attention_chunk, num_splits, sm_margin)
+    options |= _shared_options(qv, attention_chunk, num_splits, sm_margin)
     options |= _descales(q_descale, k_descale, v_descale)
     options["seqused_k"] = used_slots(cache_seqlens, batch, k_cache, page_table, append)
     options["block_table"], options["cache_batch_idx"] = page_table, cache_batch_idx
@@ -264,9 +262,13 @@ def get_scheduler_metadata(
     return require_tensor("cache_seqlens", cache_seqlens).new_empty(0, dtype=torch.int32)
 
 
-def _shared_options(attention_chunk: int, num_splits: int, sm_margin: int) -> Options:
+def _shared_options(
+    qv: Tensor | None, attention_chunk: int, num_splits: int, sm_margin: int
+) -> Options:
     splits = integer("num_splits", num_splits)
     options: Options = {"splits": splits} if splits > 0 else {}
+    if qv is not None:
+        options["qv"] = qv
     if attention_chunk:
         options["attention_chunk"] = attention_chunk
     if sm_margin:
@@ -282,8 +284,3 @@ def _descales(*descales: Tensor | None) -> Options:
 def _widened(table: Tensor | None) -> Tensor | None:
     """FlashAttention-3's rotary tables have the type of `q`, and ours that of the output."""
     return table.bfloat16() if isinstance(table, Tensor) and table.dtype == E4M3 else table
-
-
-def _refuse_qv(qv: object) -> None:
-    if qv is not None:
-        raise NotImplementedError("qv is not supported: FlashCore has no kernels for absorbed MLA")

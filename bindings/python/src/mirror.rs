@@ -31,9 +31,14 @@ impl Mirror {
         let reaches = shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride);
         let elements = reaches.sum::<usize>() + 1;
         let original = tensor.address() as *mut u8;
+        let bytes = elements * dtype.bytes();
+        // The start of an earlier tensor stays that, as latent attention's values need.
+        let covers = |copy: &&Copied| copy.original == original && copy.before.len() >= bytes;
+        if let Some(copy) = self.copies.iter().find(covers) {
+            return RawTensor::new(copy.on_device.as_raw().address(), dtype, shape, strides);
+        }
         // SAFETY: these bytes are within the tensor's storage.
-        let before =
-            unsafe { std::slice::from_raw_parts(original, elements * dtype.bytes()) }.to_vec();
+        let before = unsafe { std::slice::from_raw_parts(original, bytes) }.to_vec();
         let on_device = Tensor::from_bytes(&self.device, dtype, &before, &[elements])?;
         let address = on_device.as_raw().address();
         self.copies.push(Copied { original, before, on_device });

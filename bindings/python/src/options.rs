@@ -13,6 +13,8 @@ pub type Call<'a> = Attention<'a, RawTensor>;
 
 /// The one option that the builder lacks. It says how to read the rows, so options are read first.
 const HEADS_FIRST: &str = "heads_first";
+/// The one option that is rows, and so is read after [`HEADS_FIRST`].
+const QV: &str = "qv";
 
 /// Makes the record, its reader, its way into the builder and the list that Python checks on import.
 ///
@@ -29,6 +31,7 @@ macro_rules! options {
             $($value: Option<$value_type>,)*
             $($tensor: Option<RawTensor>,)*
             $($other: Option<$other_type>,)*
+            qv: Option<RawTensor>,
         }
 
         impl Options {
@@ -48,13 +51,13 @@ macro_rules! options {
                 $(if let Some(value) = self.$value { $call = $call.$value(value); })*
                 $(if let Some(tensor) = &self.$tensor { $call = $call.$tensor(tensor); })*
                 $(if let Some($other) = &self.$other { $call = $apply; })*
-                $call
+                $call.qv(&self.qv)
             }
         }
 
         #[pyfunction]
         pub fn option_names() -> Vec<&'static str> {
-            vec![HEADS_FIRST, $(stringify!($value),)* $(stringify!($tensor),)* $(stringify!($other),)*]
+            vec![HEADS_FIRST, QV, $(stringify!($value),)* $(stringify!($tensor),)* $(stringify!($other),)*]
         }
     };
 }
@@ -93,6 +96,7 @@ options! {
         tree_mask: [DType::Bool],
         cu_seqlens_k_new: [DType::I32],
         rotary_seqlens: [DType::I32],
+        key_indices: [DType::I32],
     }
     others(call) {
         window: Window => call.window(window.left, window.right),
@@ -105,9 +109,15 @@ options! {
 impl Options {
     /// Only the keywords that were given cost any time.
     pub fn read(&mut self, keywords: &Bound<PyDict>, tensors: &mut Tensors) -> PyResult<()> {
-        keywords.iter().try_for_each(|(name, value)| {
-            self.set(name.cast::<PyString>()?.to_str()?, &value, tensors)
-        })
+        let mut qv = None;
+        for (name, value) in keywords {
+            match name.cast::<PyString>()?.to_str()? {
+                QV => qv = (!value.is_none()).then_some(value),
+                name => self.set(name, &value, tensors)?,
+            }
+        }
+        self.qv = qv.map(|qv| tensors.read_rows(QV, &qv)).transpose()?;
+        Ok(())
     }
 
     /// Whether the caller has asked for rows of the results to be skipped.

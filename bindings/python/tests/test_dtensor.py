@@ -82,6 +82,8 @@ def other_functions(_):
         lambda *x: [flashcore.attention(*x, out=torch.empty_like(x[0]))],
         torch.compile(lambda *x: [flashcore.attention(*x)], backend="aot_eager", fullgraph=True),
     ]
+    lists = integers([[[0, 5]] * 8, [[7, 2]] * 8])
+    functions.append(lambda *x: [flashcore.attention(*x, qv=x[1], key_indices=lists)])
     for function in functions:
         assert_same(function(*(placed(x, BATCH, HEADS) for x in inputs)), function(*inputs))
     starts, packed = integers([0, 3, 8]), [x[0] for x in inputs]

@@ -132,8 +132,6 @@ def test_what_combine_refuses(changes, kind):
 )
 def test_refusals_name_the_argument(function):
     q, k, v = qkv()
-    with pytest.raises(NotImplementedError, match=r"^qv "):
-        function(q, k, v, qv=q)
     for name in ("q_descale", "k_descale", "v_descale"):
         with pytest.raises(NotImplementedError, match=f"^`{name}` is for e4m3"):
             function(q, k, v, **{name: q.new_ones(1, dtype=torch.float32)})
