@@ -84,6 +84,7 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         }
         Kernel::Clear
         | Kernel::Balance
+        | Kernel::BlockMask
         | Kernel::Combine
         | Kernel::Merge
         | Kernel::Append

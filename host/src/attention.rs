@@ -1,6 +1,6 @@
 //! The description of one attention call.
 
-use crate::{DType, RawTensor, Tensor};
+use crate::{BlockMask, DType, RawTensor, Tensor};
 
 /// Which position a query has among the keys, when their numbers differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -33,6 +33,8 @@ pub(crate) struct Settings<'a> {
     pub window_right: Option<usize>,
     pub attention_chunk: Option<usize>,
     pub softcap: Option<f32>,
+    /// That of the block mask, whose storage is among the tensors.
+    pub block_mask_shape: [usize; 4],
     pub max_seqlen_q: Option<usize>,
     pub max_seqlen_k: Option<usize>,
     pub rotary_layout: Option<RotaryLayout>,
@@ -80,7 +82,7 @@ macro_rules! optional_tensors {
 optional_tensors! {
     qv, key_indices,
     q_descale, k_descale, v_descale,
-    alibi_slopes, sinks, mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
+    alibi_slopes, sinks, mask, block_mask, bias, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table,
     cache_batch_idx, left_padding, k_new, v_new, rotary_cos, rotary_sin, dropout_state, dlse,
     seqused_q, tree_mask, cu_seqlens_k_new, rotary_seqlens
 }
@@ -166,6 +168,9 @@ impl<'a, T> Attention<'a, T> {
         ///
         /// Queries and keys count from the start of their sequence. Packed and paged sequences
         /// must be no longer than the mask: what lies beyond it is left out.
+        ///
+        /// A large call first finds the tiles that the mask hides whole, and skips them. A
+        /// [`block_mask`](Self::block_mask) saves that pass over the mask.
         optional.mask: &'a T;
         /// Verifies a tree of speculated tokens: `bool`, `[n, n]` or `[batch, n, n]`. Where `[i, j]` is
         /// false, query `i` does not see the key at the [position](Self::alignment) of query `j`.
@@ -245,6 +250,15 @@ impl<'a, T> Attention<'a, T> {
         /// whose loss depends on that too: `f32`, shaped as the LSE is, with any strides. It has
         /// no effect where the LSE is -∞.
         optional.dlse: &'a T;
+    }
+
+    /// Hides keys as a [`mask`](Self::mask) does, and is shaped as one, but costs only what it keeps.
+    /// The head dims are at most 256.
+    pub fn block_mask(mut self, block_mask: impl Into<Option<&'a BlockMask<T>>>) -> Self {
+        let block_mask = block_mask.into();
+        self.optional.block_mask = block_mask.map(|mask| &mask.storage);
+        self.settings.block_mask_shape = block_mask.map_or([0; 4], |mask| mask.shape);
+        self
     }
 
     /// Sets each softmax weight to 0 with a `probability` below 1, and divides the others by

@@ -81,6 +81,7 @@ impl<'d> Plan<'d> {
     }
 
     /// The workspace that a launch needs: at most 16 bytes, unless keys may be split or are rotated.
+    /// Unless [`splits`](Attention::splits) are fixed, a dense mask may add about an eighth of its size.
     pub fn workspace_bytes(&self) -> usize {
         self.forward.workspace_bytes()
     }

@@ -34,6 +34,7 @@
 mod arch;
 mod attention;
 mod backward;
+mod block_mask;
 mod cache_write;
 mod catalog;
 mod device;
@@ -59,6 +60,7 @@ pub use half::{bf16, f16};
 pub use arch::Arch;
 pub use attention::{Alignment, Attention, RotaryLayout};
 pub use backward::{BackwardPlan, Gradients};
+pub use block_mask::BlockMask;
 pub use cache_write::CacheWrite;
 pub use device::Device;
 pub use dtype::{DType, Element, e4m3};

@@ -195,6 +195,16 @@ macro_rules! entry {
         }
     };
 
+    (@BlockMask $name:ident) => {
+        const _: () = assert!(<E as $crate::isa::Half>::ELEMENT as u8 == UNTYPED as u8);
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::MaskBuild) {
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { forward::block_mask::run(&params) }
+        }
+    };
+
     (@BackwardPrepare $name:ident) => { $crate::entry!(@sweep $name, backward::prepare, Backward); };
     (@BackwardFinish $name:ident) => { $crate::entry!(@sweep $name, backward::finish, Backward); };
     (@BiasGradient $name:ident) => { $crate::entry!(@sweep $name, backward::bias, BiasGradient); };

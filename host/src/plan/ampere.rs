@@ -49,6 +49,7 @@ impl Family for Ampere {
             alibi_slopes: _,
             bias: _,
             mask: _,
+            block_mask: _,
             tree_mask: _,
             qv,
             key_indices,

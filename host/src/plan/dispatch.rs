@@ -2,7 +2,7 @@
 //! shape near it, or else whatever a small [model](Model) of their cost expects to finish first.
 
 use arrayvec::ArrayVec;
-use flashcore_kernels::variants::{Scores, Storage};
+use flashcore_kernels::variants::{Scores, Storage, Variant};
 
 use super::cost::Model;
 use super::family::{Family, Grid, Tile, family_of};
@@ -86,6 +86,7 @@ fn choose_default<'d>(
 ) -> Result<Choice<'d>> {
     let candidates = candidates(needs, kernels);
     if candidates.is_empty() {
+        needs.refuse_block_mask()?;
         let tile = |kernel: &Kernel| Some(family_of(kernel)?.tile(needs, kernel.registers));
         let tiles = defaults(needs, kernels).filter_map(tile);
         needs.require_width("forward", tiles.map(|tile| [tile.dim_qk, tile.dim_v]))?;
@@ -130,7 +131,7 @@ fn estimate<'d>(
         let choice = Choice { kernel, tile, heads_per_tile: 1, splits: 1 };
         return Estimate { choice, cycles: f32::INFINITY };
     }
-    let heads_per_tile = heads_per_tile(load, &tile);
+    let heads_per_tile = heads_per_tile(needs, load, &tile);
     let model = Model::new(load, tile, heads_per_tile, needs.machine);
     let splits = needs.splits.unwrap_or_else(|| model.best_splits());
     Estimate {
@@ -154,7 +155,7 @@ pub(super) fn check_forced(kernel: &Kernel, needs: &Needs) -> Result<Tile> {
 }
 
 /// The kernel's tile if it can run the call, and otherwise why not.
-fn fit(kernel: &Kernel, needs: &Needs) -> Result<Tile, &'static str> {
+pub(super) fn fit(kernel: &Kernel, needs: &Needs) -> Result<Tile, &'static str> {
     let family = family_of(kernel).ok_or("it is no attention kernel")?;
     match kernel.variant.storage() {
         own if own == needs.storage => {}
@@ -169,10 +170,14 @@ fn fit(kernel: &Kernel, needs: &Needs) -> Result<Tile, &'static str> {
 
 fn defaults<'d>(needs: &Needs, kernels: &'d Kernels) -> impl Iterator<Item = &'d Kernel> {
     let target = needs.machine.arch.target();
+    // Hopper's own kernels do not take every call with a block mask.
+    let suits = move |variant: &Variant| {
+        variant.target == target || (needs.uses.block_mask && variant.is_listed())
+    };
     let is_candidate = |kernel| family_of(kernel).is_some_and(|family| family.is_candidate(needs));
-    kernels.iter().filter(move |kernel| {
-        kernel.is_default && kernel.variant.target == target && is_candidate(kernel)
-    })
+    kernels
+        .iter()
+        .filter(move |kernel| kernel.is_default && suits(&kernel.variant) && is_candidate(kernel))
 }
 
 /// For each tile height, the default kernels of the smallest dim bucket that fits. General
@@ -205,7 +210,7 @@ fn candidates<'d>(needs: &Needs, kernels: &'d Kernels) -> ArrayVec<(&'d Kernel, 
 /// The heads that give the fewest tiles. Among equals, a divisor of the head ratio repeats no head.
 /// More heads then mean fewer queries, whose keys differ less under a mask; with no mask one head
 /// reads Q in longer runs.
-fn heads_per_tile(load: &Workload, &Tile { block_m, most_heads, .. }: &Tile) -> u32 {
+fn heads_per_tile(needs: &Needs, load: &Workload, &Tile { block_m, most_heads, .. }: &Tile) -> u32 {
     let ratio = load.head_ratio;
     let cost = |&heads: &u32| {
         let mut tiles = load.tiles(block_m, heads);
@@ -215,8 +220,11 @@ fn heads_per_tile(load: &Workload, &Tile { block_m, most_heads, .. }: &Tile) -> 
         }
         (tiles, !ratio.is_multiple_of(heads))
     };
-    let options =
-        (1..=ratio.min(most_heads)).filter(|&heads| heads == ratio.div_ceil(ratio.div_ceil(heads)));
+    let options = (1..=ratio.min(most_heads)).filter(|&heads| match needs.uses.block_mask {
+        // A tile must lie within one line of the mask.
+        true => heads == 1 || (heads.is_power_of_two() && !needs.has_lists_per_head),
+        false => heads == ratio.div_ceil(ratio.div_ceil(heads)),
+    });
     let best =
         if load.is_uneven() { options.rev().min_by_key(cost) } else { options.min_by_key(cost) };
     best.unwrap_or(1)

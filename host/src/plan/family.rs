@@ -43,7 +43,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         Ampere(config) => Some(config),
         Tiled(config) => Some(config),
         Wide(config) => Some(config),
-        Clear | Balance | Combine | Merge | Append => None,
+        Clear | Balance | BlockMask | Combine | Merge | Append => None,
         Quantize => None,
         HopperBackward(_) | TwoPassBackward(_) | WideBackward(_) | AmpereBackward(_)
         | BackwardPrepare | BackwardFinish => None,

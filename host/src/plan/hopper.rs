@@ -51,6 +51,7 @@ impl Family for Hopper {
             alibi_slopes: _,
             bias: _,
             mask: _,
+            block_mask: _,
             tree_mask: _,
             qv,
             key_indices,

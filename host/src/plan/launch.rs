@@ -2,7 +2,7 @@
 
 use flashcore_kernels::abi::{
     Append, Backward, Balance, BiasGradient, BiasSum, Clear, Combine, Forward, HopperBackward,
-    HopperForward, HopperWide, Merge, PANEL_ROW_BYTES, Quantize, WideForward,
+    HopperForward, HopperWide, MaskBuild, Merge, PANEL_ROW_BYTES, Quantize, WideForward,
 };
 use flashcore_kernels::variants::Element;
 
@@ -33,6 +33,7 @@ pub(crate) enum Parameters {
     Forward(Forward),
     Clear(Clear),
     Balance(Balance),
+    Mask(MaskBuild),
     Combine(Combine),
     Merge(Merge),
     Append(Append),
@@ -72,6 +73,7 @@ impl Parameters {
             Self::Forward(forward) => (&[], bytemuck::bytes_of(forward)),
             Self::Clear(clear) => (&[], bytemuck::bytes_of(clear)),
             Self::Balance(balance) => (&[], bytemuck::bytes_of(balance)),
+            Self::Mask(build) => (&[], bytemuck::bytes_of(build)),
             Self::Combine(combine) => (&[], bytemuck::bytes_of(combine)),
             Self::Merge(merge) => (&[], bytemuck::bytes_of(merge)),
             Self::Quantize(quantize) => (&[], bytemuck::bytes_of(quantize)),

@@ -5,6 +5,7 @@ mod append;
 mod attend;
 mod backward;
 mod balance;
+mod block_mask;
 mod combine;
 mod cost;
 mod dispatch;
@@ -16,6 +17,7 @@ mod quantize;
 mod recent;
 mod schedule;
 mod slices;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod tiled;
@@ -30,6 +32,7 @@ use flashcore_kernels::variants::{self, Element, Storage};
 pub(crate) use self::append::launch as append_launch;
 use self::attend::Attend;
 pub(crate) use self::backward::{BackwardPlan, family_of as backward_family};
+pub(crate) use self::block_mask::MaskPlan;
 use self::dispatch::Choice;
 pub(crate) use self::family::family_of;
 pub(crate) use self::launch::{Launch, MapElement, Parameters, TensorMapLayout};
@@ -37,6 +40,7 @@ use self::needs::Needs;
 use self::quantize::QuantizePlan;
 pub(crate) use self::recent::Recent;
 use self::slices::Slices;
+use self::summary::{Pass, Summary};
 use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::Request;
@@ -82,10 +86,11 @@ impl Machine {
 
 /// A forward pass, all but the addresses of its outputs and its workspace.
 ///
-/// The workspace holds any copies of the inputs, the partial results, the counter and the shares, in
-/// that order.
+/// The workspace holds a mask's summary, any copies of the inputs, the partial results, the counter
+/// and the shares, in that order.
 pub(crate) struct ForwardPlan<'d> {
     pub request: Request,
+    summary: Option<Summary<'d>>,
     append: Option<&'d Kernel>,
     quantize: Option<QuantizePlan<'d>>,
     /// None if there is no query.
@@ -104,6 +109,7 @@ impl<'d> ForwardPlan<'d> {
         if request.storage == Storage::Fp8 {
             dispatch::settle_fp8(&mut request, machine, kernels, forced)?;
         }
+        let summary = Summary::new(&mut request, Pass::Forward, machine, kernels, forced)?;
         let has_new_rows =
             request.append.as_ref().is_some_and(|append| append::threads(append) > 0);
         let append =
@@ -122,6 +128,7 @@ impl<'d> ForwardPlan<'d> {
             .then(|| QuantizePlan::new(&request, machine, kernels));
         Ok(Self {
             request,
+            summary,
             append: append.transpose()?,
             quantize: quantize.transpose()?,
             attend,
@@ -134,12 +141,18 @@ impl<'d> ForwardPlan<'d> {
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        (self.copied_bytes() + self.attend.as_ref().map_or(0, Attend::workspace_bytes)) as usize
+        let attend = self.attend.as_ref().map_or(0, Attend::workspace_bytes);
+        (self.summary.as_ref().map_or(0, Summary::workspace_bytes) + self.copied_bytes() + attend)
+            as usize
     }
 
-    pub fn launches(&self, output: Output, workspace: u64) -> ArrayVec<Launch<'d>, 7> {
+    pub fn launches(&self, output: Output, mut workspace: u64) -> ArrayVec<Launch<'d>, 10> {
         let mut launches = ArrayVec::new();
         let mut problem = self.request.problem;
+        if let Some(summary) = &self.summary {
+            launches.extend(summary.launches(&mut problem, workspace));
+            workspace += summary.workspace_bytes();
+        }
         if let (Some(kernel), Some(append)) = (self.append, &self.request.append) {
             problem.q = append::queries(append, workspace);
             launches.push(append::launch(kernel, Append { q_rotated: problem.q, ..*append }));

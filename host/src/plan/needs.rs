@@ -22,6 +22,8 @@ pub(crate) struct Needs {
     pub has_values_in_keys: bool,
     pub scores: Scores,
     pub splits: Option<u32>,
+    /// Whether each head has its own lists of a block mask, so that no tile can have several heads.
+    pub has_lists_per_head: bool,
     pub uses: Uses,
 }
 
@@ -33,6 +35,8 @@ pub(crate) struct Uses {
     pub alibi_slopes: bool,
     pub bias: bool,
     pub mask: bool,
+    /// [`Needs::admit`] holds every family to this.
+    pub block_mask: bool,
     pub tree_mask: bool,
     pub qv: bool,
     pub key_indices: bool,
@@ -63,6 +67,7 @@ impl Needs {
         } = *request;
         let Problem {
             pages,
+            block_mask,
             modifiers: Modifiers { softcap, bias_type: _, slopes, bias, mask, tree, dropout },
             dim_qk,
             dim_v,
@@ -94,6 +99,7 @@ impl Needs {
             alibi_slopes: slopes.address != 0,
             bias: bias.rows.address != 0,
             mask: mask.rows.address != 0,
+            block_mask: block_mask.is_given(),
             tree_mask: tree.size != 0,
             qv: qv.address != 0,
             key_indices: key_lists.address != 0,
@@ -103,8 +109,31 @@ impl Needs {
             block_table: pages.table != 0,
             scale_above_one: scale.abs() > 1.0,
         };
+        let has_lists_per_head = block_mask.varies_by_head();
         let has_values_in_keys = super::wide::has_values_in_keys(problem);
-        Self { machine, element, storage, dim_qk, dim_v, has_values_in_keys, scores, splits, uses }
+        Self {
+            machine,
+            element,
+            storage,
+            dim_qk,
+            dim_v,
+            has_values_in_keys,
+            scores,
+            splits,
+            has_lists_per_head,
+            uses,
+        }
+    }
+
+    /// For a call that no kernel fits: blames its block mask, if it has one that may be the cause.
+    pub fn refuse_block_mask(&self) -> crate::Result<()> {
+        let is_narrow = self.storage == Storage::Half && self.dim_qk.max(self.dim_v) <= 256;
+        require!(
+            !self.uses.block_mask || (is_narrow && !self.uses.qv && !self.uses.key_indices),
+            Unsupported("block_mask"),
+            "needs f16 or bf16 inputs, head dims of at most 256, and no `qv` or `key_indices`"
+        );
+        Ok(())
     }
 
     /// Refuses the call, unless the widest `dims` of this pass's kernels are wide enough for it.
@@ -135,6 +164,12 @@ impl Needs {
             Err("it is for the other element type")
         } else if dim_qk < self.dim_qk || dim_v < self.dim_v {
             Err("its head dim is too small")
+        } else if kernel.variant.is_listed() != self.uses.block_mask {
+            Err(if self.uses.block_mask {
+                "it takes no `block_mask`"
+            } else {
+                "it needs a `block_mask`"
+            })
         } else if (scores, self.scores) == (Scores::Plain, Scores::General) {
             Err("it applies no score modifiers, and only ordinary positive scales")
         } else if !self.machine.arch.runs(&kernel.variant) {

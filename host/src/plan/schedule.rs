@@ -1,6 +1,6 @@
 //! The order in which a persistent grid works through its items.
 
-use flashcore_kernels::abi::{Divisor, Order, Problem, Schedule};
+use flashcore_kernels::abi::{BlockMask, Divisor, Order, Problem, Schedule};
 use flashcore_kernels::variants::ROW_GROUP;
 
 use super::dispatch::Choice;
@@ -24,7 +24,11 @@ pub(super) fn number_items(
     let problem = &request.problem;
     let (queries, heads_per_tile) = (&problem.queries, choice.heads_per_tile);
     let queries_per_tile = load.queries_per_tile(choice.tile.block_m, heads_per_tile);
-    let tiles_per_column = queries.tiles_per_entry(problem.batch, queries_per_tile);
+    let mut tiles_per_column = queries.tiles_per_entry(problem.batch, queries_per_tile);
+    if problem.block_mask.by_queries.lines > 1 {
+        // Any line of the mask may take the last one's place.
+        tiles_per_column = tiles_per_column.next_multiple_of(BlockMask::TILE / queries_per_tile);
+    }
     let columns_per_kv_head = problem.head_ratio.get().div_ceil(heads_per_tile);
     let columns_per_entry = problem.head_ratio.quotient(problem.heads) * columns_per_kv_head;
     let columns = columns_per_entry.saturating_mul(queries.entries);

@@ -30,6 +30,7 @@ impl Family for Tiled {
             alibi_slopes,
             bias,
             mask,
+            block_mask: _,
             tree_mask,
             qv,
             key_indices,

@@ -58,6 +58,7 @@ impl Family for Wide {
             softcap: _,
             alibi_slopes: _,
             bias: _,
+            block_mask: _,
             mask: _,
             tree_mask: _,
             dropout: _,

@@ -14,7 +14,7 @@ pub(super) struct Workload {
     pub queries: u32,
     pub keys: u32,
     pub window: Window,
-    /// Whether the real sequences may differ in length.
+    /// Whether the real sequences may differ in length, or a block mask may make their tiles differ.
     pub is_ragged: bool,
     pub has_packed_queries: bool,
     /// Whether each query has a list of `keys`, and so a tile of its own.
@@ -37,7 +37,8 @@ impl Workload {
             keys: typical(keys.starts, keys.rows, request.max_keys),
             window: problem.window,
             is_ragged: queries.starts | queries.used | keys.starts | keys.used | keys.left_padding
-                != 0,
+                != 0
+                || problem.block_mask.is_given(),
             has_packed_queries: queries.starts != 0,
             has_key_lists: false,
         };

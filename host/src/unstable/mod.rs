@@ -1,10 +1,12 @@
 //! What FlashCore's own tools need. **Not stable**: any release may change or remove any of it.
 
+mod block_mask;
 #[cfg(feature = "cuda")]
 mod stream;
 
 use std::sync::Arc;
 
+pub use self::block_mask::{MaskBuild, MaskSource, block_mask_in};
 #[cfg(feature = "cuda")]
 pub use self::stream::{Graph, Stream};
 pub use crate::catalog::{Catalog, CatalogError, CompiledKernel};

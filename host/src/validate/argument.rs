@@ -1,6 +1,6 @@
 //! Checks on one tensor.
 
-use flashcore_kernels::abi::{MAX_ROWS, View};
+use flashcore_kernels::abi::{MAX_ROWS, ScoreView, View};
 use flashcore_kernels::variants::Element;
 
 use crate::error::require;
@@ -109,6 +109,20 @@ impl<'a> Argument<'a> {
             *bytes = (stride * self.tensor.dtype().bytes()) as u64;
         }
         strides
+    }
+
+    /// The shape, with outer dimensions of 1 added.
+    pub fn padded_shape(self) -> [usize; MAX_RANK] {
+        let (shape, mut sizes) = (self.tensor.shape(), [1; MAX_RANK]);
+        sizes[MAX_RANK - shape.len()..].copy_from_slice(shape);
+        sizes
+    }
+
+    /// The tensor as `[batch, heads, queries, keys]`.
+    pub fn by_scores(self) -> ScoreView {
+        let [batch_stride, head_stride, row_stride, key_stride] = self.strides_bytes();
+        let address = self.tensor.address();
+        ScoreView { rows: View { address, batch_stride, row_stride, head_stride }, key_stride }
     }
 
     pub fn with_contiguous_rows(self) -> Result<Self> {

@@ -50,6 +50,7 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         alibi_slopes: _,
         sinks: _,
         mask: _,
+        block_mask: _,
         cu_seqlens_q: _,
         cu_seqlens_k: _,
         seqused_q: _,
@@ -72,6 +73,7 @@ pub(crate) fn backward(call: &Call, [out, lse, dout]: [&RawTensor; 3]) -> Result
         window_left: _,
         window_right: _,
         softcap: _,
+        block_mask_shape: _,
         dropout: _,
         sm_margin: _,
         // These choose kernels, and so change at most the last bits.

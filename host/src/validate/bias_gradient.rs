@@ -2,7 +2,7 @@
 
 use flashcore_kernels::abi::{MAX_ROWS, ScoreBuffer};
 
-use super::modifiers::{bias_type, score_shape, score_strides};
+use super::modifiers::bias_type;
 use super::{Argument, not_in_place};
 use crate::error::require;
 use crate::{DType, Error, RawTensor, Result};
@@ -19,7 +19,7 @@ impl WantedBias {
     pub(super) fn new(bias: Option<&RawTensor>) -> Result<Self> {
         let bias =
             *bias.ok_or_else(|| invalid("bias_gradient", "is set, but there is no `bias`"))?;
-        let shape = score_shape(&bias);
+        let shape = Argument::new("bias", &bias).padded_shape();
         require!(
             shape.iter().all(|&size| size <= MAX_ROWS as usize),
             Unsupported("bias"),
@@ -47,7 +47,7 @@ impl WantedBias {
         not_in_place("dbias", Some(dbias), [bias.address()])?;
         let dbias = Argument::new("dbias", dbias).shaped("the shape of `bias`", bias.shape())?;
         let element = bias_type(dbias.writable()?, element)?;
-        Ok(ScoreBuffer { view: score_strides(dbias), element, unused: 0 })
+        Ok(ScoreBuffer { view: dbias.by_scores(), element, unused: 0 })
     }
 }
 

@@ -5,6 +5,7 @@ mod append;
 mod argument;
 mod backward;
 mod bias_gradient;
+mod block_mask;
 mod fp8;
 mod modifiers;
 mod results;
@@ -17,6 +18,7 @@ use flashcore_kernels::variants::{Element, Scores, Storage};
 pub(crate) use self::append::narrow_tensors;
 pub(crate) use self::argument::{ALIGNMENT, Argument, Rows, dtype_of};
 pub(crate) use self::backward::{BackwardRequest, backward};
+pub(crate) use self::block_mask::MaskRequest;
 pub(crate) use self::fp8::descale_view;
 pub(crate) use self::results::{Results, not_in_place};
 pub(crate) use self::wide::NARROW_DIM;
@@ -66,6 +68,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         // For `modifiers`.
         alibi_slopes: _,
         mask: _,
+        block_mask: _,
         tree_mask: _,
         bias: _,
         dropout_state: _,
@@ -100,6 +103,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         quantize,
         // For `modifiers`.
         softcap: _,
+        block_mask_shape: _,
         dropout: _,
         // For `fp8`.
         out_dtype: _,
@@ -147,8 +151,6 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
     modifiers::apply(call, &mut problem, dtype_of(element))?;
     problem.qv = wide::qv(call, &problem)?;
     problem.key_lists = wide::key_lists(call, &problem)?;
-    let is_plain =
-        problem.modifiers == Default::default() && Scores::PLAIN_SCALES.contains(&problem.scale);
     let append = append::check(call, &mut problem, &k, dtype_of(element))?;
     append.iter().try_for_each(wide::check_append)?;
     let hinted = |hint: Option<usize>, rows: u32| hint.unwrap_or(usize::MAX).min(rows as usize);
@@ -156,7 +158,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         element,
         storage,
         quantize,
-        scores: if is_plain { Scores::Plain } else { Scores::General },
+        scores: scores_of(&problem),
         results: Results::new(call.q, v.dim, dtype_of(element)),
         max_queries: hinted(max_seqlen_q, problem.queries.longest) as u32,
         max_keys: hinted(max_seqlen_k, problem.keys.longest) as u32,
@@ -165,6 +167,13 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
         append,
         problem,
     })
+}
+
+/// The scores that a problem needs.
+pub(crate) fn scores_of(problem: &Problem) -> Scores {
+    let is_plain =
+        problem.modifiers == Default::default() && Scores::PLAIN_SCALES.contains(&problem.scale);
+    if is_plain { Scores::Plain } else { Scores::General }
 }
 
 /// Q, K and V, each valid and in agreement with the others.

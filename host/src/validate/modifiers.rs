@@ -2,6 +2,7 @@
 
 use flashcore_kernels::abi::{BiasType, Dropout, MAX_ROWS, Problem, ScoreView, TreeMask, View};
 
+use super::block_mask::MaskLayout;
 use super::{Argument, Call};
 use crate::error::require;
 use crate::{DType, RawTensor, Result};
@@ -25,6 +26,11 @@ pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Resul
         let mask = Argument::new("mask", mask).typed(DType::Bool)?;
         problem.modifiers.mask = score_view(mask, call, problem)?;
     }
+    if let Some(storage) = call.optional.block_mask {
+        let shape = call.settings.block_mask_shape;
+        cover("block_mask", shape, false, call, problem)?;
+        problem.block_mask = MaskLayout::new("block_mask", shape)?.of_storage(storage)?;
+    }
     if let Some(mask) = call.optional.tree_mask {
         problem.modifiers.tree = tree_mask(mask, problem.batch)?;
     }
@@ -43,19 +49,6 @@ pub(super) fn bias_type(argument: Argument, element: DType) -> Result<BiasType> 
     );
     argument.typed(dtype)?;
     Ok(if is_f32 { BiasType::F32 } else { BiasType::Element })
-}
-
-/// The shape of a mask or bias, with ones in front.
-pub(super) fn score_shape(tensor: &RawTensor) -> [usize; 4] {
-    let mut sizes = [1; 4];
-    sizes[4 - tensor.shape().len()..].copy_from_slice(tensor.shape());
-    sizes
-}
-
-pub(super) fn score_strides(argument: Argument) -> ScoreView {
-    let [batch_stride, head_stride, row_stride, key_stride] = argument.strides_bytes();
-    let address = argument.tensor.address();
-    ScoreView { rows: View { address, batch_stride, row_stride, head_stride }, key_stride }
 }
 
 fn dropout(call: &Call) -> Result<Dropout> {
@@ -101,9 +94,20 @@ fn slope_view(slopes: &RawTensor, problem: &Problem) -> Result<View> {
 }
 
 fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<ScoreView> {
-    let shape = argument.tensor.shape();
-    let [batch, heads, queries, keys] = score_shape(argument.tensor);
+    cover(argument.name, argument.padded_shape(), true, call, problem)?;
+    Ok(argument.by_scores())
+}
 
+/// Checks that a `shape` covers the scores, and cuts the sequences to it. Its batch and heads
+/// broadcast, and with `repeats_rows` so do its queries and keys.
+fn cover(
+    name: &'static str,
+    shape: [usize; 4],
+    repeats_rows: bool,
+    call: &Call,
+    problem: &mut Problem,
+) -> Result<()> {
+    let broadcasts = |axis: usize| shape[axis] == 1 && (axis < 2 || repeats_rows);
     let (given, settings) = (&call.optional, &call.settings);
     let is_ragged_k = given.cu_seqlens_k.is_some() || given.block_table.is_some();
     let seq_q =
@@ -111,18 +115,18 @@ fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<
     let seq_k = Extent::new(is_ragged_k, problem.keys.rows, settings.max_seqlen_k);
     let needed = [Extent::Exactly(problem.batch), Extent::Exactly(problem.heads), seq_q, seq_k];
     require!(
-        needed.iter().zip([batch, heads, queries, keys]).all(|(extent, size)| extent.admits(size)),
-        argument.name,
+        (0..4).all(|axis| broadcasts(axis) || needed[axis].admits(shape[axis])),
+        name,
         "has shape {shape:?}, which does not broadcast to [batch, heads, seq_q, seq_k] = [{}]",
         needed.map(|extent| extent.to_string()).join(", ")
     );
 
-    for (sequences, size) in [(&mut problem.queries, queries), (&mut problem.keys, keys)] {
-        if size != 1 {
-            sequences.longest = size.min(sequences.longest as usize) as u32;
+    for (sequences, axis) in [(&mut problem.queries, 2), (&mut problem.keys, 3)] {
+        if !broadcasts(axis) {
+            sequences.longest = shape[axis].min(sequences.longest as usize) as u32;
         }
     }
-    Ok(score_strides(argument))
+    Ok(())
 }
 
 /// The size that one dimension of a mask or bias must have, unless it is broadcast.
@@ -144,7 +148,6 @@ impl Extent {
 
     fn admits(self, size: usize) -> bool {
         match self {
-            _ if size == 1 => true,
             Self::Exactly(needed) => size == needed as usize,
             Self::AtLeast(needed) => size >= needed,
         }

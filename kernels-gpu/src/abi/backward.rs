@@ -29,8 +29,11 @@ pub struct Backward {
     pub shares: KeyShares,
     /// Who computes which part of dQ, in a kernel that has a pass for that.
     pub query_schedule: QuerySchedule,
+    /// Under a block mask, the query heads of a work item: the head ratio, or 1 if heads differ in
+    /// their lists. Each block of keys then has a [share](KeyShares) for each head.
+    pub heads_per_item: Divisor,
     /// Not read.
-    pub room_for_block_mask: [u64; 8],
+    pub room_for_block_mask: [u32; 13],
 
     /// Not read.
     pub room_for_dbias: [u64; 12],

@@ -7,6 +7,7 @@ mod append;
 mod backward;
 mod balance;
 mod bias;
+mod block_mask;
 mod combine;
 mod divisor;
 mod forward;
@@ -23,6 +24,7 @@ pub use backward::{
 };
 pub use balance::{Balance, Share, Shares, Totals};
 pub use bias::{BiasGradient, BiasSum, ScoreBuffer};
+pub use block_mask::{BlockMask, MaskBuild, MaskPhase, TileLists};
 pub use combine::{Combine, Merge};
 pub use divisor::Divisor;
 pub use forward::{Clear, Forward, Output, Partials, Schedule};

@@ -1,6 +1,6 @@
 //! What is to be computed, whichever kernel computes it.
 
-use super::{Descales, Divisor, KeyLists, MAX_ROWS, View};
+use super::{BlockMask, Descales, Divisor, KeyLists, MAX_ROWS, View};
 
 /// The inputs of attention, and what decides each score.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -39,8 +39,10 @@ pub struct Problem {
     pub scale: f32,
     /// Fills the struct to a multiple of 16 bytes.
     pub unused: [u32; 3],
+    /// What only a [listed](crate::variants::Variant::is_listed) kernel applies.
+    pub block_mask: BlockMask,
     /// Not read.
-    pub room_for_block_mask: [u64; 16],
+    pub room_for_block_mask: [u64; 1],
 
     /// Not read.
     pub room_for_scores: [u64; 4],

@@ -105,7 +105,7 @@ impl Attention<'_> {
         first_key: u32,
         hide: impl FnOnce(&mut Accumulator<N>),
     ) -> Rows<f32> {
-        self.score::<E, N>(products, first_key);
+        self.score::<E, N>(products, first_key.into());
         hide(products);
         let shrink = self.softmax.absorb(products);
         self.drop_out(products, first_key);

@@ -84,7 +84,7 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
     pub fn weigh(self, mut products: Accumulator<N>) -> Accumulator<N> {
         let offsets = self.offsets.as_ref().expect("the scores are plain");
         exponentiate(self.problem, &mut products, |at| offsets.get(at));
-        self.visible().fill_others(&mut products, self.step.first_query, 0.0);
+        self.fill_hidden(&mut products, 0.0);
         products
     }
 
@@ -92,8 +92,16 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         per_row(|row| self.first_key + Place::rows()[row])
     }
 
-    fn visible(&self) -> VisibleColumns {
-        VisibleColumns::transposed(&self.problem.window, &self.work, self.keys())
+    /// Replaces what a block mask or the positions hide by `filler`.
+    #[inline(always)]
+    fn fill_hidden(&self, tile: &mut Accumulator<N>, filler: f32) {
+        VisibleColumns::transposed(&self.problem.window, &self.work, self.keys()).fill_others(
+            tile,
+            self.step.first_query,
+            filler,
+        );
+        let lists = &self.problem.block_mask.by_keys;
+        lists.fill_hidden(tile, || self.keys(), self.step.columns(), filler);
     }
 
     #[inline(always)]
@@ -107,7 +115,7 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         let deltas = self.statistics.deltas();
         // Masking last puts a branch before the wait for `dp`, which ptxas would otherwise move
         // ahead of the exponentials.
-        self.visible().fill_others(&mut weights, self.step.first_query, 0.0);
+        self.fill_hidden(&mut weights, 0.0);
         let ds = score_gradients(&weights, dp(), |at| deltas.get(at));
         (weights, ds)
     }
@@ -139,7 +147,7 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         }
 
         modifiers.add_and_mask::<E, N>(&mut scores, self.step.first_query);
-        self.visible().hide_others(&mut scores, self.step.first_query);
+        self.fill_hidden(&mut scores, f32::NEG_INFINITY);
         let (mut weights, offsets) = (scores, self.statistics.offsets());
         weights.for_each(|at, score| *score = exp(*score + offsets.get(at)));
         ds.for_each(|at, ds| *ds *= weights.get(at));

@@ -56,6 +56,13 @@ impl Item {
         Self { sequence, column, tile, split, splits, first_partial_row }
     }
 
+    /// The first query head of its tile.
+    pub(super) fn first_head(&self, Forward { problem, schedule, .. }: &Forward) -> u32 {
+        let (ratio, heads) = (problem.head_ratio.get(), schedule.heads_per_tile.get());
+        let (kv_head, column) = schedule.columns_per_kv_head.div_rem(self.column);
+        kv_head * ratio + (column * heads).min(ratio - heads)
+    }
+
     /// The row of the partial results that its split has for the first of its sequence's `queries`.
     pub(super) fn partial_row(
         &self,

@@ -1,6 +1,8 @@
 //! The walk over a tile's keys, which loaders and the warps that compute must all take alike.
 
 use super::Work;
+use super::block_mask::{Columns, TileList};
+use crate::abi::{BlockMask, Problem};
 use crate::tile::uniform;
 
 /// The first key of each block that is still to come.
@@ -9,12 +11,41 @@ pub struct KeyBlocks {
     next: u32,
     end: u32,
     step: u32,
+    /// If there is one, `next` and `end` are [places](super::block_mask) in it. Whether there is
+    /// must be known at compile time.
+    list: Option<KeyList>,
+}
+
+#[derive(Clone, Copy)]
+struct KeyList {
+    tiles: TileList,
+    /// The first place that is not the tile's to visit.
+    end: u32,
+    /// The length of the sequence. A block past the list starts there, and so is hidden.
+    keys: u32,
 }
 
 impl Work {
     /// Its keys, `block_n` at a time. The last block may reach past them.
     pub fn key_blocks(&self, block_n: u32) -> KeyBlocks {
-        KeyBlocks { next: self.key_begin, end: self.key_end, step: block_n }
+        KeyBlocks { next: self.key_begin, end: self.key_end, step: block_n, list: None }
+    }
+
+    /// The same for work that [may be listed](Self::listed), and the work as all but the walk must
+    /// see it. The whole warp must call it.
+    pub fn walk(&self, problem: &Problem, block_n: u32, is_listed: bool) -> (Self, KeyBlocks) {
+        if !is_listed {
+            return (*self, self.key_blocks(block_n));
+        }
+        let lists = &problem.block_mask.by_queries;
+        let tiles =
+            lists.list(uniform(lists.line(self.sequence, self.first_head, self.first_query)));
+        let (next, end, keys) = (self.key_begin, uniform(self.key_end), uniform(self.keys.len));
+        let list = Some(KeyList { tiles, end, keys });
+        (
+            Self { key_begin: 0, key_end: keys, ..*self },
+            KeyBlocks { next, end, step: block_n, list },
+        )
     }
 }
 
@@ -30,16 +61,33 @@ impl KeyBlocks {
     /// must call it.
     pub fn dealt_to(self, nth: u32, groups: u32) -> Self {
         let offset = nth * self.step;
-        let (next, end) = (uniform(self.next) + offset, uniform(self.end) + offset);
-        Self { next, end, step: groups * self.step }
+        let next = uniform(self.next) + offset;
+        let end = if self.list.is_some() { self.end } else { uniform(self.end) } + offset;
+        Self { next, end, step: groups * self.step, ..self }
     }
 
     /// The first key of the next block, whether or not there is one.
     pub fn upcoming(&self) -> u32 {
-        self.next
+        self.peek().first
     }
 
-    /// The key before which all its blocks start.
+    /// The next block, whether or not there is one. A list is read here, so ask early.
+    pub fn peek(&self) -> Columns {
+        match self.list {
+            None => self.next.into(),
+            Some(KeyList { tiles, end, keys }) if self.next < end => {
+                tiles.columns_at(self.next, keys)
+            }
+            Some(KeyList { keys, .. }) => Columns { first: keys, slot: Some(BlockMask::FULL) },
+        }
+    }
+
+    /// Whether the next block starts before `end`, which counts as its own [end](Self::end) does.
+    pub fn starts_before(&self, end: u32) -> bool {
+        self.next < end
+    }
+
+    /// The key, or in a list the place, before which all its blocks start.
     pub fn end(&self) -> u32 {
         self.end
     }
@@ -56,8 +104,9 @@ impl KeyBlocks {
 
     /// Counts off the next block, whether or not there is one, and returns its first key.
     pub fn advance(&mut self) -> u32 {
+        let listed = self.list.is_some().then(|| self.upcoming());
         self.next += self.step;
-        self.next - self.step
+        listed.unwrap_or(self.next - self.step)
     }
 }
 

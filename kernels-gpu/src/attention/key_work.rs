@@ -5,8 +5,8 @@
 
 use core::ops::Range;
 
-use super::Span;
 use super::schedule::draw;
+use super::{Columns, Span};
 use crate::abi::{Backward, Divisor, KeyShares, Sequences, Strips, Window};
 use crate::tile::WorkItem;
 use crate::variants::BackwardTile;
@@ -25,16 +25,17 @@ pub struct KeyWork {
     pub sequence: u32,
     /// The block's KV head.
     pub kv_head: u32,
-    /// Fills the struct to a multiple of 16 bytes.
-    unused: u32,
+    /// Under a block mask, its first query head.
+    pub(super) first_head: u32,
     /// One past the last query to visit, or 0 for none; a whole number of blocks, as is the next.
     pub query_end: u32,
-    /// The queries before this one are also visited for the block of keys before this one.
+    /// The queries before this one are also visited for the block of keys before this one. Under a
+    /// block mask it is instead one past the last place to visit.
     pub shared_end: u32,
     /// It has this one of its block's steps, and every `step_stride`-th after it.
     first_step: u16,
     step_stride: u16,
-    step_count: u32,
+    pub(super) step_count: u32,
     /// Where its dK and dV go, if other items have the same keys.
     slot: Slot,
 }
@@ -57,6 +58,15 @@ pub struct Step {
     pub strip: u32,
     /// How many blocks of keys must be past their sums before this one adds to them.
     pub turn: u32,
+    /// In a listed kernel, the slot of its tile of the block mask.
+    pub slot: Option<u32>,
+}
+
+impl Step {
+    /// Its queries.
+    pub(super) fn columns(&self) -> Columns {
+        Columns { first: self.first_query, slot: self.slot }
+    }
 }
 
 /// Where a share of a block's dK and dV goes.
@@ -97,11 +107,22 @@ impl KeyWork {
     /// The keys of a `block` of `block_n`, with no queries to visit. A packed batch has some blocks
     /// with no keys.
     pub fn of_block(params: &Backward, block: u32, block_n: &Divisor) -> Option<Self> {
+        Self::of_moved_block(params, block, block_n, |_, _, first_key| first_key)
+    }
+
+    /// The same, if a block's first key is `moved`, given its sequence and KV head.
+    pub(super) fn of_moved_block(
+        params: &Backward,
+        block: u32,
+        block_n: &Divisor,
+        moved: impl FnOnce(u32, u32, u32) -> u32,
+    ) -> Option<Self> {
         let Backward { problem, schedule, .. } = params;
         let (column, rank) = schedule.order.column_and_rank(block);
         let (entry, kv_head) = schedule.kv_heads.div_rem(column);
         let (sequence, nth) = problem.keys.find_tile(problem.batch, entry, block_n, rank);
         let (keys, first_key) = (problem.keys.span(sequence), nth.saturating_mul(block_n.get()));
+        let first_key = moved(sequence, kv_head, first_key);
         if first_key >= keys.len {
             return None;
         }
@@ -117,10 +138,13 @@ impl KeyWork {
         })
     }
 
-    /// The work of `item`, if it has any.
+    /// The work of `item`, if it has any. The whole warp must call it.
     pub fn of_item(params: &Backward, item: u32, tile: &BackwardTile) -> Option<Self> {
         let Backward { problem, schedule, shares, strips, .. } = params;
         let ((block, share), block_n) = (shares.block_and_share(item), Divisor::new(tile.block_n));
+        if tile.listed {
+            return Self::listed(params, tile, [block, share]);
+        }
         let mut work = Self::of_block(params, block, &block_n)?;
 
         let Range { start, end } = work.queries_to_visit(params, tile);
@@ -139,10 +163,7 @@ impl KeyWork {
             let shared_end = work.queries_seeing(&problem.window, work.first_key - 1).end;
             work.shared_end = (shared_end.max(0) as u32).next_multiple_of(tile.block_m);
         }
-        if item >= shares.first_block && work.step_count > shares.steps.get() {
-            return work.share(shares, block, share);
-        }
-        (share == 0).then_some(work)
+        work.own_share(shares, [block, share])
     }
 
     /// The query whose position is that of `key`, whether or not it exists.
@@ -170,11 +191,25 @@ impl KeyWork {
     /// these keys. Under a causal mask all blocks of keys thus go over the same queries together,
     /// which keeps those in L2, and lets the blocks add to dQ in order without much waiting.
     pub fn step(&self, params: &Backward, tile: &BackwardTile, nth: u32) -> Step {
-        let Backward { problem, strips, .. } = params;
         let nth = self.first_step as u32 + nth * self.step_stride as u32;
+        if tile.listed {
+            return self.listed_step(params, tile, nth);
+        }
+        let problem = &params.problem;
         let (from_last, in_group) = problem.head_ratio.div_rem(nth);
         let first_query = self.query_end - (from_last + 1) * tile.block_m;
         let head = self.kv_head * problem.head_ratio.get() + in_group;
+        let turn = if first_query < self.shared_end { self.first_key / tile.block_n } else { 0 };
+        self.step_at(params, tile, [head, first_query], turn)
+    }
+
+    pub(super) fn step_at(
+        &self,
+        Backward { problem, strips, .. }: &Backward,
+        tile: &BackwardTile,
+        [head, first_query]: [u32; 2],
+        turn: u32,
+    ) -> Step {
         let strip = strips.of_query(
             &problem.queries,
             self.sequence,
@@ -182,16 +217,11 @@ impl KeyWork {
             tile,
             [head, first_query],
         );
-        Step {
-            first_query,
-            head,
-            strip,
-            turn: if first_query < self.shared_end { self.first_key / tile.block_n } else { 0 },
-        }
+        Step { first_query, head, strip, turn, slot: None }
     }
 
     /// Those that see any of its keys. A block that writes dQ itself must write their zeros too.
-    fn queries_to_visit(&self, params: &Backward, tile: &BackwardTile) -> Range<u32> {
+    pub(super) fn queries_to_visit(&self, params: &Backward, tile: &BackwardTile) -> Range<u32> {
         let seeing = |key| self.queries_seeing(&params.problem.window, key);
         let last_key = (self.first_key + tile.block_n).min(self.keys.len) - 1;
         if params.strips.is_direct(self.keys.len) && params.query_schedule.items == 0 {
@@ -201,17 +231,24 @@ impl KeyWork {
     }
 
     /// The `nth` share of this work, which is all of `block`, if it has so many.
-    fn share(self, shares: &KeyShares, block: u32, nth: u32) -> Option<Self> {
+    pub(super) fn own_share(self, shares: &KeyShares, [block, nth]: [u32; 2]) -> Option<Self> {
+        if block < shares.first_block || self.step_count <= shares.steps.get() {
+            return (nth == 0).then_some(self);
+        }
         let count = (shares.steps.quotient(self.step_count - 1) + 1).min(shares.most.get());
-        let (earlier, own) = shares.slots.div_rem(nth);
-        let index = (block - shares.first_block) * shares.slots.get() + own;
         (nth < count).then(|| Self {
             first_step: nth as u16,
             step_stride: count as u16,
             step_count: (self.step_count - nth).div_ceil(count.max(1)),
-            slot: Slot { index, shares: earlier + 1 },
-            ..self
+            ..self.in_slot(shares, block, nth)
         })
+    }
+
+    /// The same work, as the `nth` share of `block`.
+    pub(super) fn in_slot(self, shares: &KeyShares, block: u32, nth: u32) -> Self {
+        let (earlier, own) = shares.slots.div_rem(nth);
+        let index = (block - shares.first_block) * shares.slots.get() + own;
+        Self { slot: Slot { index, shares: earlier + 1 }, ..self }
     }
 }
 

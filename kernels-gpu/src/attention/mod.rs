@@ -8,6 +8,7 @@
 //! parameters are valid for the sizes in them.
 
 mod bias_gradient;
+mod block_mask;
 mod chosen;
 mod descales;
 mod dropout;
@@ -16,6 +17,7 @@ mod gradient;
 mod item;
 mod key_blocks;
 mod key_work;
+mod listed_steps;
 mod mask;
 mod modifiers;
 mod partial;
@@ -29,6 +31,7 @@ mod strips;
 mod tree;
 
 pub use bias_gradient::{BiasTerm, BiasTile};
+pub use block_mask::Columns;
 pub use chosen::ChosenKeys;
 pub use descales::Descale;
 pub use epilogue::Epilogue;
@@ -60,6 +63,7 @@ pub struct Attention<'a> {
     params: &'a Forward,
     scores: Scores,
     visible: VisibleColumns,
+    queries: Rows<u32>,
     modifiers: RowModifiers<'a>,
     softmax: OnlineSoftmax,
     dropout: RowDropout<'a>,
@@ -74,20 +78,22 @@ impl<'a> Attention<'a> {
             params,
             scores,
             visible: VisibleColumns::new(&problem.window, work, rows),
+            queries: per_row(|row| rows[row].query),
             modifiers: RowModifiers::new(problem, work, rows),
             softmax: OnlineSoftmax::new(scores, problem.scale),
             dropout: RowDropout::new(problem, work, rows),
         }
     }
 
-    /// Turns the products of the rows with the keys from `first_key` on into softmax weights.
+    /// Turns the products of the rows with a block of `keys` into softmax weights.
     /// Returns the factor by which each row's output so far must shrink.
     pub fn weigh<E: Half, N: Extent>(
         &mut self,
         products: &mut Accumulator<N>,
-        first_key: u32,
+        keys: impl Into<Columns>,
     ) -> Rows<f32> {
-        self.score::<E, N>(products, first_key);
+        let keys @ Columns { first: first_key, .. } = keys.into();
+        self.score::<E, N>(products, keys);
         let shrink = self.softmax.absorb(products);
         self.drop_out(products, first_key);
         shrink
@@ -98,9 +104,10 @@ impl<'a> Attention<'a> {
     pub fn guess<E: Half, N: Extent>(
         &self,
         mut products: Accumulator<N>,
-        first_key: u32,
+        keys: impl Into<Columns>,
     ) -> Guess<N> {
-        self.score::<E, N>(&mut products, first_key);
+        let keys @ Columns { first: first_key, .. } = keys.into();
+        self.score::<E, N>(&mut products, keys);
         let (weights, sums) = self.softmax.guess(&products);
         Guess { scores: products, weights, sums, first_key }
     }
@@ -147,10 +154,12 @@ impl<'a> Attention<'a> {
         }
     }
 
-    fn score<E: Half, N: Extent>(&self, products: &mut Accumulator<N>, first_key: u32) {
+    fn score<E: Half, N: Extent>(&self, products: &mut Accumulator<N>, keys: Columns) {
+        let (first_key, lists) = (keys.first, &self.params.problem.block_mask.by_queries);
         if self.scores == Scores::General {
             self.modifiers.apply::<E, N>(products, first_key);
         }
+        lists.fill_hidden(products, || self.queries, keys, f32::NEG_INFINITY);
         self.visible.hide_others(products, first_key);
     }
 

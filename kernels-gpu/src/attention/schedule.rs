@@ -53,17 +53,37 @@ impl Work {
 
     /// The work of `item`, for blocks of `block_n` keys. A ragged batch has some items with none.
     pub fn of(params: &Forward, item: Item, block_n: u32) -> Option<Self> {
+        Some(Self::unsplit(params, &item)?.split(params, &item, block_n))
+    }
+
+    /// The same under a block mask, whose longest lines go first. Its `key_begin` and `key_end` are
+    /// places in its line's list, which only [`walk`](Self::walk) can read. The whole warp must call it.
+    pub fn listed(params: &Forward, mut item: Item, block_n: u32) -> Option<Self> {
+        let Forward { problem, schedule, .. } = params;
+        let (lists, queries) = (&problem.block_mask.by_queries, &schedule.queries_per_tile);
+        if problem.queries.starts == 0 {
+            let row = [item.sequence, item.first_head(params), item.tile * queries.get()];
+            item.tile = queries.quotient(lists.longest_first(row, |line| lists.lines - 1 - line));
+        }
+        let work = Self::unsplit(params, &item)?;
+        let line = lists.line(work.sequence, work.first_head, work.first_query);
+        let places = lists.places(line, work.key_begin..work.key_end, block_n);
+        Some(
+            Self { key_begin: places.start, key_end: places.end, ..work }
+                .split(params, &item, block_n),
+        )
+    }
+
+    fn unsplit(params: &Forward, item: &Item) -> Option<Self> {
         let Forward { problem, schedule, .. } = params;
         let (sequence, queries) = (item.sequence, problem.queries.span(item.sequence));
         let first_query = item.tile.saturating_mul(schedule.queries_per_tile.get());
         if first_query >= queries.len {
             return None;
         }
-        let (ratio, heads) = (problem.head_ratio.get(), schedule.heads_per_tile.get());
-        let (kv_head, column) = schedule.columns_per_kv_head.div_rem(item.column);
         let mut work = Self {
             sequence,
-            first_head: kv_head * ratio + (column * heads).min(ratio - heads),
+            first_head: item.first_head(params),
             first_query,
             partial_row: Self::UNSPLIT,
             queries,
@@ -72,20 +92,29 @@ impl Work {
             key_end: 0,
         };
         work.cover_visible_keys(params);
-        if item.splits.get() > 1 {
-            work.keep_own_split(&item, block_n);
-            work.partial_row = item.partial_row(params, queries);
-        }
         Some(work)
     }
 
+    fn split(mut self, params: &Forward, item: &Item, block_n: u32) -> Self {
+        if item.splits.get() > 1 {
+            self.keep_own_split(item, block_n);
+            self.partial_row = item.partial_row(params, self.queries);
+        }
+        self
+    }
+
     /// The work of this thread block, in a grid that has one for each item that there may be.
-    pub fn of_block(params: &Forward, block_n: u32) -> Option<Self> {
+    pub fn of_block(params: &Forward, block_n: u32, is_listed: bool) -> Option<Self> {
         let number = thread::block_idx_x();
         if number >= params.schedule.item_count() {
             return None;
         }
-        Self::of(params, Item::numbered(params, number), block_n)
+        let item = Item::numbered(params, number);
+        if is_listed {
+            Self::listed(params, item, block_n)
+        } else {
+            Self::of(params, item, block_n)
+        }
     }
 
     /// Whether no other tile reads its keys, as in decode.

@@ -4,13 +4,13 @@
 use core::ops::Range;
 
 use super::{
-    Descale, Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleColumns, Work,
-    query_rows,
+    Columns, Descale, Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleColumns,
+    Work, query_rows,
 };
 use crate::abi::{Forward, Schedule};
 use crate::isa::Half;
 use crate::isa::warp::warp_vote_any;
-use crate::tile::{Accumulator, Extent, Rows, unrolled, unrolled_zip};
+use crate::tile::{Accumulator, Extent, Rows, per_row, unrolled, unrolled_zip};
 use crate::variants::Scores;
 
 /// What a thread keeps about its rows in `M` adjacent strips. The whole warp must call each
@@ -30,19 +30,24 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         Self { params, scores, work, first_row, softmax }
     }
 
-    /// Turns the products of the rows with the keys from `first_key` on into softmax weights.
+    /// Turns the products of the rows with a block of `keys` into softmax weights.
     /// Returns the factor by which each row's output so far must shrink, unless it is 1 for all.
     pub fn weigh<E: Half, N: Extent>(
         &mut self,
         products: &mut [Accumulator<N>; M],
-        first_key: u32,
+        keys: Columns,
     ) -> Option<[Rows<f32>; M]> {
-        let problem = &self.params.problem;
+        let (problem, first_key) = (&self.params.problem, keys.first);
         if self.scores == Scores::General {
             for strip in 0..M {
                 RowModifiers::new(problem, self.work, self.rows(strip))
                     .apply::<E, N>(&mut products[strip], first_key);
             }
+        }
+        for strip in 0..M {
+            let queries = || per_row(|row| self.rows(strip)[row].query);
+            let lists = &problem.block_mask.by_queries;
+            lists.fill_hidden(&mut products[strip], queries, keys, f32::NEG_INFINITY);
         }
         if self.may_hide_any(first_key, first_key + N::LEN) {
             for strip in 0..M {

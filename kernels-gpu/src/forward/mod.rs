@@ -3,6 +3,7 @@
 pub mod ampere;
 pub mod append;
 pub mod balance;
+pub mod block_mask;
 pub mod clear;
 pub mod combine;
 pub mod hopper;

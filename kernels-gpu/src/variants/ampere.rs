@@ -26,6 +26,9 @@ configuration! {
         pub fp8_cache: bool,
         /// The inner loop.
         pub scores: Scores,
+        /// Whether it is [listed](super::Variant::is_listed).
+        #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "crate::variants::is_default"))]
+        pub listed: bool,
     }
 }
 
@@ -88,6 +91,8 @@ impl fmt::Display for Ampere {
                 (self.q_in_registers, "qreg"),
                 (self.fp8_cache, "kv8"),
                 (self.scores == Scores::General, "general"),
+                (self.scores == Scores::General, "general"),
+                (self.listed, "listed"),
             ],
         )
     }

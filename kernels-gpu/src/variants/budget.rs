@@ -2,7 +2,8 @@
 
 use core::fmt;
 
-use super::{Kernel, ROW_GROUP, Resources, Target, Variant};
+use super::{AmpereTile, HopperTile, Kernel, ROW_GROUP, Resources, Target, Variant};
+use crate::abi::BlockMask;
 
 const MOST_THREADS: u32 = 1024;
 const REGISTERS_PER_SM: u32 = 64 * 1024;
@@ -40,6 +41,7 @@ impl Variant {
     pub fn check_budgets(&self) -> Result<(), Refusal> {
         let Registers { for_tiles: needed, per_thread } = self.budget().map_err(Refusal::Rule)?;
         let resources = self.resources();
+        self.broken_list_rule().map_or(Ok(()), |rule| Err(Refusal::Rule(rule)))?;
         resources.broken_rule().map_or(Ok(()), |rule| Err(Refusal::Rule(rule)))?;
         let even_share = REGISTERS_PER_SM / (resources.threads * resources.min_blocks_per_sm);
         let available = (per_thread.unwrap_or(even_share) / 8 * 8)
@@ -53,6 +55,24 @@ impl Variant {
         } else {
             Ok(())
         }
+    }
+
+    /// No step of a listed kernel may straddle two of a block mask's tiles.
+    fn broken_list_rule(&self) -> Option<&'static str> {
+        let (sides, groups) = match self.kernel {
+            _ if !self.is_listed() => return None,
+            Kernel::Hopper(config) if config.has_fp8_cache() => {
+                return Some("a listed kernel takes no FP8");
+            }
+            Kernel::Hopper(config) => ([config.tile_rows(), config.block_n], config.key_groups),
+            Kernel::Ampere(config) => ([config.block_m, config.block_n], 1),
+            Kernel::HopperBackward(HopperTile(tile)) | Kernel::AmpereBackward(AmpereTile(tile)) => {
+                ([tile.block_m, tile.block_n], 1)
+            }
+            _ => return None,
+        };
+        let fits = groups == 1 && sides.iter().all(|&side| BlockMask::TILE.is_multiple_of(side));
+        (!fits).then_some("a listed kernel has one key group, and a tile whose sides divide 128")
     }
 
     /// What its family says of its registers, or else the rule that it breaks.
@@ -72,6 +92,7 @@ impl Variant {
             Kernel::HopperBackward(_) => Ok(Registers::default()),
             Kernel::Clear
             | Kernel::Balance
+            | Kernel::BlockMask
             | Kernel::Combine
             | Kernel::Merge
             | Kernel::Append

@@ -35,6 +35,9 @@ configuration! {
         pub fp8_stages: u32,
         /// The inner loop.
         pub scores: Scores,
+        /// Whether it is [listed](super::Variant::is_listed).
+        #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "crate::variants::is_default"))]
+        pub listed: bool,
     }
 }
 
@@ -170,7 +173,11 @@ impl fmt::Display for Hopper {
         }
         write_flags(
             f,
-            &[(self.q_in_registers, "qreg"), (self.scores == Scores::General, "general")],
+            &[
+                (self.q_in_registers, "qreg"),
+                (self.scores == Scores::General, "general"),
+                (self.listed, "listed"),
+            ],
         )
     }
 }

@@ -61,6 +61,8 @@ configuration! {
         Clear,
         /// Makes a schedule from the real lengths. Takes [`Balance`](crate::abi::Balance).
         Balance,
+        /// Makes a block mask. Takes [`MaskBuild`](crate::abi::MaskBuild).
+        BlockMask,
         /// Finishes a forward pass with split keys. Takes [`Combine`](crate::abi::Combine).
         Combine,
         /// Joins finished results by their LSE. Takes [`Merge`](crate::abi::Merge).
@@ -221,6 +223,11 @@ impl Variant {
                 shared_bytes: Balance::SHARED_BYTES,
                 ..Resources::SWEEP
             },
+            Kernel::BlockMask => Resources {
+                shared_bytes: crate::abi::MaskBuild::SHARED_BYTES,
+                min_blocks_per_sm: 6,
+                ..Resources::SWEEP
+            },
             // A small decode's whole grid then fits the few SMs that its attention leaves free, and
             // so does not hold up the next kernel's start.
             Kernel::Combine => Resources { min_blocks_per_sm: 8, ..Resources::SWEEP },
@@ -250,6 +257,18 @@ impl Variant {
         }
     }
 
+    /// Whether it walks over the lists of a [`BlockMask`](crate::abi::BlockMask). No other kernel
+    /// takes one, and it takes no call without.
+    pub const fn is_listed(&self) -> bool {
+        match self.kernel {
+            Kernel::Hopper(Hopper { listed, .. })
+            | Kernel::Ampere(Ampere { listed, .. })
+            | Kernel::HopperBackward(HopperTile(BackwardTile { listed, .. }))
+            | Kernel::AmpereBackward(AmpereTile(BackwardTile { listed, .. })) => listed,
+            _ => false,
+        }
+    }
+
     /// Whether dispatch can pick it, in which case it must be free of spills and stack frames.
     pub const fn is_dispatchable(&self) -> bool {
         !matches!(self.kernel, Kernel::Tiled(_))
@@ -269,6 +288,7 @@ impl fmt::Display for Variant {
             Kernel::Wide(config) => write!(f, "wide_{element}_{config}"),
             Kernel::Clear => write!(f, "clear_{}", self.target.name()),
             Kernel::Balance => write!(f, "balance_{}", self.target.name()),
+            Kernel::BlockMask => write!(f, "block_mask_{}", self.target.name()),
             Kernel::Combine => write!(f, "combine_{element}_{}", self.target.name()),
             Kernel::Merge => write!(f, "merge_{element}_{}", self.target.name()),
             Kernel::Quantize => write!(f, "quantize_{element}_{}", self.target.name()),

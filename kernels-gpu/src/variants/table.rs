@@ -33,6 +33,8 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
         (Target::Sm90a, Kernel::Clear),
         (Target::Sm90a, Kernel::Balance),
         (Target::Sm80, Kernel::Balance),
+        (Target::Sm90a, Kernel::BlockMask),
+        (Target::Sm80, Kernel::BlockMask),
     ];
     let untyped = untyped.map(|(target, kernel)| Variant { target, element: UNTYPED, kernel });
     sm_90a.chain(untyped).chain(sm_80).chain(tiled())
@@ -65,6 +67,7 @@ pub(super) const fn hopper(dim: u32, block_m: u32, block_n: u32, early_keys: u32
         q_in_registers: false,
         fp8_stages: 0,
         scores: Scores::Plain,
+        listed: false,
     }
 }
 
@@ -105,6 +108,11 @@ const HOPPER: &[Hopper] = &[
     Hopper { stages: 3, scores: Scores::General, ..hopper(64, 192, 64, 0) },
     Hopper { scores: Scores::General, ..hopper(128, 128, 96, 0) },
     Hopper { scores: Scores::General, ..hopper(256, 128, 48, 0) },
+    // Block masks.
+    Hopper { listed: true, ..hopper(64, 128, 128, 32) },
+    Hopper { listed: true, ..hopper(128, 128, 128, 64) },
+    Hopper { listed: true, ..hopper(256, 128, 64, 32) },
+    Hopper { listed: true, scores: Scores::General, stages: 4, ..hopper(128, 128, 64, 0) },
 ];
 
 /// A plain kernel for a lone block, with keys apart from the values.
@@ -148,6 +156,7 @@ const fn ampere(dim: u32, block_m: u32, block_n: u32) -> Ampere {
         q_in_registers: block_m == 64,
         fp8_cache: false,
         scores: Scores::Plain,
+        listed: false,
     }
 }
 
@@ -173,6 +182,9 @@ const AMPERE: &[Ampere] = &[
     Ampere { scores: Scores::General, q_in_registers: false, ..ampere(256, 64, 32) },
     // Wide heads and latent attention, whatever their scores.
     Ampere { scores: Scores::General, q_in_registers: false, blocks_per_sm: 1, dim_v: 256, ..ampere(576, 64, 16) },
+    // Block masks. On Hopper too, these serve what its own kernels do not.
+    Ampere { listed: true, scores: Scores::General, q_in_registers: false, ..ampere(128, 64, 64) },
+    Ampere { listed: true, scores: Scores::General, q_in_registers: false, ..ampere(256, 64, 32) },
 ];
 
 /// A plain backward kernel with eight warps and two stages.
@@ -187,6 +199,7 @@ const fn backward(dim: u32, block_m: u32, block_n: u32) -> BackwardTile {
         stages: 2,
         keys_in_registers: false,
         scores: Scores::Plain,
+        listed: false,
     }
 }
 
@@ -210,6 +223,9 @@ const HOPPER_BACKWARD: &[BackwardTile] = &[
     general(backward(64, 128, 128)),
     general(backward(128, 64, 128)),
     general(backward(256, 64, 64)),
+    // Block masks.
+    BackwardTile { listed: true, part_m: 64, stages: 4, keys_in_registers: true, ..backward(64, 128, 128) },
+    BackwardTile { listed: true, ..backward(128, 64, 128) },
 ];
 
 #[rustfmt::skip]
@@ -242,4 +258,7 @@ const AMPERE_BACKWARD: &[BackwardTile] = &[
     BackwardTile { scores: Scores::General, warps: 4, part_m: 32, ..backward(64, 64, 64) },
     BackwardTile { scores: Scores::General, warps: 4, part_m: 16, ..backward(128, 64, 64) },
     BackwardTile { scores: Scores::General, part_m: 16, stages: 1, ..backward(256, 64, 64) },
+    // Block masks.
+    BackwardTile { listed: true, scores: Scores::General, warps: 4, part_m: 16, ..backward(128, 64, 64) },
+    BackwardTile { listed: true, scores: Scores::General, part_m: 16, stages: 1, ..backward(256, 64, 64) },
 ];

@@ -199,6 +199,7 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
         | Family::BackwardPrepare
         | Family::Clear
         | Family::Balance
+        | Family::BlockMask
         | Family::BackwardFinish => Vec::new(),
     };
     let in_tiles: u32 = tiles.iter().map(|(_, bytes)| bytes).sum();

@@ -23,6 +23,8 @@ const WAVES: u32 = 3;
 pub(super) struct BiasPlan<'d> {
     kernel: &'d Kernel,
     summing_kernel: &'d Kernel,
+    /// The call's dense mask, which this kernel reads even where the others have a summary of it.
+    mask: ScoreView,
     shape: [u32; 4],
     sequence_ctas: u32,
     grid: Sweep,
@@ -49,6 +51,7 @@ impl<'d> BiasPlan<'d> {
         Ok(Self {
             kernel: find(variants::Kernel::BiasGradient)?,
             summing_kernel: find(variants::Kernel::BiasSum)?,
+            mask: request.forward.problem.modifiers.mask,
             shape,
             sequence_ctas: ctas[0],
             grid: sweep("bias", ctas)?,
@@ -66,11 +69,12 @@ impl<'d> BiasPlan<'d> {
     /// `workspace` is the address of its own part of the workspace.
     pub fn launches(
         &self,
-        &Backward { problem, dout, strips, .. }: &Backward,
+        &Backward { mut problem, dout, strips, .. }: &Backward,
         dbias: ScoreBuffer,
         workspace: u64,
     ) -> impl Iterator<Item = Launch<'d>> + use<'d> {
         let Self { kernel, shape, sequence_ctas, grid, .. } = *self;
+        problem.modifiers.mask = self.mask;
         let sum = self.parts.map(|(sizes, parts, elements)| {
             let from = contiguous(workspace, from_fn(|axis| sizes[axis] * shape[axis]));
             BiasSum { from, to: dbias, elements, parts }
@@ -102,6 +106,7 @@ fn refuse_what_it_lacks(uses: Uses) -> Result<()> {
         alibi_slopes: _,
         bias: _,
         mask: _,
+        block_mask,
         dropout: _,
         sm_margin,
         scale_above_one: _,
@@ -113,6 +118,11 @@ fn refuse_what_it_lacks(uses: Uses) -> Result<()> {
         block_table: _,
         small_pages: _,
     } = uses;
+    require!(
+        !block_mask,
+        Unsupported("block_mask"),
+        "cannot go with the gradient of a bias; a dense `mask` can"
+    );
     require!(!sm_margin, Unsupported("sm_margin"), "cannot go with the gradient of a bias");
     Ok(())
 }

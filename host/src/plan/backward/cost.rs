@@ -13,7 +13,7 @@ const SHARES: [u32; 15] = [2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 64];
 /// run longest first too, and the grid ends evenly. A block is short below this part of the longest.
 const SHORT_BLOCK_PART: u32 = 8;
 /// The last kernel reads a block's slots one after another.
-const MOST_SLOTS: u32 = 8;
+pub(super) const MOST_SLOTS: u32 = 8;
 /// The bytes that one SM writes to L2 in a cycle.
 const SM_BYTES_PER_CYCLE: f32 = 24.0;
 /// The bytes that the first and the last kernel move in a cycle.

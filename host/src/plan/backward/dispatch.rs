@@ -2,10 +2,11 @@
 //! [model](Model) expects to finish first.
 
 use flashcore_kernels::abi::{Backward, Problem, Sequences};
+use flashcore_kernels::variants::Scores;
 
 use super::cost::Model;
 use super::family::{Description, Family, family_of};
-use super::layout;
+use super::{layout, listed};
 use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
 use crate::plan::Machine;
@@ -33,19 +34,17 @@ pub(super) fn choose<'d>(
     forced: Option<&'d Kernel>,
 ) -> Result<Choice<'d>> {
     let needs = Needs::of(&request.forward, machine);
-    let fit = |kernel: &'d Kernel| {
-        let family = family_of(kernel).ok_or("it is no backward kernel")?;
-        let tile = family.tile();
-        needs.admit(kernel, [tile.dim_qk, tile.dim_v], tile.scores)?;
-        family.refusal(&needs).map_or(Ok((kernel, family)), Err)
-    };
+    let fit = |kernel: &'d Kernel| Ok((kernel, fit(kernel, &needs)?));
     if let Some(kernel) = forced {
         let unsuitable = |reason| Error::UnsuitableKernel { kernel: kernel.name.clone(), reason };
         return estimate(request, fit(kernel).map_err(unsuitable)?, machine);
     }
     let defaults = kernels.iter().filter(|kernel| kernel.is_default);
     let fitting = defaults.filter_map(|kernel| fit(kernel).ok());
-    let fitting = fitting.filter(|(_, family)| family.tile().scores == needs.scores);
+    // Not every card has plain kernels for a block mask.
+    let has_plain = || fitting.clone().any(|(_, family)| family.tile().scores == Scores::Plain);
+    let scores = if needs.uses.block_mask && !has_plain() { Scores::General } else { needs.scores };
+    let fitting = fitting.filter(|(_, family)| family.tile().scores == scores);
     // A tile of twice the narrowest that fits cannot win, and each estimate adds to a call's time.
     let width = |(_, family): &(_, &dyn Family)| family.tile().dim_qk + family.tile().dim_v;
     let narrowest = fitting.clone().map(|candidate| width(&candidate)).min().unwrap_or(0);
@@ -58,12 +57,21 @@ pub(super) fn choose<'d>(
     };
     let best = candidates.map(|candidate| estimate(request, candidate, machine)).reduce(better);
     best.unwrap_or_else(|| {
+        needs.refuse_block_mask()?;
         require!(!needs.uses.sm_margin, Unsupported("sm_margin"), "needs the kernels for Hopper");
         let here = kernels.iter().filter(|kernel| machine.arch.runs(&kernel.variant));
         let tiles = here.filter_map(family_of).map(Family::tile);
         needs.require_width("backward", tiles.map(|tile| [tile.dim_qk, tile.dim_v]))?;
         Err(no_kernel(machine))
     })
+}
+
+/// The kernel's family if it can run the call, and otherwise why not.
+pub(crate) fn fit<'d>(kernel: &'d Kernel, needs: &Needs) -> Result<&'d dyn Family, &'static str> {
+    let family = family_of(kernel).ok_or("it is no backward kernel")?;
+    let tile = family.tile();
+    needs.admit(kernel, [tile.dim_qk, tile.dim_v], tile.scores)?;
+    family.refusal(needs).map_or(Ok(family), Err)
 }
 
 pub(super) fn no_kernel(machine: Machine) -> Error {
@@ -87,7 +95,11 @@ fn estimate<'d>(
         let model = Model::new(&request.forward, description, &params.schedule, sum_bytes, machine);
         let slot_bytes = layout::slot_bytes(&params.problem, description.tile.block_n);
         let room = allowed.saturating_sub(needed);
-        let (sharing, cycles) = model.best(slot_bytes + 4, room, family.takes_turns());
+        let (mut sharing, cycles) = model.best(slot_bytes + 4, room, family.takes_turns());
+        if description.tile.listed {
+            let places = machine.sm_count * description.items_per_sm;
+            sharing = listed::sharing(&mut params, sharing, places, room / (slot_bytes + 4))?;
+        }
         if let Some(sharing) = sharing {
             layout::share(&mut params, &description.tile, sharing)?;
         }

@@ -52,7 +52,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         AmpereBackward(tile) => Some(tile),
         Hopper(_) | Ampere(_) | Tiled(_) | Wide(_) => None,
         Clear | Balance | Combine | Merge | Append | BackwardPrepare | BackwardFinish => None,
-        BiasGradient | BiasSum => None,
+        BiasGradient | BiasSum | BlockMask => None,
         Quantize => None,
     }
 }
@@ -108,6 +108,7 @@ impl Family for HopperTile {
             alibi_slopes: _,
             bias: _,
             mask: _,
+            block_mask: _,
             dropout: _,
             sm_margin: _,
             scale_above_one: _,
@@ -152,6 +153,7 @@ impl Family for TwoPassTile {
             alibi_slopes: _,
             bias: _,
             mask: _,
+            block_mask: _,
             dropout: _,
             sm_margin: _,
             scale_above_one: _,
@@ -192,7 +194,8 @@ impl Family for AmpereTile {
         Description {
             tile,
             grid: Grid::OnePerItem,
-            dq: Dq::SummedOrDirect,
+            // A block that writes dQ itself must visit every query.
+            dq: if tile.listed { Dq::Summed } else { Dq::SummedOrDirect },
             items_per_sm,
             cycles_per_step: (products(&tile, 3, 2) / rate).max(traffic) * items_per_sm,
             cycles_per_item: 6000,
@@ -205,6 +208,7 @@ impl Family for AmpereTile {
             alibi_slopes: _,
             bias: _,
             mask: _,
+            block_mask: _,
             dropout: _,
             sm_margin,
             scale_above_one: _,

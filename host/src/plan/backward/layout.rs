@@ -1,8 +1,8 @@
 //! The work items and the workspace of one kernel on one backward call.
 
 use flashcore_kernels::abi::{
-    Backward, Divisor, KeySchedule, KeyShares, Order, PANEL_COLUMNS, Problem, QuerySchedule,
-    Sequences, Strips,
+    Backward, BlockMask, Divisor, KeySchedule, KeyShares, Order, PANEL_COLUMNS, Problem,
+    QuerySchedule, Sequences, Strips,
 };
 use flashcore_kernels::variants::{BackwardTile, Scores};
 
@@ -148,7 +148,11 @@ fn strips(problem: &Problem, &Description { tile, dq, .. }: &Description) -> Res
 
 fn number_key_blocks(request: &BackwardRequest, kernel: &Description) -> Result<KeySchedule> {
     let (problem, kv_heads) = (&request.forward.problem, request.kv_heads);
-    let tiles_per_column = problem.keys.tiles_per_entry(problem.batch, kernel.tile.block_n);
+    let mut tiles_per_column = problem.keys.tiles_per_entry(problem.batch, kernel.tile.block_n);
+    if kernel.tile.listed {
+        // Any line of the mask may take the last one's place.
+        tiles_per_column = tiles_per_column.next_multiple_of(BlockMask::TILE / kernel.tile.block_n);
+    }
     let items = sweep("k", [problem.keys.entries, tiles_per_column, kv_heads, 1])?.count;
 
     // A column goes over the Q, the dO and the sums of its query heads.

@@ -5,6 +5,7 @@ mod cost;
 mod dispatch;
 mod family;
 mod layout;
+mod listed;
 #[cfg(test)]
 mod tests;
 mod wide;
@@ -15,10 +16,12 @@ use flashcore_kernels::variants::{self, Variant};
 
 use self::bias::BiasPlan;
 use self::dispatch::Choice;
+pub(super) use self::dispatch::fit;
 pub(crate) use self::family::family_of;
 use super::Machine;
 use super::family::Grid;
 use super::launch::{Launch, Parameters};
+use super::summary::{Pass, Summary};
 use crate::Result;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{BackwardRequest, sweep};
@@ -26,6 +29,8 @@ use crate::validate::{BackwardRequest, sweep};
 /// A backward pass, all but the addresses of its gradients and its workspace.
 pub(crate) struct BackwardPlan<'d> {
     pub request: BackwardRequest,
+    /// It comes first in the workspace.
+    summary: Option<Summary<'d>>,
     choice: Choice<'d>,
     prepare: &'d Kernel,
     finish: &'d Kernel,
@@ -37,12 +42,16 @@ pub(crate) struct BackwardPlan<'d> {
 
 impl<'d> BackwardPlan<'d> {
     pub fn new(
-        request: BackwardRequest,
+        mut request: BackwardRequest,
         machine: Machine,
         kernels: &'d Kernels,
         forced: Option<&'d Kernel>,
     ) -> Result<Self> {
         let machine = machine.less(request.forward.sm_margin)?;
+        let bias = request.dbias.and_then(|dbias| dbias.shape);
+        let bias =
+            bias.map(|shape| BiasPlan::new(&request, shape, machine, kernels)).transpose()?;
+        let summary = Summary::new(&mut request.forward, Pass::Backward, machine, kernels, forced)?;
         let choice = dispatch::choose(&request, machine, kernels, forced)?;
         // The sums are laid out for the instructions of one target.
         let helper = |kernel| {
@@ -51,13 +60,13 @@ impl<'d> BackwardPlan<'d> {
             found.ok_or_else(|| dispatch::no_kernel(machine))
         };
         let problem = &choice.params.problem;
-        let bias = request.dbias.and_then(|dbias| dbias.shape);
         Ok(Self {
             prepare: helper(variants::Kernel::BackwardPrepare)?,
             finish: helper(variants::Kernel::BackwardFinish)?,
-            bias: bias.map(|shape| BiasPlan::new(&request, shape, machine, kernels)).transpose()?,
+            bias,
             unsure_rows: unsure_rows("q", &problem.queries)?.max(unsure_rows("k", &problem.keys)?),
             sm_count: machine.sm_count,
+            summary,
             choice,
             request,
         })
@@ -69,23 +78,28 @@ impl<'d> BackwardPlan<'d> {
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        let bytes = layout::place_workspace(&mut self.choice.params.clone(), &self.request, 0);
+        let start = self.summary.as_ref().map_or(0, Summary::workspace_bytes);
+        let bytes = layout::place_workspace(&mut self.choice.params.clone(), &self.request, start);
         (bytes + self.bias.as_ref().map_or(0, BiasPlan::workspace_bytes)) as usize
     }
 
     pub fn launches(
         &self,
         (gradients, dbias): (Gradients, ScoreBuffer),
-        workspace: u64,
-    ) -> ArrayVec<Launch<'d>, 5> {
+        mut workspace: u64,
+    ) -> ArrayVec<Launch<'d>, 8> {
         let mut params = Backward { gradients, ..self.choice.params };
+        let mut launches = ArrayVec::new();
+        if let Some(summary) = &self.summary {
+            launches.extend(summary.launches(&mut params.problem, workspace));
+            workspace += summary.workspace_bytes();
+        }
         let workspace_end = layout::place_workspace(&mut params, &self.request, workspace);
         let of_warps = |kernel, warps: u32| {
             let threads = 32 * u64::from(warps.max(1));
             Launch::of_threads(kernel, threads, Parameters::Backward(params))
         };
         let (strips, slots) = (params.strips.sweep.count, params.shares.slot_count);
-        let mut launches = ArrayVec::new();
         launches.push(of_warps(self.prepare, strips.max(self.unsure_rows).max(slots)));
         if params.schedule.items > 0 {
             launches.push(self.main_launch(params));

@@ -41,7 +41,7 @@ impl Shape {
         BackwardPlan::new(validate::backward(&call, [&q, &lse, &q])?, machine, &KERNELS, None)
     }
 
-    fn launches(self, machine: Machine) -> ArrayVec<Launch<'static>, 5> {
+    fn launches(self, machine: Machine) -> ArrayVec<Launch<'static>, 8> {
         self.plan(machine).unwrap().launches(Default::default(), 1 << 41)
     }
 

@@ -36,6 +36,7 @@ impl Family for WideTile {
             softcap: _,
             alibi_slopes: _,
             bias: _,
+            block_mask: _,
             mask: _,
             dropout: _,
             sm_margin: _,

@@ -35,6 +35,10 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
     // No warp may wait on a barrier before it has been initialised.
     thread::sync_threads();
     thread::wait_for_earlier_kernels();
+    if C::TILE.listed {
+        // An earlier call may have left its own lists, at the same addresses, in L1.
+        thread::device_fence();
+    }
 
     let warp = warp_index();
     if warp < 4 {

@@ -61,6 +61,6 @@ impl Work for QueryWork {
         (block.sequence, block.kv_head) = (sequence, kv_head);
         let Backward { problem, strips, .. } = params;
         let strip = strips.of_query(&problem.queries, sequence, queries, tile, [head, first_query]);
-        (block, Step { first_query, head, strip, turn: 0 })
+        (block, Step { first_query, head, strip, turn: 0, slot: None })
     }
 }

@@ -52,7 +52,7 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
         return;
     };
 
-    let mut blocks = work.key_blocks(C::Keys::LEN);
+    let (work, mut blocks) = work.walk(&params.problem, C::Keys::LEN, C::TILE.listed);
     let loader = Loader::new(params, &work, C::TILE.fp8_cache);
     // SAFETY: the buffers are fresh, and are next used after the wait.
     unsafe {
@@ -74,7 +74,7 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
         registers
     });
 
-    while let Some(first_key) = blocks.next() {
+    while let (keys, Some(first_key)) = (blocks.peek(), blocks.next()) {
         // SAFETY: the last wait, for K, also showed that every warp has finished with V's buffer.
         unsafe { loader.start_values(v, first_key) };
         let mut scores = unrolled(|_| Accumulator::zero());
@@ -85,7 +85,7 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
         for strip in 0..STRIPS {
             descale.products(&mut scores[strip]);
         }
-        let shrink = attention.weigh::<C::Element, _>(&mut scores, first_key);
+        let shrink = attention.weigh::<C::Element, _>(&mut scores, keys);
         let weights = unrolled(|strip| scores[strip].to_operand());
         if let Some(shrink) = shrink {
             for strip in 0..STRIPS {
@@ -113,7 +113,7 @@ pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
 unsafe fn find_work<C: Config>(params: &Forward, mailbox: Mailbox<Work>) -> Option<Work> {
     if warp_index() == 0 {
         // SAFETY: the other warps wait below.
-        unsafe { mailbox.write(Work::of_block(params, C::Keys::LEN)) }
+        unsafe { mailbox.write(Work::of_block(params, C::Keys::LEN, C::TILE.listed)) }
     }
     thread::sync_threads();
     // SAFETY: nothing is written between the barriers.

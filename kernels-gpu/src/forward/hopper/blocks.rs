@@ -7,7 +7,7 @@ use core::hint::select_unpredictable;
 use core::mem::replace;
 
 use super::Config;
-use crate::abi::{Forward, MAX_ROWS, View};
+use crate::abi::{Forward, MAX_ROWS, Problem, View};
 use crate::attention::{KeyBlocks, Span, Work};
 use crate::isa::barrier::MBarrier;
 use crate::isa::loops::opaque;
@@ -16,8 +16,9 @@ use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Stored, thread};
 use crate::tile::{Cluster, Extent, Ring, SharedTile};
 
-pub fn blocks_of<C: Config>(work: &Work) -> KeyBlocks {
-    work.key_blocks(C::Keys::LEN).in_rounds_of(C::TILE.key_groups)
+fn walk<C: Config>(problem: &Problem, work: &Work) -> (Work, KeyBlocks) {
+    let (work, blocks) = work.walk(problem, C::Keys::LEN, C::TILE.listed);
+    (work, blocks.in_rounds_of(C::TILE.key_groups))
 }
 
 /// Fills `ring` row by row from `view`, for pages that are too small for TMA. Calls `started` with
@@ -29,6 +30,7 @@ pub fn gather<C: Config, E: Stored, D: Extent>(
     ring: &mut Ring<SharedTile<E, C::Keys, D>>,
     mut started: impl FnMut(&KeyBlocks),
 ) {
+    let (work, mut blocks) = walk::<C>(problem, work);
     let (pages, head) = (&problem.pages, work.kv_head(problem));
     // Rows past the end repeat the last key. What lies there might be a NaN, which no mask hides.
     let last_key = work.key_end.saturating_sub(1);
@@ -49,7 +51,6 @@ pub fn gather<C: Config, E: Stored, D: Extent>(
         numbers
     };
     thread::wait_for_earlier_kernels();
-    let mut blocks = blocks_of::<C>(work);
     let mut numbers = look_up(blocks.upcoming());
     let is_roomy = C::TILE.has_roomy_loaders();
     while let Some(first_key) = blocks.next() {
@@ -81,7 +82,7 @@ pub fn for_each<C: Config>(
     let (pages, head) = (&params.problem.pages, work.kv_head(&params.problem));
     let map = if work.reads_keys_once(&params.schedule) { map.streaming() } else { map };
     let row_in_block = lane_id() * pages.chunk_rows.get();
-    let mut blocks = blocks_of::<C>(work);
+    let (work, mut blocks) = walk::<C>(&params.problem, work);
     let mut next_page = pages.look_up(work.keys, blocks.upcoming() + row_in_block);
     while let Some(first_key) = blocks.next() {
         let key = first_key + row_in_block;
@@ -91,7 +92,11 @@ pub fn for_each<C: Config>(
         let (entry, row) = pages.locate_in(page, work.keys, key);
         // Out of bounds, TMA writes zeros.
         let row = select_unpredictable(key < work.key_end, row, MAX_ROWS);
-        load(Block { first_key, map, row_in_block, source: [row, head, entry] }, &blocks);
+        let is_past_end = first_key >= work.key_end;
+        load(
+            Block { first_key, is_past_end, map, row_in_block, source: [row, head, entry] },
+            &blocks,
+        );
     }
 }
 
@@ -100,6 +105,8 @@ pub fn for_each<C: Config>(
 pub struct Block {
     /// Counted within the sequence.
     pub first_key: u32,
+    /// Whether it has none of the tile's keys.
+    pub is_past_end: bool,
     map: Map,
     /// Where this lane's chunk starts; past the end if it has none.
     row_in_block: u32,

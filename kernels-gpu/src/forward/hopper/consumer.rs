@@ -7,7 +7,7 @@
 
 use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
-use crate::attention::{Attention, Descale, Epilogue, KeyBlocks, Work};
+use crate::attention::{Attention, Columns, Descale, Epilogue, KeyBlocks, Work};
 use crate::isa::loops::opaque;
 use crate::isa::{barrier, thread, warp};
 use crate::tile::{Accumulator, Extent, Full, InFlight, InOrder, Operand, Turns, uniform};
@@ -24,14 +24,16 @@ pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
     let mut consumer = Consumer::new(params, shared, warp);
     while let Some(work) = consumer.shared.work.next_work() {
         let mut tile = consumer.begin(work);
+        let keys = tile.keys.peek();
         let mut scores = consumer.start_scores(&tile).finish();
-        tile.weigh_first(&mut scores);
+        tile.weigh_first(&mut scores, keys);
         let mut weights = scores.to_operand();
         let mut out = Output::<C>::zero();
         loop {
             while tile.has_more_keys() {
+                let keys = tile.keys.peek();
                 let (scores, pending) = consumer.start_both(&tile, &weights, out).finish_first();
-                (weights, out) = tile.weigh_later(scores, pending);
+                (weights, out) = tile.weigh_later(scores, keys, pending);
             }
             // Keys that only other warpgroups see would stand between this tile and the next.
             if !tile.keys.is_over() || !C::TILE.overlaps_tiles() {
@@ -39,10 +41,11 @@ pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
             }
             let Some(work) = consumer.shared.work.next_work() else { break };
             let mut next = consumer.begin(work);
+            let keys = next.keys.peek();
             let both = consumer.start_both(&next, &weights, out);
             let epilogue = tile.finish(consumer.first_row());
             let (mut scores, pending) = both.finish_first();
-            let progress = next.weigh_first(&mut scores);
+            let progress = next.weigh_first(&mut scores, keys);
             out = pending.finish_after(progress);
             weights = scores.to_operand();
             epilogue.store::<C::Element, _>(out);
@@ -90,11 +93,12 @@ impl<'a, C: Config> Consumer<'a, C> {
 
     /// Starts on a tile, and waits for its queries.
     fn begin(&mut self, (work, message): (Work, Full<WorkBox>)) -> Tile<'a, C> {
+        let (work, keys) = work.walk(&self.params.problem, C::Keys::LEN, C::TILE.listed);
         let attention = Attention::new(self.params, C::TILE.scores, &work, self.first_row());
         // Every key group takes as many steps as the first, if need be on blocks past the end.
-        let keys = work.key_blocks(C::Keys::LEN).dealt_to(self.key_group(), C::TILE.key_groups);
+        let keys = keys.dealt_to(self.key_group(), C::TILE.key_groups);
         let seen_end = match C::TILE.tile_rows() {
-            ROW_GROUP => keys.end(),
+            rows if rows == ROW_GROUP || C::TILE.listed => keys.end(),
             _ => uniform(work.key_end_of_group(self.params, self.row_group())),
         };
         thread::wait_for_earlier_kernels();
@@ -185,7 +189,7 @@ struct Tile<'a, C: Config> {
 
 impl<'a, C: Config> Tile<'a, C> {
     fn has_more_keys(&self) -> bool {
-        self.keys.upcoming() < self.seen_end
+        self.keys.starts_before(self.seen_end)
     }
 
     fn start_scores(&self, keys: Full<KTile<C>>) -> PendingScores<'_, C> {
@@ -197,10 +201,10 @@ impl<'a, C: Config> Tile<'a, C> {
 
     /// Turns the first block's scores into weights. Returns a number that is known once their
     /// maxima are.
-    fn weigh_first(&mut self, scores: &mut Scores<C>) -> f32 {
-        let first_key = self.advance();
+    fn weigh_first(&mut self, scores: &mut Scores<C>, keys: Columns) -> f32 {
+        self.advance();
         self.descale.products(scores);
-        let [upper, lower] = self.attention.weigh::<C::Element, _>(scores, first_key);
+        let [upper, lower] = self.attention.weigh::<C::Element, _>(scores, keys);
         upper + lower
     }
 
@@ -208,11 +212,12 @@ impl<'a, C: Config> Tile<'a, C> {
     fn weigh_later(
         &mut self,
         mut scores: Scores<C>,
+        keys: Columns,
         out: PendingOutput<C>,
     ) -> (Weights<C>, Output<C>) {
-        let first_key = self.advance();
+        self.advance();
         self.descale.products(&mut scores);
-        let guess = self.attention.guess::<C::Element, _>(scores, first_key);
+        let guess = self.attention.guess::<C::Element, _>(scores, keys);
         let mut out = match C::TILE.early_keys {
             0 => out.finish(),
             keys => out.finish_after(guess.sum_of_first(keys)),
@@ -220,15 +225,14 @@ impl<'a, C: Config> Tile<'a, C> {
         (self.attention.confirm(guess, &mut out), out)
     }
 
-    /// Counts off a block whose scores are in, and returns its first key.
-    fn advance(&mut self) -> u32 {
-        let first_key = self.keys.advance();
+    /// Counts off a block whose scores are in.
+    fn advance(&mut self) {
+        self.keys.advance();
         if !C::TILE.q_in_registers {
             // Once the last scores are in, the next tile's Q can load behind their softmax.
             // SAFETY: a tile with no more keys starts no more scores, and does not advance again.
             unsafe { self.queries.release_if(!self.has_more_keys()) };
         }
-        first_key
     }
 
     fn finish(self, first_row: u32) -> Epilogue<'a> {

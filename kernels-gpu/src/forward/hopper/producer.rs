@@ -35,18 +35,19 @@ pub fn schedule_and<C: Config, E: Stored>(
     let Problem { queries, keys, pages, .. } = &params.problem;
     let schedule = &params.schedule;
     let is_decode = schedule.order.tiles_per_column == 1 && schedule.columns_per_kv_head.get() == 1;
-    if is_decode || schedule.shares.are_given() {
+    if !C::TILE.listed && (is_decode || schedule.shares.are_given()) {
         prefetch_first_blocks::<C, E>(params, k_map, v_map);
     }
     // Where nothing on the device decides it, the first tile is found while earlier kernels run.
-    if queries.is_on_device() || keys.is_on_device() || pages.table != 0 {
+    if C::TILE.listed || queries.is_on_device() || keys.is_on_device() || pages.table != 0 {
         thread::wait_for_earlier_kernels();
         // The prefetch may have left stale lengths and page numbers in L1.
         thread::device_fence();
     }
     for number in Items::new(schedule, C::CLUSTER, announcer) {
         let item = Item::numbered(params, number);
-        let Some(work) = Work::of(params, item, C::Keys::LEN) else { continue };
+        let find = if C::TILE.listed { Work::listed } else { Work::of };
+        let Some(work) = find(params, item, C::Keys::LEN) else { continue };
         messages.acquire().send_work(Some(work));
         sent(&work);
         Barrier::MoreWork.wait();
@@ -119,7 +120,7 @@ pub fn rows_and_copiers<C: Config>(
     work: &Work,
     block: &Block,
 ) -> (u32, Cluster) {
-    let rows = rows_left(problem, work, block.first_key);
+    let rows = rows_left(problem, work, block);
     // The wait for a block that will be patched counts on this warp's own copies alone.
     (rows, if rows < C::Keys::LEN { Cluster::LONE } else { C::CLUSTER })
 }
@@ -202,9 +203,9 @@ pub fn query_corner(schedule: &Schedule, work: &Work, group: u32, column: u32) -
     [column, work.first_head + group * schedule.head_step, query, work.queries.entry]
 }
 
-/// How many rows from `first_key` on are the sequence's, if other rows follow them in the tensor.
-fn rows_left(problem: &Problem, work: &Work, first_key: u32) -> u32 {
+/// How many rows from the start of a `block` on are the sequence's, if other rows follow them in the tensor.
+fn rows_left(problem: &Problem, work: &Work, block: &Block) -> u32 {
     let ends_with_tensor =
         problem.pages.table == 0 && work.keys.start + work.keys.len == problem.keys.rows;
-    if ends_with_tensor || first_key >= work.key_end { u32::MAX } else { work.keys.len - first_key }
+    if ends_with_tensor || block.is_past_end { u32::MAX } else { work.keys.len - block.first_key }
 }

@@ -1,7 +1,7 @@
 //! The warpgroup that widens an e4m3 cache. It stands between the loaders' rings and the consumers',
 //! who thus multiply the same 16-bit tiles as ever. K and V have two warps each.
 
-use super::{Config, KTile, Shared, WorkBox, blocks, producer};
+use super::{Config, KTile, Shared, WorkBox, producer};
 use crate::isa::E4m3;
 use crate::tile::{Extent, Ring, SharedTile};
 
@@ -21,7 +21,7 @@ fn widen_blocks<C: Config, D: Extent>(
     nth: u32,
 ) {
     producer::for_each_work(messages, |work| {
-        for _ in blocks::blocks_of::<C>(work) {
+        for _ in work.key_blocks(C::Keys::LEN).in_rounds_of(C::TILE.key_groups) {
             let (narrow, wide) = (from.receive(), to.acquire());
             // SAFETY: the one stage is filled, and the other is the team's to fill.
             unsafe { wide.widen_from(*narrow, nth) };

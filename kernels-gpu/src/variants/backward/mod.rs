@@ -37,6 +37,9 @@ configuration! {
         pub keys_in_registers: bool,
         /// The inner loop.
         pub scores: Scores,
+        /// Whether it is [listed](super::Variant::is_listed).
+        #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "crate::variants::is_default"))]
+        pub listed: bool,
     }
 }
 
@@ -98,7 +101,11 @@ impl fmt::Display for BackwardTile {
         }
         write_flags(
             f,
-            &[(self.keys_in_registers, "kreg"), (self.scores == Scores::General, "general")],
+            &[
+                (self.keys_in_registers, "kreg"),
+                (self.scores == Scores::General, "general"),
+                (self.listed, "listed"),
+            ],
         )
     }
 }
