@@ -91,7 +91,6 @@ impl fmt::Display for Ampere {
                 (self.q_in_registers, "qreg"),
                 (self.fp8_cache, "kv8"),
                 (self.scores == Scores::General, "general"),
-                (self.scores == Scores::General, "general"),
                 (self.listed, "listed"),
             ],
         )
