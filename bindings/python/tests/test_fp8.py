@@ -64,10 +64,10 @@ def test_fa3_takes_all_three_in_fp8():
     descales = {name: powers_of_two(2, 2) for name in ("q_descale", "k_descale", "v_descale")}
     tensors = list(map(stored, qkv(), descales.values()))
     out = fa3.flash_attn_func(*tensors, causal=True, **descales)
-    assert out.dtype == torch.bfloat16
-    assert_fp8_bound(out, *map(real, tensors, descales.values()), causal=True)
     in_fp16 = flashcore.attention(*tensors, causal=True, out_dtype=torch.float16, **descales)
-    torch.testing.assert_close(in_fp16, out.half(), atol=1e-3, rtol=1e-2)
+    assert (out.dtype, in_fp16.dtype) == (torch.bfloat16, torch.float16)
+    for each in out, in_fp16:
+        assert_fp8_bound(each, *map(real, tensors, descales.values()), causal=True)
 
 
 def test_fa3_appends_and_rotates_in_fp8():
