@@ -62,6 +62,7 @@ def attention(
         alibi_slopes: float32, (heads,) or (batch, heads); key `j` loses `slope * |p - j|`.
         sinks: float32 (heads,): a logit that joins each softmax and has no value.
         mask: bool, broadcast to (batch, heads, seq_q, seq_k); keeps the keys where it is true.
+        block_mask: From `make_block_mask`. It hides keys as `mask` does, and is read faster.
         tree_mask: bool, (n, n) or (batch, n, n). Where `[i, j]` is false, query `i` does not see
             the key at the position of query `j`. Other keys and queries are not affected.
         bias: float32 or the type of `q`, shaped as a mask is; added to the scores. Its gradient

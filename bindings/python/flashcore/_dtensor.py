@@ -160,7 +160,7 @@ class Sharding:
         local: dict[str, Any] = {}
         axes = OF_OPTIONS | {"qv": self.rows}
         for name, value in options.items():
-            if name in DESCALES and value is not None:
+            if name in (*DESCALES, "block_mask") and value is not None:
                 raise NotImplementedError(f"{name} cannot go with a DTensor: pass local shards")
             if isinstance(value, Tensor) and name not in axes and self.ways["batch"] > 1:
                 raise NotImplementedError(f"{PUBLIC_NAMES[name]} cannot go with a sharded batch")

@@ -50,6 +50,13 @@ def backward(
     bias_gradient: bool,
     /,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]: ...
+def list_mask(
+    devices: Mapping[int, Device],
+    source: Tensor,
+    tiles: tuple[Tensor, tuple[int, int]] | None,
+    partial_tiles: int | None,
+    least_words: int,
+) -> Tensor: ...
 def merge(
     devices: Mapping[int, Device],
     outs: Sequence[Tensor],

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from . import _launch
+from . import _launch, _listing
 from ._options import SCHEMA, Append, from_arguments
 
 library = torch.library.Library("flashcore", "DEF")
@@ -72,6 +72,7 @@ write_cache = _define(
     _launch.write_cache,
     lambda *_: None,
 )
+list_mask = _define("list_mask(Tensor mask) -> Tensor", _listing.storage, _listing.empty_storage)
 
 CACHES = {append_and_attend: slice(1, 3), write_cache: slice(2, 4)}
 """For each operator that writes to caches: where they are among its arguments."""

@@ -19,6 +19,19 @@ Indices = Annotated[Tensor | None, "of any integer type, with any strides"]
 Window = tuple[int | None, int | None]
 
 
+class BlockMask(NamedTuple):
+    """What `make_block_mask` returns. Its fields are private to one version of FlashCore."""
+
+    storage: Tensor
+    extent: Tensor
+    """Has no elements. Its sizes carry the shape through whatever handles tensors."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """(batch or 1, heads or 1, seq_q, seq_k)."""
+        return tuple(self.extent.shape[:4])
+
+
 class Options(TypedDict, total=False):
     """All that decides a result, besides Q, K and V. `None` is the same as leaving one out.
 
@@ -62,6 +75,7 @@ class Options(TypedDict, total=False):
     quantize: bool | None
     qv: Tensor | None
     key_indices: Indices
+    block_mask: BlockMask | None
 
 
 class Append(NamedTuple):
@@ -135,6 +149,12 @@ def _window(name: str, value: Any) -> tuple[int, int]:
     return left, right
 
 
+def _block_mask(name: str, value: object) -> list[Tensor]:
+    if not isinstance(value, BlockMask):
+        raise TypeError(f"{name} must come from make_block_mask, but is a {type(value).__name__}")
+    return [value.storage, value.extent]
+
+
 def refuse_tangents(*values: object) -> None:
     if forward_ad._current_level < 0:
         return
@@ -158,6 +178,7 @@ _KINDS: dict[object, tuple[str, Callable[[str, Any], object]]] = {
     torch.dtype | None: ("ScalarType", _dtype),
     Tensor | None: ("Tensor", require_tensor),
     Indices: ("Tensor", _indices),
+    BlockMask | None: ("Tensor[]", _block_mask),
 }
 _DECLARED = {
     name: _KINDS[hint] for name, hint in get_type_hints(Options, include_extras=True).items()
@@ -191,4 +212,6 @@ def from_arguments(values: tuple[Any, ...]) -> Options:
     options = {name: value for name, value in named if value is not None}
     if "window" in options:
         options["window"] = tuple(options["window"])
+    if "block_mask" in options:
+        options["block_mask"] = BlockMask(*options["block_mask"])
     return cast(Options, options)

@@ -32,6 +32,11 @@ def is_watched() -> object:
     )
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on the tensor goes into a CUDA graph, so that the host cannot wait for it."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def require_rank(name: str, tensor: Tensor, layout: tuple[str, ...]) -> None:
     if require_tensor(name, tensor).ndim != len(layout):
         dims = ", ".join(layout)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._C._functorch import is_functionaltensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from . import _operators
 from ._options import from_arguments
@@ -51,7 +51,7 @@ def _in_the_batch(
 ) -> Mapped:
     """One launch, if only the first `inputs` arguments have a batch dim. They have it in front."""
     options = from_arguments(arguments[inputs:])
-    if options.get("dropout") or any(isinstance(value, Tensor) for value in options.values()):
+    if options.get("dropout") or any(isinstance(x, Tensor) for x in tree_leaves(options)):
         return _one_by_one(operator, info, dims, *arguments)
     size = info.batch_size
     stacked: list[Any] = [

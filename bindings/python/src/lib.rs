@@ -7,6 +7,7 @@
 mod allocate;
 mod append;
 mod backward;
+mod block_mask;
 mod device;
 mod dlpack;
 mod errors;
@@ -24,6 +25,8 @@ mod write_cache;
 mod _native {
     #[pymodule_export]
     use crate::backward::backward;
+    #[pymodule_export]
+    use crate::block_mask::list_mask;
     #[pymodule_export]
     use crate::device::Device;
     #[pymodule_export]

@@ -1,10 +1,11 @@
 //! Reads the keywords that `_options.py` declares, and passes each to the builder.
 
-use flashcore::{Alignment, Attention, DType, RawTensor};
+use flashcore::{Alignment, Attention, BlockMask, DType, RawTensor};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyString};
 
+use crate::block_mask;
 use crate::errors::public_name;
 use crate::tensors::Tensors;
 use crate::view::library_type;
@@ -15,6 +16,8 @@ pub type Call<'a> = Attention<'a, RawTensor>;
 const HEADS_FIRST: &str = "heads_first";
 /// The one option that is rows, and so is read after [`HEADS_FIRST`].
 const QV: &str = "qv";
+/// The one option that is more than one tensor.
+const BLOCK_MASK: &str = "block_mask";
 
 /// Makes the record, its reader, its way into the builder and the list that Python checks on import.
 ///
@@ -32,6 +35,7 @@ macro_rules! options {
             $($tensor: Option<RawTensor>,)*
             $($other: Option<$other_type>,)*
             qv: Option<RawTensor>,
+            block_mask: Option<BlockMask<RawTensor>>,
         }
 
         impl Options {
@@ -42,6 +46,7 @@ macro_rules! options {
                     $(stringify!($other) => self.$other = scalar(name, to)?,)*
                     $(stringify!($tensor) => self.$tensor = tensor(name, to, &$dtypes, tensors)?,)*
                     HEADS_FIRST => tensors.heads_first = scalar(name, to)? == Some(true),
+                    BLOCK_MASK => self.block_mask = block_mask::read(to, tensors)?,
                     _ => return Err(PyTypeError::new_err(format!("there is no option {name}"))),
                 }
                 Ok(())
@@ -51,13 +56,13 @@ macro_rules! options {
                 $(if let Some(value) = self.$value { $call = $call.$value(value); })*
                 $(if let Some(tensor) = &self.$tensor { $call = $call.$tensor(tensor); })*
                 $(if let Some($other) = &self.$other { $call = $apply; })*
-                $call.qv(&self.qv)
+                $call.qv(&self.qv).block_mask(&self.block_mask)
             }
         }
 
         #[pyfunction]
         pub fn option_names() -> Vec<&'static str> {
-            vec![HEADS_FIRST, QV, $(stringify!($value),)* $(stringify!($tensor),)* $(stringify!($other),)*]
+            vec![HEADS_FIRST, QV, BLOCK_MASK, $(stringify!($value),)* $(stringify!($tensor),)* $(stringify!($other),)*]
         }
     };
 }

@@ -50,7 +50,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
         name: &str,
         first: &'a Tensor<'py>,
     ) -> PyResult<Self> {
-        Self::open(devices, is_direct, (name, first), false)
+        Self::open(devices, is_direct, (name, first), Some(false))
     }
 
     /// As [`new`](Self::new), for a call whose rows may be e4m3.
@@ -60,14 +60,19 @@ impl<'a, 'py> Tensors<'a, 'py> {
         name: &str,
         first: &'a Tensor<'py>,
     ) -> PyResult<Self> {
-        Self::open(devices, is_direct, (name, first), true)
+        Self::open(devices, is_direct, (name, first), Some(true))
+    }
+
+    /// For a call that has no queries, keys or values, whose `first` tensor may be of any type.
+    pub fn without_rows(devices: &Bound<'py, PyAny>, first: (&str, &'a Tensor<'py>)) -> PyResult<Self> {
+        Self::open(devices, false, first, None)
     }
 
     fn open(
         devices: &Bound<'py, PyAny>,
         is_direct: bool,
         (name, first): (&str, &'a Tensor<'py>),
-        takes_fp8: bool,
+        takes_fp8: Option<bool>,
     ) -> PyResult<Self> {
         let py = first.py();
         let view = view(name, first, is_direct)?;
@@ -76,11 +81,11 @@ impl<'a, 'py> Tensors<'a, 'py> {
         Ok(Self {
             first,
             first_view: view,
-            element: match view.dtype {
-                Some(DType::E4m3) if takes_fp8 => DType::Bf16,
+            element: match (view.dtype, takes_fp8) {
+                (Some(DType::E4m3), Some(true)) | (_, None) => DType::Bf16,
                 _ => view.dtype_among(name, first, ELEMENTS)?,
             },
-            takes_fp8,
+            takes_fp8: takes_fp8 == Some(true),
             is_direct,
             heads_first: false,
             clears_results: false,
