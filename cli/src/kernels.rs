@@ -32,6 +32,8 @@ pub struct KernelInfo {
     /// Whether each value must be the start of its key.
     pub is_latent: bool,
     pub takes_key_lists: bool,
+    /// Whether it walks the lists of a block mask.
+    pub is_listed: bool,
 }
 
 impl KernelInfo {
@@ -50,6 +52,7 @@ impl KernelInfo {
             is_backward,
             is_latent: matches!(variant.kernel, Kernel::Wide(config) if config.latent),
             takes_key_lists: matches!(variant.kernel, Kernel::Wide(c) if c.cluster_blocks == 1),
+            is_listed: variant.is_listed(),
             name: name.to_owned(),
             element,
             fp8: match variant.storage() {

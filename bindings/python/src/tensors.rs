@@ -64,7 +64,10 @@ impl<'a, 'py> Tensors<'a, 'py> {
     }
 
     /// For a call that has no queries, keys or values, whose `first` tensor may be of any type.
-    pub fn without_rows(devices: &Bound<'py, PyAny>, first: (&str, &'a Tensor<'py>)) -> PyResult<Self> {
+    pub fn without_rows(
+        devices: &Bound<'py, PyAny>,
+        first: (&str, &'a Tensor<'py>),
+    ) -> PyResult<Self> {
         Self::open(devices, false, first, None)
     }
 

@@ -103,6 +103,7 @@ impl Race<'_> {
             true => (work::backward_flops(problem), work::backward_bytes(problem, workload)),
             false => (work::flops(problem, serving), work::bytes(problem, serving, workload)),
         };
+        let flops = flops * workload.pattern.map_or(1.0, |_| work::kept_share(problem, serving));
         let check = |(forced, calls): &Contender| {
             let kernel = calls[0].kernel_name().context("the problem is empty")?;
             Ok(Measurement {

@@ -9,12 +9,14 @@ use itertools::{Itertools, iproduct};
 use crate::kernels::KernelInfo;
 use crate::options::{self, AxisOrder, Dtype, ScoreOptions};
 use crate::workload::{
-    Chosen, Extent, Fp8Use, Latent, Layout, Rotation, Slopes, SlotType, Tree, Workload, dense,
-    packed,
+    Chosen, Extent, Fp8Use, Latent, Layout, Listing, Pattern, Rotation, Slopes, SlotType, Tree,
+    Workload, dense, packed,
 };
 
 /// No tensor may have more elements: 128 GiB in 16 bits.
 const MOST_ELEMENTS: f64 = (1u64 << 36) as f64;
+/// The host holds an `f32` for each score of a pattern.
+const MOST_IN_PATTERN: f64 = (1u64 << 30) as f64;
 
 /// The size of a problem. Comma lists give every combination.
 #[derive(clap::Args)]
@@ -82,6 +84,12 @@ pub struct Shapes {
     /// Add a bool mask that varies along these axes
     #[arg(long, value_name = "AXES")]
     mask: Option<Extent>,
+    /// Add a block mask; it is the same for all, unless --mask gives its axes
+    #[arg(long, value_delimiter = ',', value_name = "PATTERN")]
+    block_mask: Vec<Pattern>,
+    /// Pass that mask as a dense tensor
+    #[arg(long, requires = "block_mask")]
+    as_tensor: bool,
     /// Add a bias that varies along these axes
     #[arg(long, value_name = "AXES")]
     bias: Option<Extent>,
@@ -186,6 +194,7 @@ impl Shapes {
         let fp8 = self.fp8.iter().copied().map(Some).collect_vec();
         let fp8 = or(&fp8, kernel.and_then(|kernel| kernel.fp8));
         let latent = self.latent.or(kernel.filter(|kernel| kernel.is_latent).map(|_| Latent::View));
+        let sizes = sizes.into_iter().flat_map(|size| self.with_patterns(size));
         iproduct!(sizes, elements, fp8, &self.page_size, &self.splits)
             .map(|(size, element, fp8, &page_size, &splits)| {
                 let workload = self.with_options(Workload { fp8, latent, ..size.element(element) });
@@ -229,6 +238,13 @@ impl Shapes {
             .collect()
     }
 
+    fn with_patterns(&self, size: Workload) -> Vec<Workload> {
+        let listing = (!self.as_tensor).then_some(Listing::FromDense);
+        let with =
+            |&pattern| Workload { listing, ..size.clone().mask(Extent::Shared).pattern(pattern) };
+        or(&self.block_mask.iter().map(with).collect_vec(), size)
+    }
+
     fn with_options(&self, size: Workload) -> Workload {
         let scores = &self.scores;
         let causal = scores.causal.then_some(0).or(size.window_right);
@@ -254,7 +270,7 @@ impl Shapes {
             dropout: scores.dropout,
             alibi: self.alibi.then_some(Slopes::PerHead),
             sinks: self.sinks,
-            mask: self.mask,
+            mask: self.mask.or(size.mask),
             bias: self.bias,
             f32_bias: self.f32_bias,
             bias_gradient: self.bias_gradient,
@@ -291,6 +307,13 @@ fn or<T: Clone>(list: &[T], default: T) -> Vec<T> {
 }
 
 pub fn check_size(workload: &Workload) -> Result<()> {
+    if let (Some(extent), Some(_)) = (workload.mask, workload.pattern) {
+        let shape = workload.score_shape(extent);
+        ensure!(
+            shape.iter().map(|&length| length as f64).product::<f64>() <= MOST_IN_PATTERN,
+            "--block-mask is checked against all its scores, and {shape:?} is beyond the limit of 2^30"
+        );
+    }
     let Workload { batch, seq_q, seq_k, heads, kv_heads, dim, dim_v, .. } = *workload;
     let scores = [workload.mask, workload.bias].into_iter().flatten();
     let shapes = [[batch, seq_q, heads, dim.max(dim_v)], [batch, seq_k, kv_heads, dim.max(dim_v)]];

@@ -1,8 +1,11 @@
 //! How much arithmetic and memory traffic a problem needs.
 
 use flashcore_reference::{Problem, Row, Serving, Tensor};
+use itertools::Itertools;
 
 use crate::workload::Workload;
+
+const SAMPLED_ROWS: usize = 1024;
 
 /// The floating-point operations of the two products, over the keys within each query's window and chunk.
 /// A square causal problem counts as half of a full one, as is the custom.
@@ -24,7 +27,21 @@ pub fn flops(problem: &Problem, serving: &Serving) -> f64 {
     (0..problem.batch()).map(scores).sum::<f64>() * (2 * problem.heads() * columns(problem)) as f64
 }
 
-/// The bytes of Q, the output, the keys and values within some window, and any mask or bias.
+/// The share of the scores within the queries' windows that the mask keeps, by a sample of rows.
+pub fn kept_share(problem: &Problem, serving: &Serving) -> f64 {
+    let Some(mask) = &problem.mask else { return 1.0 };
+    let (mut kept, mut all) = (0, 0);
+    let rows = problem.rows().filter(|row| row.head < mask.shape()[1]).collect_vec();
+    for &row in rows.iter().step_by(rows.len().div_ceil(SAMPLED_ROWS) | 1) {
+        let keys = serving.window(problem, row);
+        all += keys.len();
+        kept +=
+            keys.filter(|&key| mask.at([row.sequence, row.head, row.query, key]) != 0.0).count();
+    }
+    kept as f64 / all.max(1) as f64
+}
+
+/// The bytes of Q, the output, the keys and values within some window, and any dense mask or bias.
 pub fn bytes(problem: &Problem, serving: &Serving, workload: &Workload) -> f64 {
     let width = |name| if workload.is_e4m3(name) { 1 } else { 2 };
     let query_bytes = width("q") * problem.q.shape()[3] + 2 * problem.v.shape()[3];
@@ -42,7 +59,8 @@ pub fn bytes(problem: &Problem, serving: &Serving, workload: &Workload) -> f64 {
         |scores: &Option<Tensor>| scores.as_ref().map_or(0, |t| t.shape().iter().product());
     let bias_bytes = elements(&problem.bias) * if workload.f32_bias { 4 } else { 2 };
     let row_bytes = (0..problem.batch()).map(row_bytes).sum::<usize>();
-    (row_bytes + bias_bytes + elements(&problem.mask)) as f64
+    let mask_bytes = if workload.listing.is_some() { 0 } else { elements(&problem.mask) };
+    (row_bytes + bias_bytes + mask_bytes) as f64
 }
 
 /// The operations of the backward pass: three products as long as a key, and two as a value.

@@ -58,6 +58,7 @@ fn every_case(args: &Args, options: &device::Options, device: &Device) -> Result
     general.extend((0..args.random / 2).map(cases::random_step));
     general.extend((0..args.random / 4).map(cases::random_gradients));
     general.extend((0..args.random / 4).map(cases::random_values));
+    general.extend((0..args.random / 4).map(cases::random_masks));
     let under = |prefix: String, case: &Case| Case {
         name: format!("{prefix}/{}", case.name),
         ..case.clone()

@@ -30,7 +30,7 @@ pub struct Prepared<'a> {
 #[derive(Default)]
 pub struct Passed {
     pub accuracy: Accuracy,
-    /// None if the call was rightly refused.
+    /// None if the call was rightly refused, or if they mean nothing.
     pub results: Option<Results>,
 }
 
@@ -64,6 +64,9 @@ impl<'a> Prepared<'a> {
 
         let operands = Operands::new(device, &case.workload, &self.inputs)?;
         let outputs = Outputs::new(device, &operands)?;
+        if matches!(case.trial, Trial::WithinBounds) {
+            return self.stay_within_bounds(device, &operands, &outputs);
+        }
         if let Some(expected) = &self.gradients {
             let is_backward = |name: &&str| device.backward_kernel_names().any(|own| own == *name);
             let forced = case.kernel.as_deref().filter(|name| !is_backward(name));
@@ -111,9 +114,31 @@ impl<'a> Prepared<'a> {
             | Trial::RelativeRms(_)
             | Trial::NanSpreads
             | Trial::OutOfRange(_)
+            | Trial::WithinBounds
             | Trial::FiniteGradients => {}
         }
         Ok(Passed { accuracy, results: Some(results) })
+    }
+
+    /// Reading a result back checks the memory around it.
+    fn stay_within_bounds(
+        &self,
+        device: &Device,
+        operands: &Operands,
+        outputs: &Outputs,
+    ) -> Result<Passed> {
+        let forward = Call::new(device, operands, outputs, None)?;
+        forward.run()?;
+        forward.renew_workspace()?;
+        outputs.read()?;
+        if self.case.workload.backward {
+            let gradients = GradientOutputs::new(device, operands)?;
+            let backward = Call::backward(device, operands, (outputs, &gradients), None)?;
+            backward.run()?;
+            backward.renew_workspace()?;
+            gradients.read()?;
+        }
+        Ok(Passed::default())
     }
 
     fn may_be_refused(&self, error: &anyhow::Error) -> bool {

@@ -1,5 +1,6 @@
 //! `flashcore run`: attention from one safetensors file to another.
 
+mod block_mask;
 mod file;
 mod lengths;
 mod tensors;
@@ -23,7 +24,7 @@ use crate::{device, progress};
 Reads q, k and v (f16, bf16 or e4m3), and writes out and lse. Optional inputs: q_descale, \
 k_descale, v_descale (f32); cu_seqlens_q, \
 cu_seqlens_k, seqused_q, seqused_k, block_table, key_indices (i32); qv; alibi_slopes, sinks (f32); mask, tree_mask \
-(bool); bias; kv, in place of k and v; k_new and v_new, which add the cache to the output, with \
+(bool); block_mask (bool), or tiles (i32) with partial_tiles; bias; kv, in place of k and v; k_new and v_new, which add the cache to the output, with \
 slots or with cu_seqlens_k_new, rotary_cos, rotary_sin and rotary_seqlens; \
 dout, which adds dq, dk, dv and, with sinks, dsinks to the output; dlse (f32), with dout.")]
 pub struct Args {
@@ -76,6 +77,7 @@ pub fn run(args: &Args, options: &device::Options) -> Result<()> {
     );
     ensure!(tensors.dout.is_some() || !args.bias_gradient, "--bias-gradient needs a `dout`");
 
+    let block_mask = block_mask::build(&tensors)?;
     let kernel = args.kernel.as_deref();
     let attention = if device.backward_kernel_names().any(|name| Some(name) == kernel) {
         ensure!(tensors.dout.is_some(), "--kernel names a backward kernel, but there is no `dout`");
@@ -83,6 +85,7 @@ pub fn run(args: &Args, options: &device::Options) -> Result<()> {
     } else {
         describe(&tensors, args)?.kernel(kernel)
     };
+    let attention = attention.block_mask(&block_mask);
     attention.plan(&device).or_else(|error| explain(error, &tensors, args.layout))?;
     let [longest_q, longest_k] = lengths::check(&tensors)?;
     let attention = attention.max_seqlen_q(longest_q).max_seqlen_k(longest_k);

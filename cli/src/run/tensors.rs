@@ -40,6 +40,9 @@ const INPUTS: &[(&str, &[DType])] = &[
     ("alibi_slopes", &[DType::F32]),
     ("sinks", &[DType::F32]),
     ("mask", &[DType::Bool]),
+    ("block_mask", &[DType::Bool]),
+    ("tiles", &[DType::I32]),
+    ("partial_tiles", &[DType::Bool, DType::I32]),
     ("tree_mask", &[DType::Bool]),
     ("bias", &[DType::F32, DType::F16, DType::Bf16]),
 ];

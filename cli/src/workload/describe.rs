@@ -64,6 +64,8 @@ impl Workload {
             flag(self.alibi.is_some(), "alibi"),
             flag(self.sinks, "sinks"),
             extent("mask", self.mask),
+            self.pattern.map(|pattern| value("pattern", &pattern)),
+            self.listing.map(|listing| value("block-mask", &listing)),
             extent(if self.f32_bias { "f32-bias" } else { "bias" }, self.bias),
             self.dropout.map(|probability| value("dropout", &probability)),
             flag(self.backward, "backward"),

@@ -75,9 +75,10 @@ impl Workload {
             softcap: self.softcap,
             slopes: self.alibi.map(|slopes| self.slopes(slopes)),
             bias: self.bias.map(|extent| normal(self.score_shape(extent))),
-            mask: self
-                .mask
-                .map(|extent| normal(self.score_shape(extent)).map(|x| (x > -1.0).into())),
+            mask: self.mask.map(|extent| match self.pattern {
+                Some(pattern) => pattern.mask(self.score_shape(extent), self.seed),
+                None => normal(self.score_shape(extent)).map(|x| (x > -1.0).into()),
+            }),
             sinks: self
                 .sinks
                 .then(|| normal([1, 1, 1, self.heads]).map(|x| 3.0 * x).row([0; 3]).into()),

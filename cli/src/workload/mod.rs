@@ -1,6 +1,7 @@
 //! Synthetic problems, as `check` and `bench` both need them: described in a line, filled with
 //! seeded values, placed on a device, and verified against float64.
 
+mod block_mask;
 mod call;
 mod describe;
 mod distribution;
@@ -11,12 +12,14 @@ mod layout;
 mod operands;
 mod oracle;
 mod outputs;
+mod pattern;
 mod placed;
 mod step;
 mod wide;
 
 use flashcore_reference::{Alignment, Element};
 
+pub use block_mask::Listing;
 pub use call::Call;
 pub use distribution::{Distribution, Place};
 pub use fp8::Fp8Use;
@@ -26,6 +29,7 @@ pub use layout::Layout;
 pub use operands::{Operands, side_by_side};
 pub use oracle::Oracle;
 pub use outputs::{Outputs, Results};
+pub use pattern::{Pattern, TILE};
 pub use step::{SlotType, Tree};
 pub use wide::{Chosen, Latent};
 
@@ -78,6 +82,10 @@ pub struct Workload {
     pub alibi: Option<Slopes>,
     pub sinks: bool,
     pub mask: Option<Extent>,
+    /// What the mask keeps, if not five keys in six.
+    pub pattern: Option<Pattern>,
+    /// How the mask becomes a block mask, if it does.
+    pub listing: Option<Listing>,
     pub bias: Option<Extent>,
     /// Whether the bias is `f32`, not of Q's type.
     pub f32_bias: bool,
@@ -169,6 +177,8 @@ pub fn dense(batch: usize, seq_q: usize, seq_k: usize) -> Workload {
         alibi: None,
         sinks: false,
         mask: None,
+        pattern: None,
+        listing: None,
         bias: None,
         f32_bias: false,
         dropout: None,
@@ -280,6 +290,14 @@ impl Workload {
 
     pub fn mask(self, extent: Extent) -> Self {
         Self { mask: Some(extent), ..self }
+    }
+
+    pub fn pattern(self, pattern: Pattern) -> Self {
+        Self { pattern: Some(pattern), ..self }
+    }
+
+    pub fn listed(self, listing: Listing) -> Self {
+        Self { listing: Some(listing), ..self }
     }
 
     pub fn bias(self, extent: Extent) -> Self {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use flashcore::{Attention, CacheWrite, DType, Device, RotaryLayout, Tensor};
+use flashcore::{Attention, BlockMask, CacheWrite, DType, Device, RotaryLayout, Tensor};
 use flashcore_reference::{self as reference, Alignment, Element, Fp8};
 
 use super::layout::{Geometry, Role};
@@ -19,6 +19,7 @@ pub struct Operands {
     pub workload: Workload,
     tensors: BTreeMap<&'static str, (Placed, Tensor)>,
     rotary_layout: RotaryLayout,
+    block_mask: Option<BlockMask>,
 }
 
 /// One input, ready to upload.
@@ -58,7 +59,11 @@ impl Operands {
             true => RotaryLayout::Interleaved,
             false => RotaryLayout::Halves,
         };
-        Ok(Self { workload: workload.clone(), tensors, rotary_layout })
+        let listed = workload.listing.zip(inputs.problem.mask.as_ref());
+        let block_mask = listed
+            .map(|(listing, mask)| listing.build(workload, mask, &tensors["mask"].1))
+            .transpose()?;
+        Ok(Self { workload: workload.clone(), tensors, rotary_layout, block_mask })
     }
 
     /// Puts other values of the same shapes at the same addresses.
@@ -121,7 +126,8 @@ impl Operands {
             .sinks(given("sinks"))
             .bias_gradient(workload.bias_gradient)
             .dlse(given("dlse"))
-            .mask(given("mask"))
+            .mask(given("mask").filter(|_| self.block_mask.is_none()))
+            .block_mask(&self.block_mask)
             .bias(given("bias"))
             .cu_seqlens_q(given("cu_seqlens_q"))
             .cu_seqlens_k(given("cu_seqlens_k"))

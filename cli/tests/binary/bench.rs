@@ -41,6 +41,7 @@ fn every_option_runs() {
             "--seq 50 --seq-q 4 --chunk 16 --tree 4 --sm-margin 8",
             "chunk=16 tree=persequence(4) sm-margin=8",
         ),
+        ("--seq 140 --heads 1 --block-mask prefix", "pattern=prefix block-mask=fromdense"),
         ("--seq 50 --heads 7 --kv-heads 1 --used-q 9", "used-queries=[9]"),
     ] {
         let workload = results(flags)[0]["workload"].to_string();

@@ -59,6 +59,22 @@ fn slopes_sinks_a_mask_and_a_bias_of_either_type_apply() {
 }
 
 #[test]
+fn a_block_mask_applies_as_bools_and_as_tiles() {
+    let is_kept = |query: usize, key: usize| key < 128 && !(query + key).is_multiple_of(3);
+    let mask = Tensor::from_fn([1, 1, 5, 140], |[_, _, i, j]| is_kept(i, j).into());
+    let bools = mask.period().iter().map(|&x| x as u8).collect();
+    let problem = Problem { mask: Some(mask), ..normal(F16, [1, 5, 1, 40], [1, 140, 1, 40]) };
+    let input = Input::of(&problem);
+    assert_run(&input.clone().with("block_mask", Dtype::BOOL, &[5, 140], bools), "", &problem);
+
+    let tile = (0..128 * 128).map(|at| is_kept(at / 128, at % 128).into()).collect();
+    let input = input.with("partial_tiles", Dtype::BOOL, &[1, 128, 128], tile);
+    assert_run(&input.clone().integers("tiles", &[1, 2], &[0, -1]), "", &problem);
+    let wild = Folder::new(&input.integers("tiles", &[1, 2], &[0, 1]).bytes());
+    wild.run("--device sim").refuses(&["element 1 of `tiles` is 1"]);
+}
+
+#[test]
 fn packed_sequences_run_and_rows_after_the_last_are_zero() {
     let mut problem =
         Problem { window_right: Some(0), ..normal(F16, [1, 3, 9, 64], [1, 8, 3, 64]) };

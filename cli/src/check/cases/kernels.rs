@@ -4,7 +4,7 @@ use flashcore_reference::{Element, Problem};
 
 use super::distributions::{VALUE_ROW, few_queries, leading};
 use super::faults::late_peaks;
-use super::{Case, Tier, case};
+use super::{Case, Tier, block_masks, case};
 use crate::kernels::KernelInfo;
 use crate::workload::Distribution::{Aligned, HeavyTails};
 use crate::workload::{
@@ -134,6 +134,9 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
             case("dropout", shape().heads(4, 2).causal().dropout(0.3)),
             case("negative-scale", shape().scale(-0.1).causal()),
         ]);
+    }
+    if kernel.is_listed {
+        cases.extend(block_masks::for_kernel(kernel));
     }
     if kernel.takes_chunks {
         cases.push(case("chunks", dense(1, 2 * m, 2 * m + n).heads(1, 1).chunk(n + 9).splits(1)));

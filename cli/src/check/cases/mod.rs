@@ -1,6 +1,7 @@
 //! The case list. A case's name is its path in this tree: `group/case/variation`.
 
 mod bias_gradient;
+mod block_masks;
 mod dense;
 mod distributions;
 mod faults;
@@ -17,7 +18,7 @@ use flashcore::Arch;
 use flashcore_reference::{Element, Problem};
 
 pub use kernels::for_kernel;
-pub use random::{random, random_gradients, random_step, random_values};
+pub use random::{random, random_gradients, random_masks, random_step, random_values};
 
 use crate::workload::{Inputs, Latent, Workload};
 
@@ -79,6 +80,8 @@ pub enum Trial {
     /// is still right, and the others are finite, so nothing came from beyond the tensors. New rows
     /// that have no place are dropped.
     OutOfRange(fn(&mut Inputs)),
+    /// The results mean nothing, but both passes end, and write nothing else.
+    WithinBounds,
     /// The gradients are finite, though an `f32` LSE cannot describe the rows.
     FiniteGradients,
     /// A run on a stream of its own gives the same bits. Needs a GPU.
@@ -195,6 +198,8 @@ pub fn dispatched() -> Vec<Case> {
         ("steps", steps::all()),
         ("wide", wide::all()),
         ("fp8", fp8::all()),
+        ("block-masks", block_masks::all()),
+        ("out-of-range", block_masks::malformed()),
     ];
     let named = groups.into_iter().flat_map(|(group, cases)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}/{}", case.name), ..case })

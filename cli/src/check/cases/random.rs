@@ -9,8 +9,8 @@ use super::distributions::{LEADS, few_queries, leading};
 use super::steps::step;
 use super::{Case, FEW_SMS, case};
 use crate::workload::{
-    Distribution, Extent, Fp8Use, Layout, Place, Rotation, Slopes, SlotType, Tree, Workload,
-    cached, dense, packed,
+    Distribution, Extent, Fp8Use, Layout, Listing, Pattern, Place, Rotation, Slopes, SlotType,
+    Tree, Workload, cached, dense, packed,
 };
 
 /// The seeds below this are part of the covering subset.
@@ -77,6 +77,31 @@ pub fn random_step(seed: u64) -> Case {
     };
     Case { sms, ..case(format!("random-steps/{seed:04}"), workload) }
         .quick_if(seed < QUICK_SEEDS / 2)
+}
+
+/// The one case with a mask of empty, full and partial tiles that belongs to `seed`. Every other
+/// one has gradients.
+pub fn random_masks(seed: u64) -> Case {
+    use Extent::{Full, Heads, Keys, Shared};
+    let mut dice = Dice(SmallRng::seed_from_u64(seed | 1 << 61));
+    let backward = seed.is_multiple_of(2);
+    let workload = match (dice.0.random_range(0..3), backward) {
+        (0, true) => dice.training_sequences(),
+        (0, false) => dice.sequences(),
+        _ => dense(dice.0.random_range(1..=2), 1 + dice.length(400), 1 + dice.length(520)),
+    };
+    let workload = dice.heads_and_dims(workload);
+    let with_options = dice.maybe(0.4, |dice| dice.score_options(workload.clone()));
+    let workload = Workload {
+        listing: dice.maybe(0.85, |dice| dice.pick(&[Listing::FromDense, Listing::FromTiles])),
+        deterministic: dice.0.random_bool(0.3),
+        backward,
+        ..dice.launch_options(with_options.unwrap_or(workload)).seed(seed)
+    };
+    let workload =
+        workload.mask(dice.pick(&[Full, Full, Heads, Shared, Keys])).pattern(Pattern::Random);
+    let (name, sms) = (format!("random-masks/{seed:04}"), dice.maybe(0.5, |_| FEW_SMS));
+    Case { sms, ..case(name, workload) }.quick_if(seed < QUICK_SEEDS / 6)
 }
 
 struct Dice(SmallRng);
