@@ -6,7 +6,7 @@ from typing import Literal
 from .problem import Dtype, Problem
 
 OURS = "flashcore"
-OUR_BACKENDS = (OURS, "sdpa", "attention", "qv")
+OUR_BACKENDS = (OURS, "sdpa", "attention", "qv", "as-tensor", "as-flex")
 
 Metric = Literal["tflops", "terabytes_per_s", "us", "extra_mib"]
 

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 import flashcore
 
 from .arguments import Forward
+from .cells import OURS
 from .inputs import Inputs
 from .mask_mods import mask_mod
 from .patterns import Pattern
@@ -24,13 +25,17 @@ def pytorch_block_mask(pattern: Pattern, seq: int, device: torch.device) -> Bloc
 
 def forward_call(backend: str, problem: Problem, inputs: Inputs) -> Forward:
     assert problem.pattern is not None
+    assert inputs.attn_mask is not None
     tensors = [tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v)]
-    if not backend.startswith("flex"):
-        return partial(flashcore.attention, *tensors, heads_first=True, mask=inputs.attn_mask)
+    ours = partial(flashcore.attention, *tensors, heads_first=True)
+    if backend == OURS:
+        return partial(ours, block_mask=flashcore.make_block_mask(inputs.attn_mask))
+    if backend == "as-tensor":
+        return partial(ours, mask=inputs.attn_mask)
     if backend == "flex-fa4":
         import_module(MODULES["fa4"])
     return partial(
-        _compiled_anew(),
+        flashcore.flex_attention if backend == "as-flex" else compiled_anew(flex_attention),
         *tensors,
         block_mask=pytorch_block_mask(problem.pattern, problem.seq, inputs.q.device),
         enable_gqa=problem.heads != problem.kv_heads,
@@ -38,7 +43,7 @@ def forward_call(backend: str, problem: Problem, inputs: Inputs) -> Forward:
     )
 
 
-def _compiled_anew() -> Callable[..., Any]:
+def compiled_anew(function: Callable[..., Any]) -> Callable[..., Any]:
     """Past its limit of recompilations, PyTorch would run the unfused code without a word."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return torch.compile(function, dynamic=False, fullgraph=True)

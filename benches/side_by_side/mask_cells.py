@@ -22,7 +22,10 @@ def _sparse() -> Iterator[Cell]:
         for pattern in PATTERNS:
             problem = Problem(2, TOKENS, 16, 16, 128, dtype="bf16", training=training)
             problem = replace(problem, pattern=pattern)
-            beside = (Contender("flex-fa4", problem, "flex-fa4", "flex"),)
+            beside = (
+                *(Contender(way, problem, way, OURS) for way in ("as-tensor", "as-flex")),
+                Contender("flex-fa4", problem, "flex-fa4", "flex"),
+            )
             flex = Contender("flex", problem, "flex")
             yield Cell(f"masks, {passes}", pattern, problem, "us", flex, beside)
 

@@ -6,7 +6,7 @@ import flashcore
 
 transformers = pytest.importorskip("transformers")
 
-from side_by_side import layers  # noqa: E402
+from side_by_side import layers, mask_building, masked_layers  # noqa: E402
 from side_by_side.model_types.verdict import judge  # noqa: E402
 
 
@@ -53,3 +53,18 @@ def test_timed_layers_agree_with_the_direct_call(make_calls, monkeypatch, device
     expected = direct()
     assert all(layers.agrees(call(), expected) for call in others)
     assert not layers.agrees([-tensor for tensor in expected], expected)
+
+
+@pytest.mark.parametrize("name", masked_layers.CASES)
+def test_timed_layers_under_a_mask_agree_with_sdpa(name, monkeypatch, device):
+    monkeypatch.setattr(masked_layers, "IMAGE_TOKENS", 8)
+    case = masked_layers.CASES[name]._replace(batch=2, tokens=40, heads=2, kv_heads=1, dim=64)
+    flashcore.register_transformers()
+    sdpa, ours = masked_layers.layer_calls(case, device).values()
+    assert layers.agrees(ours(), sdpa())
+
+
+def test_timed_masks_are_checked_against_their_mask_mod(device):
+    mask = mask_building.builders("prefix", 140, device)["make_block_mask of its result"]()
+    assert mask_building.is_right(mask, "prefix")
+    assert not mask_building.is_right(mask, "documents")

@@ -186,6 +186,13 @@ def test_a_spread_is_the_deviation_of_the_scores():
     assert scores.std().item() == pytest.approx(4, rel=0.1)
 
 
+@pytest.mark.parametrize("way", ["as-tensor", "as-flex"])
+def test_a_sparse_mask_is_given_in_each_way(measure, way):
+    result = measure(Contender(way, replace(TINY, pattern="prefix"), way))[way]
+    assert result["error"] <= result["error_bound"]
+    assert ("listed" in result["kernels"][0]) == (way == "as-flex")
+
+
 def test_a_race_takes_the_median_of_its_rounds():
     meters = {name: SimpleNamespace(sample=iter([5, 1, 2, 0]).__next__) for name in "ab"}
     assert timing.race(meters, rounds=3) == {"a": 2, "b": 2}
