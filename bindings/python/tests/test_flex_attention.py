@@ -293,7 +293,9 @@ def test_131072_tokens_in_bounded_memory():
     block_mask = flex.BlockMask.from_kv_blocks(
         counts[None, None],
         columns[None, None],
-        mask_mod=lambda batch, head, query, key: (document[query] == document[key]) & (key <= query),
+        mask_mod=lambda batch, head, query, key: (
+            (document[query] == document[key]) & (key <= query)
+        ),
     )
     tensors, dout = qkv(1, seq, seq, heads=1, kv_heads=1), normal(1, seq, 1, 64)
     torch.cuda.reset_peak_memory_stats()

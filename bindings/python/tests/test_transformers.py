@@ -73,16 +73,46 @@ def test_several_tokens_after_a_filled_cache(kind):
     assert_as_eager(logits, *models(kind))
 
 
+def assert_trains_as_eager(run, trio):
+    """Returns our gradients, by the weights' names."""
+
+    def weight_gradients(model):
+        run(model).float().square().mean().backward()
+        return {name: weight.grad.cpu() for name, weight in model.named_parameters()}
+
+    exact, rounded, ours = map(weight_gradients, trio)
+    for name in exact:
+        assert_within_bound(ours[name], exact[name], rounded[name], times=3, floor=2e-4)
+    return ours
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 def test_the_gradient_of_every_weight(kind):
     inputs, kept = batch(padding=4)
+    assert_trains_as_eager(lambda model: model(**inputs).logits[kept], models(kind))
 
-    def weight_gradients(model):
-        model(**inputs).logits[kept].float().square().mean().backward()
-        return [weight.grad.cpu() for weight in model.parameters()]
 
-    for exact, rounded, ours in zip(*map(weight_gradients, models(kind)), strict=True):
-        assert_within_bound(ours, exact, rounded, times=3, floor=2e-4)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_t5_learns_its_position_bias(side):
+    inputs, _ = batch(padding=4)
+    inputs = {name: x if side == "left" else x.flip(1) for name, x in inputs.items()}
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, 2:]
+    trio = models("t5", transformers.AutoModelForSeq2SeqLM, num_layers=2)
+    with recording_calls() as calls:
+        ours = assert_trains_as_eager(lambda model: 4 * model(**inputs).logits, trio)
+    assert [len(call["bias"]) for call in calls] == [1] * 6
+    tables = [gradient for name, gradient in ours.items() if "relative_attention_bias" in name]
+    assert [table.abs().max() > 0.01 for table in tables] == [True, True]
+
+
+def test_swin_learns_its_position_bias_in_plain_and_shifted_windows():
+    image = torch.randn(1, 3, 8, 8, device=DEVICE)
+    trio = models("swin", transformers.AutoModelForImageClassification)
+    with recording_calls() as calls:
+        ours = assert_trains_as_eager(lambda model: 4 * model(image.to(model.dtype)).logits, trio)
+    assert [len(call["bias"]) for call in calls] == [1, 4]
+    tables = [gradient for name, gradient in ours.items() if "position_bias" in name]
+    assert [table.abs().max() > 0.01 for table in tables] == [True, True]
 
 
 @pytest.mark.parametrize(

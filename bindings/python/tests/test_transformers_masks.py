@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import flashcore
-from oracle import DEVICE, qkv
+from flashcore import _hooks
+from oracle import DEVICE, assert_attention, needs_gpu, qkv
 from tiny_models import assert_as_eager, batch, models, transformers
 
 masking = pytest.importorskip("transformers.masking_utils")
@@ -75,6 +76,23 @@ def test_a_mask_and_the_attention_under_it_are_eagers(name):
         weights = (q @ k.mT / 8).masked_fill(~visible, -torch.inf).softmax(3).nan_to_num()
         torch.testing.assert_close(out.float(), (weights @ v).transpose(1, 2), atol=4e-3, rtol=0)
         assert visible.all() if mask is None else torch.equal(mask, visible), request
+
+
+@needs_gpu
+@pytest.mark.parametrize("reason", ["image spans", "padding"])
+def test_a_long_mask_skips_what_it_hides_unasked(reason):
+    position = torch.arange(2100, device=DEVICE).expand(2, -1)
+    request = {"kept": position % 1000 < 700}
+    if reason == "image spans":
+        request = {"block_sequence_ids": (position // 256).where(position % 768 >= 512, -1)}
+    q, k, v = qkv(2, 2100, 2100, heads=8, kv_heads=4)
+    mask = create("create_causal_mask", "rust_attention", 2100, **request)
+    attend = transformers.AttentionInterface()["rust_attention"]
+    with _hooks.recording_kernels() as kernels:
+        out = attend(None, *(x.transpose(1, 2) for x in (q, k, v)), mask)[0]
+    assert "listed" in kernels[0]
+    visible = create("create_causal_mask", "eager", 2100, **request) == 0
+    assert_attention(out, q, k, v, visible=visible)
 
 
 def by_assignment(mask):

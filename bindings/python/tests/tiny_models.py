@@ -45,6 +45,15 @@ CONFIGS = {
         "num_layers": 1,
         "num_heads": 2,
     },
+    "swin": {
+        "image_size": 8,
+        "patch_size": 1,
+        "window_size": 4,
+        "embed_dim": 64,
+        "depths": [2],
+        "num_heads": [2],
+        "initializer_range": 0.2,
+    },
 }
 
 

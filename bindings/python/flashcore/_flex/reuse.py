@@ -1,8 +1,8 @@
 """Converts a `BlockMask` once, and uses the result for as long as it is right.
 
 PyTorch calls `mask_mod` on every launch, so it follows any change to what that reads. Here each
-call compares the operations of `mask_mod`, and the bytes of its tensors and of the lists, with those
-that were converted. Version counters would miss `.data`, inference mode, custom kernels and graphs.
+call compares the operations of `mask_mod`, and the bytes of its tensors and of the lists, with
+those that were converted. Version counters would miss `.data`, inference mode and custom kernels.
 """
 
 from collections.abc import Callable
@@ -78,7 +78,9 @@ def attend_through(mask: flex.BlockMask, inputs: Inputs, options: Options) -> Re
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _attend_eagerly(mask: flex.BlockMask, shape: Shape, inputs: Inputs, options: Options) -> Results:
+def _attend_eagerly(
+    mask: flex.BlockMask, shape: Shape, inputs: Inputs, options: Options
+) -> Results:
     """The launch goes ahead of the comparison's answer, so that the GPU has work meanwhile."""
     conversions = _conversions.setdefault(mask, {})
     if (known := conversions.get(shape)) and (is_current := known.is_current(mask)) is not False:

@@ -54,6 +54,9 @@ def attend(
         attention_mask = attention_mask[...]
     mask, bias = mask_or_bias(attention_mask, q)
     if position_bias is not None:
+        if position_bias.stride(-1) > 1:
+            # T5's has the heads innermost, and the kernels would read it an element at a time.
+            position_bias = position_bias.contiguous()
         _, bias = mask_or_bias(position_bias if bias is None else position_bias + bias, q)
     if others.get("indices") is not None:
         mask = _both(mask, _selected(others["indices"], k.shape[1]))
