@@ -15,7 +15,7 @@ use super::mask::VisibleColumns;
 use super::modifiers::RowModifiers;
 use super::softmax::exp;
 use super::statistics::PerColumn;
-use super::{KeyWork, QueryStatistics, QueryWork, Statistics, Step};
+use super::{Columns, KeyWork, QueryStatistics, QueryWork, Statistics, Step};
 use crate::abi::Problem;
 use crate::isa::Half;
 use crate::isa::math::{exp2, fma, recip};
@@ -64,6 +64,12 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         }
     }
 
+    /// The same tile, with its `queries` as a loader has noted them. The step's own are then never
+    /// looked up.
+    pub fn with_noted(self, queries: Columns) -> Self {
+        Self { step: Step { first_query: queries.first, slot: queries.slot, ..self.step }, ..self }
+    }
+
     /// Goes from the tile's `products` `K Qᵀ`, and from its `dPᵀ = V dOᵀ`, to its gradients. It asks
     /// for `dp` as late as it can. The whole warp must call it.
     #[inline(always)]
@@ -101,7 +107,7 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
             filler,
         );
         let lists = &self.problem.block_mask.by_keys;
-        lists.fill_hidden(tile, || self.keys(), self.step.columns(), filler);
+        lists.fill_hidden(tile, || self.keys(), self.step.columns(0), filler);
     }
 
     #[inline(always)]

@@ -31,7 +31,7 @@ mod strips;
 mod tree;
 
 pub use bias_gradient::{BiasTerm, BiasTile};
-pub use block_mask::Columns;
+pub use block_mask::{Columns, Note};
 pub use chosen::ChosenKeys;
 pub use descales::Descale;
 pub use epilogue::Epilogue;

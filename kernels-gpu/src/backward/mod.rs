@@ -25,7 +25,7 @@ mod walk;
 pub mod wide;
 
 use crate::abi::PANEL_COLUMNS;
-use crate::attention::Statistics;
+use crate::attention::{Note, Statistics};
 use crate::isa::Half;
 use crate::tile::{Accumulator, Blocks, Buffer, Extent, RowBuffer, SharedTile};
 use crate::variants::BackwardTile;
@@ -89,6 +89,8 @@ struct QueryPart<C: Config> {
     q: SharedTile<C::Element, C::Part, C::DimQk>,
     dout: SharedTile<C::Element, C::Part, C::DimV>,
     statistics: Statistics<C::Part>,
+    /// Its queries, in a listed `hopper` kernel. It lies in the padding.
+    note: Note,
 }
 
 impl<C: Config> Buffer for KeyBlock<C> {
@@ -108,7 +110,14 @@ impl<C: Config> Buffer for QueryPart<C> {
     unsafe fn at(mut address: u32) -> Self {
         let address = &mut address;
         // SAFETY: as for a block of keys.
-        unsafe { Self { q: next(address), dout: next(address), statistics: next(address) } }
+        unsafe {
+            Self {
+                q: next(address),
+                dout: next(address),
+                statistics: next(address),
+                note: next(address),
+            }
+        }
     }
 }
 

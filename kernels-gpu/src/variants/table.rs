@@ -226,6 +226,8 @@ const HOPPER_BACKWARD: &[BackwardTile] = &[
     // Block masks.
     BackwardTile { listed: true, part_m: 64, stages: 4, keys_in_registers: true, ..backward(64, 128, 128) },
     BackwardTile { listed: true, ..backward(128, 64, 128) },
+    BackwardTile { listed: true, ..backward(256, 64, 64) },
+    BackwardTile { listed: true, ..general(backward(128, 64, 128)) },
 ];
 
 #[rustfmt::skip]

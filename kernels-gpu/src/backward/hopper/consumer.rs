@@ -144,6 +144,9 @@ impl<'a, C: Config> Item<'a, C> {
         let group = Share::<C>::of_own_warpgroup();
         // SAFETY: they were started in this order.
         let (scores, dp) = unsafe { scores.followed_by(dp) }.finish_first();
+        // SAFETY: the stage stays filled until it is released.
+        let tile =
+            if C::TILE.listed { tile.with_noted(unsafe { queries.note.read() }) } else { tile };
         let ScoreGradients { weights, ds } = tile.differentiate(scores, || dp.finish());
 
         let (q, dout) = (queries.q.columns(group.dk_column), queries.dout.columns(group.dv_column));

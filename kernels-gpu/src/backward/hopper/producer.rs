@@ -8,7 +8,7 @@ use crate::backward::share::Share;
 use crate::backward::{KeyBlock, QueryPart};
 use crate::isa::tma::{self, Map};
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::tile::{Buffer, Extent, WorkItem, flush_outboxes};
+use crate::tile::{Buffer, Extent, RowBuffer, WorkItem, flush_outboxes};
 
 /// Draws the block's work, tells the other warps, and loads Q, dO and the statistics.
 pub fn schedule_and_load_queries<C: Config>(
@@ -50,6 +50,11 @@ fn load_part<C: Config>(
         }
     };
     let stage = shared.queries.acquire();
+    if C::TILE.listed {
+        const { assert!(!C::TILE.listed || QueryPart::<C>::COPIED_BYTES < QueryPart::<C>::BYTES) };
+        // SAFETY: the stage is ours to fill.
+        unsafe { stage.note.write(step.columns(row)) }
+    }
     stage.fill_rows(rows.left_in(&problem.queries), &mut shared.query_patch, copy);
 }
 
