@@ -55,6 +55,9 @@ fn what_is_lacking_is_refused_by_name() {
     let [lists, long, flat, used] =
         [&[2, 4, 9][..], &[2, 4, 4097], &[8, 9], &[2]].map(|shape| raw(DType::I32, shape));
     let (mask, angles) = (raw(DType::Bool, &[4, 4]), raw(DType::F16, &[4, 32]));
+    let [bytes, wide_bytes] = [64, 512].map(|dim| raw(DType::E4m3, &[2, 4, 1, dim]));
+    let (one, other) = (raw(DType::F32, &[1]), raw(DType::F32, &[2, 1]));
+    let fp8 = || Attention::new(&x, &bytes, &wide_bytes);
     let narrow = || Attention::new(&x, &x, &x);
     let latent = || Attention::new(&cache, &cache, &view).seqused_k(&used);
     let rotating = latent().append(&cache, &view).rotary(&angles, &angles, RotaryLayout::Halves);
@@ -68,6 +71,9 @@ fn what_is_lacking_is_refused_by_name() {
         (Arch::Sm90a, narrow().key_indices(&lists).mask(&mask), "`mask` cannot be combined"),
         (Arch::Sm90a, latent().append(&cache, &wide), "`v_new` must be the same view"),
         (Arch::Sm90a, rotating, "`rotary` would turn the values too"),
+        (Arch::Sm90a, fp8(), "needs latent attention"),
+        (Arch::Sm90a, fp8().qv(&wide).softcap(1.0), "takes no score modifier"),
+        (Arch::Sm90a, fp8().qv(&wide).k_descale(&one).v_descale(&other), "`v_descale` must be"),
         (Arch::Sm80, narrow().key_indices(&lists), "`key_indices` needs one of Hopper's"),
         (Arch::Sm80, narrow().qv(&x), "`qv` needs one of Hopper's"),
     ] {

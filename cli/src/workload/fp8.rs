@@ -2,7 +2,7 @@
 
 use flashcore_reference::{Fp8, Problem, Tensor};
 
-use super::{Inputs, Workload};
+use super::{Inputs, Latent, Workload};
 
 /// How a workload uses FP8.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -42,7 +42,7 @@ impl Workload {
             |name| self.is_e4m3(name).then(|| normal(shape).map(|x| 1.25f32.powf(x.tanh())));
         let mut fp8 = Fp8::default();
         (fp8.q_descale, fp8.k_descale, fp8.v_descale) = (descale("q"), descale("k"), descale("v"));
-        if self.latent.is_some() {
+        if self.latent == Some(Latent::Qv) {
             fp8.v_descale = fp8.k_descale.clone();
         }
         fp8.new_rows_are_stored = self.is_e4m3("k_new");

@@ -9,7 +9,7 @@ use flashcore_kernels::variants::{Element, Scores, Storage};
 use super::Machine;
 use crate::error::require;
 use crate::kernels::Kernel;
-use crate::validate::Request;
+use crate::validate::{Request, has_values_in_keys};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Needs {
@@ -110,7 +110,7 @@ impl Needs {
             scale_above_one: scale.abs() > 1.0,
         };
         let has_lists_per_head = block_mask.varies_by_head();
-        let has_values_in_keys = super::wide::has_values_in_keys(problem);
+        let has_values_in_keys = has_values_in_keys(problem);
         Self {
             machine,
             element,

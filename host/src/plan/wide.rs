@@ -1,13 +1,13 @@
 //! What is particular to the `wide` family: the calls that it is for, its speed and its parameters.
 
 use flashcore_kernels::abi::{
-    Cache, Divisor, Forward, PANEL_COLUMNS, Pages, Problem, Sequences, View, WideForward, Window,
+    Cache, Divisor, Forward, Pages, Problem, Sequences, View, WideForward, Window,
 };
 use flashcore_kernels::variants::{Element, Wide};
 
 use super::family::{Family, Grid, Tile};
 use super::hopper::{PRODUCTS_PER_CYCLE, cache_map, query_map};
-use super::launch::Parameters;
+use super::launch::{MapElement, Parameters};
 use super::needs::{Needs, Uses};
 use crate::validate::NARROW_DIM;
 
@@ -17,12 +17,6 @@ const STEP_CYCLES: u32 = 200;
 const BYTES_PER_CYCLE: u32 = 32;
 /// From a tile's first load to its first product, and from its last product to its last store.
 const ITEM_CYCLES: u32 = 4000;
-
-/// Whether each value is the start of its key, and the rest of that fits one panel.
-pub(super) fn has_values_in_keys(problem: &Problem) -> bool {
-    let Problem { k, v, dim_qk, dim_v, .. } = problem;
-    k == v && (*dim_v..=dim_v + PANEL_COLUMNS).contains(dim_qk)
-}
 
 /// What another family says to a call with these options.
 pub(super) fn refusal_by_others(qv: bool, key_indices: bool) -> Option<&'static str> {
@@ -34,7 +28,8 @@ impl Family for Wide {
     fn tile(&self, _: &Needs, _: u32) -> Tile {
         let &Wide { dim_qk, dim_v, cluster_blocks, scores, .. } = self;
         let products = 64 * Self::BLOCK_N * (dim_qk + dim_v) / PRODUCTS_PER_CYCLE;
-        let loaded_bytes = 2 * Self::BLOCK_N * (self.own_dim() + dim_v) / cluster_blocks;
+        let width = if self.fp8_cache { 1 } else { 2 };
+        let loaded_bytes = width * Self::BLOCK_N * (self.own_dim() + dim_v) / cluster_blocks;
         Tile {
             dim_qk,
             dim_v,
@@ -96,10 +91,11 @@ impl Family for Wide {
             true => ((q, dim_v), dim_v),
             false => ((q, dim_qk), self.dim_v),
         };
+        let cache = if self.fp8_cache { MapElement::Byte } else { element.into() };
         let maps = [
             query_map(element.into(), &forward, (q, dim_qk)),
-            cache_map(element.into(), &problem, &k, dim_qk),
-            cache_map(element.into(), &problem, &v, dim_v),
+            cache_map(cache, &problem, &k, dim_qk),
+            cache_map(cache, &problem, &v, dim_v),
             query_map(element.into(), &forward, halves),
         ];
         if problem.key_lists.address != 0 {

@@ -21,7 +21,7 @@ pub(crate) use self::backward::{BackwardRequest, backward};
 pub(crate) use self::block_mask::MaskRequest;
 pub(crate) use self::fp8::descale_view;
 pub(crate) use self::results::{Results, not_in_place};
-pub(crate) use self::wide::NARROW_DIM;
+pub(crate) use self::wide::{NARROW_DIM, has_values_in_keys};
 use crate::attention::{Optional, Settings};
 use crate::error::require;
 use crate::{Alignment, Attention, DType, Error, RawTensor, Result, Workspace};
@@ -152,6 +152,7 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
     problem.qv = wide::qv(call, &problem)?;
     problem.key_lists = wide::key_lists(call, &problem)?;
     let append = append::check(call, &mut problem, &k, dtype_of(element))?;
+    wide::check_cache(call, &problem)?;
     append.iter().try_for_each(wide::check_append)?;
     let hinted = |hint: Option<usize>, rows: u32| hint.unwrap_or(usize::MAX).min(rows as usize);
     Ok(Request {

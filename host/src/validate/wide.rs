@@ -1,8 +1,9 @@
-//! The options that only the `wide` family takes: `qv` and `key_indices`.
+//! What only the `wide` family takes: latent attention, `qv` and `key_indices`.
 
 use flashcore_kernels::abi::{Append, KeyLists, PANEL_COLUMNS, Problem, View};
+use flashcore_kernels::variants::Scores;
 
-use super::{Argument, Call};
+use super::{Argument, Call, scores_of};
 use crate::error::require;
 use crate::{DType, Result};
 
@@ -21,6 +22,8 @@ pub(super) fn qv(call: &Call, problem: &Problem) -> Result<View> {
         "needs `q` and `k` of head dim {PANEL_COLUMNS} at most, and they have {}",
         problem.dim_qk
     );
+    require!(call.q.dtype() != DType::E4m3, Unsupported("qv"), "needs a `q` of f16 or bf16");
+    require_one_descale(problem, "`qv`")?;
     Ok(qv.rows(call.q.dtype(), shape.len() == 3)?.view)
 }
 
@@ -28,12 +31,47 @@ pub(super) fn qv(call: &Call, problem: &Problem) -> Result<View> {
 pub(super) fn check_append(Append { problem, k_new, v_new, rotary, .. }: &Append) -> Result<()> {
     if problem.k == problem.v && problem.dim_qk > NARROW_DIM && problem.keys.rows > 0 {
         require!(k_new == v_new, "v_new", "must be the same view of `k_new` as `v` is of `k`");
+        require_one_descale(problem, "an append to a `v` that is a view of `k`")?;
         require!(
             rotary.dim == 0,
             Unsupported("rotary"),
             "would turn the values too, since `v` is a view of `k`; pass the parts apart, with `qv`"
         );
     }
+    Ok(())
+}
+
+/// Of the `wide` kernels, only a latent one with plain scores takes an e4m3 cache.
+pub(super) fn check_cache(call: &Call, problem: &Problem) -> Result<()> {
+    let (has_qv, is_wide) =
+        (problem.qv.address != 0, problem.dim_qk.max(problem.dim_v) > NARROW_DIM);
+    if call.k.dtype() == DType::E4m3 && (has_qv || is_wide || problem.key_lists.address != 0) {
+        require!(
+            has_qv || is_wide && has_values_in_keys(problem),
+            Unsupported("k"),
+            "is e4m3, which above head dim {NARROW_DIM} or with `key_indices` needs latent attention"
+        );
+        require!(
+            scores_of(problem) == Scores::Plain,
+            Unsupported("k"),
+            "is e4m3, with which latent attention takes no score modifier, dropout or unusual scale"
+        );
+    }
+    Ok(())
+}
+
+/// Whether each value is the start of its key, and the rest of that fits one panel.
+pub(crate) fn has_values_in_keys(problem: &Problem) -> bool {
+    let Problem { k, v, dim_qk, dim_v, .. } = problem;
+    k == v && (*dim_v..=dim_v + PANEL_COLUMNS).contains(dim_qk)
+}
+
+fn require_one_descale(Problem { descales, .. }: &Problem, usage: &str) -> Result<()> {
+    require!(
+        descales.k == descales.v,
+        Unsupported("v_descale"),
+        "must be the same tensor as `k_descale` for {usage}"
+    );
     Ok(())
 }
 
@@ -62,7 +100,14 @@ pub(super) fn key_lists(call: &Call, problem: &Problem) -> Result<KeyLists> {
         KeyLists::MAX_COUNT
     );
     let [_, batch_stride, row_stride, _] = lists.strides_bytes();
-    // Empty lists are never read, but an address of 0 would mean that there are none.
-    let address = if indices.is_empty() { problem.q.address } else { indices.address() };
-    Ok(KeyLists { address, batch_stride, row_stride, count: count as u32, unused: 0 })
+    if indices.is_empty() {
+        return Ok(KeyLists { address: problem.q.address, ..KeyLists::default() });
+    }
+    Ok(KeyLists {
+        address: indices.address(),
+        batch_stride,
+        row_stride,
+        count: count as u32,
+        unused: 0,
+    })
 }

@@ -55,7 +55,7 @@ pub struct Cache {
 #[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
 #[repr(C)]
 pub struct KeyLists {
-    /// The first query's list, or 0 for no lists.
+    /// The first query's list, or 0 for no lists. Even an empty one has a number that can be read.
     pub address: u64,
     /// From one batch entry of Q to the next.
     pub batch_stride: u64,

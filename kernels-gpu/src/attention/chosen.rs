@@ -48,17 +48,14 @@ impl<'a> ChosenKeys<'a> {
         Self { pages: &cache.pages, list, end: work.key_end, keys, first_seen, seen, are_listed }
     }
 
-    /// Starts reading the block from `first_place` on.
+    /// Starts reading the block from `first_place` on. Places past the end repeat the last one, since
+    /// a choice between a number and none would wait for the number.
     pub fn start_reading(&self, first_place: u32) -> Choices {
-        let mut numbers = unrolled(|nth| first_place + 32 * nth as u32 + lane_id());
-        if self.are_listed {
-            for number in &mut numbers {
-                let address = self.list + 4 * *number as u64;
-                // SAFETY: the list has a number for each place before the end.
-                *number = if *number < self.end { unsafe { u32::load(address) } } else { u32::MAX };
-            }
-        }
-        Choices(numbers)
+        Choices(unrolled(|nth| {
+            let place = places(first_place)[nth].min(self.end.saturating_sub(1));
+            // SAFETY: the list has a number for each place before the end, and at least one.
+            if self.are_listed { unsafe { u32::load(self.list + 4 * place as u64) } } else { 0 }
+        }))
     }
 
     /// Sets a block's scores to -∞ at the places that name no key. Most blocks have none.
@@ -78,7 +75,8 @@ impl<'a> ChosenKeys<'a> {
 
     /// Where `view` has this lane's two keys of the block from `first_place` on; 0 for no key.
     pub fn locate(&self, view: &View, kv_head: u32, first_place: u32) -> [u64; 2] {
-        let Choices(numbers) = self.start_reading(first_place);
+        let (Choices(listed), places) = (self.start_reading(first_place), places(first_place));
+        let numbers = if self.are_listed { listed } else { places };
         let later = first_place + 128 + 2 * lane_id();
         if self.are_listed && later < self.end {
             // SAFETY: as in `start_reading`.
@@ -87,7 +85,8 @@ impl<'a> ChosenKeys<'a> {
         let pages: [_; 2] = unrolled(|nth| self.pages.look_up(self.keys, numbers[nth]));
         unrolled(|nth| {
             let (entry, row) = self.pages.locate_in(pages[nth], self.keys, numbers[nth]);
-            select_unpredictable(self.is_key(numbers[nth]), view.at(entry, row, kv_head), 0)
+            let exists = self.is_key(numbers[nth]) & (places[nth] < self.end);
+            select_unpredictable(exists, view.at(entry, row, kv_head), 0)
         })
     }
 
@@ -97,8 +96,14 @@ impl<'a> ChosenKeys<'a> {
     }
 }
 
+/// This lane's two places in a block.
+fn places(first_place: u32) -> [u32; 2] {
+    unrolled(|nth| first_place + 32 * nth as u32 + lane_id())
+}
+
 impl Attention<'_> {
-    /// [`weigh`](Self::weigh), where `hide` can set more of the finished scores to -∞.
+    /// [`weigh`](Self::weigh), where `hide` can set more of the finished scores to -∞. Most of its
+    /// factors are exactly 1.
     pub fn weigh_and_hide<E: Half, N: Extent>(
         &mut self,
         products: &mut Accumulator<N>,
@@ -107,7 +112,7 @@ impl Attention<'_> {
     ) -> Rows<f32> {
         self.score::<E, N>(products, first_key.into());
         hide(products);
-        let shrink = self.softmax.absorb(products);
+        let shrink = self.softmax.absorb_lazily(products);
         self.drop_out(products, first_key);
         shrink
     }

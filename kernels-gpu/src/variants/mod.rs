@@ -31,7 +31,7 @@ pub use budget::Refusal;
 pub use hopper::Hopper;
 pub use table::{UNTYPED, shipped};
 pub use tiled::{Layout, Reduce, RowState, Tiled};
-pub use wide::Wide;
+pub use wide::{Wide, WideStages};
 
 /// The query rows that one warpgroup's matrix instructions cover.
 pub const ROW_GROUP: u32 = 64;
@@ -253,6 +253,7 @@ impl Variant {
         match self.kernel {
             Kernel::Hopper(config) if config.has_fp8_cache() => Storage::Fp8Cache,
             Kernel::Ampere(config) if config.fp8_cache => Storage::Fp8Cache,
+            Kernel::Wide(config) if config.fp8_cache => Storage::Fp8Cache,
             _ => Storage::Half,
         }
     }

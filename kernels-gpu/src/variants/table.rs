@@ -121,6 +121,7 @@ const fn wide(dim_qk: u32, dim_v: u32) -> Wide {
         dim_qk,
         dim_v,
         latent: false,
+        fp8_cache: false,
         cluster_blocks: 1,
         prefetches: false,
         hold: 2,
@@ -140,6 +141,7 @@ const WIDE: &[Wide] = &[
     wide(256, 256),
     wide(512, 512),
     LATENT,
+    Wide { fp8_cache: true, ..LATENT },
     // Score modifiers and unusual scales.
     Wide { scores: Scores::General, ..wide(576, 512) },
     Wide { scores: Scores::General, ..LATENT },

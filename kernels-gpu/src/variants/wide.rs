@@ -17,6 +17,8 @@ configuration! {
         pub dim_v: u32,
         /// Whether each value is also the start of its key, and is loaded once for both.
         pub latent: bool,
+        /// Whether K and V are e4m3, and are widened before they are multiplied.
+        pub fp8_cache: bool,
         /// The thread blocks that share a tile, and each load of its K and V: 1 or 2.
         pub cluster_blocks: u32,
         /// Whether V is brought into L2 early.
@@ -26,6 +28,17 @@ configuration! {
         /// The inner loop.
         pub scores: Scores,
     }
+}
+
+/// How many buffers each part of a block of keys has.
+#[derive(Clone, Copy)]
+pub struct WideStages {
+    /// The halves of K, in turn.
+    pub k: u32,
+    /// Its columns that are in neither half.
+    pub extra: u32,
+    /// The first half of V, and the second.
+    pub v: [u32; 2],
 }
 
 impl Wide {
@@ -74,27 +87,35 @@ impl Wide {
         2 - self.has_q_in_registers() as u32
     }
 
-    /// The buffers for halves of K, for first halves of V, and for second ones: as many as fit.
-    /// Second halves are held longer, and get any that is left over.
-    pub const fn stages(&self) -> [u32; 3] {
+    /// The buffers for K and V as they are multiplied: as many as fit. Second halves of V are held
+    /// longer, and get any that is left over.
+    pub const fn stages(&self) -> WideStages {
         let others = 3 * self.extra_bytes() + Self::PARCEL_BYTES + Self::CONTROL_BYTES;
         let halves = (Target::Sm90a.shared_bytes_limit() - others) / self.half_bytes();
-        let halves = halves - self.q_stages();
+        // The two halves of e4m3 take the room of one.
+        let halves = halves - self.q_stages() - self.fp8_cache as u32;
+        let extra = 2 * self.has_extra() as u32 - self.fp8_stages().extra;
         if self.latent {
-            [0, halves / 2, halves - halves / 2]
+            WideStages { k: 0, extra, v: [halves / 2, halves - halves / 2] }
         } else {
-            [halves - halves / 4 * 2, halves / 4, halves / 4]
+            WideStages { k: halves - halves / 4 * 2, extra, v: [halves / 4; 2] }
         }
+    }
+
+    /// The buffers that an e4m3 cache arrives in.
+    pub const fn fp8_stages(&self) -> WideStages {
+        let each = self.fp8_cache as u32;
+        WideStages { k: 0, extra: each, v: [each; 2] }
     }
 
     /// The shared memory of all the stages of Q, of K, of V, and of the weights.
     pub const fn tile_bytes(&self) -> [u32; 4] {
-        let ([k, first, second], half, extra) =
-            (self.stages(), self.half_bytes(), self.extra_bytes());
+        let (wide, narrow) = (self.stages(), self.fp8_stages());
+        let (half, extra) = (self.half_bytes(), self.extra_bytes());
         [
             self.q_stages() * half + extra,
-            k * half + 2 * extra,
-            (first + second) * half,
+            wide.k * half + (wide.extra + narrow.extra) * extra,
+            (wide.v[0] + wide.v[1]) * half + (narrow.v[0] + narrow.v[1]) * half / 2,
             Self::PARCEL_BYTES,
         ]
     }
@@ -129,6 +150,9 @@ impl Wide {
             && (self.latent || self.dim_qk != self.dim_v)
         {
             Some("dim_qk must be dim_v + 64, or dim_v unless the kernel is latent")
+        } else if self.fp8_cache && !(self.latent && self.dim_v == 512 && self.has_q_in_registers())
+        {
+            Some("fp8_cache needs a latent kernel with a dim_v of 512 and plain scores")
         } else if !matches!(self.cluster_blocks, 1 | 2) {
             Some("cluster_blocks must be 1 or 2")
         } else {
@@ -163,6 +187,7 @@ impl fmt::Display for Wide {
             f,
             &[
                 (self.latent, "latent"),
+                (self.fp8_cache, "kv8"),
                 (is_cluster, "c2"),
                 (self.prefetches, "pf"),
                 (is_general, "general"),

@@ -4,7 +4,7 @@ use flashcore_reference::{Element, Problem};
 
 use super::distributions::{VALUE_ROW, few_queries, leading};
 use super::faults::late_peaks;
-use super::{Case, Tier, block_masks, case};
+use super::{Case, Tier, Trial, block_masks, case};
 use crate::kernels::KernelInfo;
 use crate::workload::Distribution::{Aligned, HeavyTails};
 use crate::workload::{
@@ -172,6 +172,8 @@ fn distributions(kernel: &KernelInfo) -> Vec<Case> {
     let (dominant, is_value_row) = VALUE_ROW;
     let backward = kernel.pages_and_splits && kernel.fp8.is_none() && kernel.dim <= 512;
     let both_passes = Workload { backward, ..shape.clone() };
+    // A stored value times its descale is no number of the output's type.
+    let is_value_row = if kernel.fp8.is_some() { Trial::Once } else { is_value_row };
     vec![
         case("value-row", shape.heads(1, 1).values(dominant)).trial(is_value_row),
         case("values-dominant", both_passes.clone().values(leading(Place::Last, 18.0))),

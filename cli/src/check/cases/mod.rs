@@ -126,8 +126,10 @@ impl Case {
 
     /// Whether older cards refuse it.
     pub fn needs_hopper(&self) -> bool {
-        let Workload { backward, dim, dim_v, latent, chosen, .. } = self.workload;
-        backward && dim.max(dim_v) > 256 || latent == Some(Latent::Qv) || chosen.is_some()
+        let Workload { backward, dim, dim_v, latent, chosen, fp8, .. } = self.workload;
+        (backward || fp8.is_some()) && dim.max(dim_v) > 256
+            || latent == Some(Latent::Qv)
+            || chosen.is_some()
     }
 
     fn edit(self, edit: fn(&mut Problem)) -> Self {

@@ -4,6 +4,7 @@ use super::steps::step;
 use super::{Case, Tier, Trial, case};
 use crate::workload::Chosen::{AndStrays, Keys};
 use crate::workload::Distribution::{Dominant, HeavyTails, OutlierChannels};
+use crate::workload::Fp8Use::Cache;
 use crate::workload::Latent::{Qv, View};
 use crate::workload::{Extent, Layout, Place, Workload, cached, dense, packed};
 
@@ -58,6 +59,9 @@ fn latent() -> Vec<Case> {
         full("latent-pages-of-1", small().pages(1)),
         full("latent-one-giant", decode(1, 16, &[9, 3000, 200, 0]).pages(64)).trial(Trial::Repeated),
         full("latent-step", step(&[9, 1, 0, 2], &[150, 1500, 3, 70]).heads(16, 1).dims(576, 512).latent(Qv).pages(16)),
+        case("latent-fp8", small().pages(64).fp8(Cache)),
+        full("latent-fp8-one-giant", decode(1, 128, &[9, 2500, 0]).pages(16).latent(Qv).fp8(Cache)),
+        full("latent-fp8-keys-are-values", small().dim(512).pages(1).fp8(Cache)),
         full("latent-dominant", small().values(Dominant(Place::Middle, 24.0))),
         full("latent-outliers", small().values(OutlierChannels)),
         case("latent-many-requests", decode(2, 128, &ragged).pages(64)).tier(Tier::Huge).trial(Trial::Repeated),
@@ -71,6 +75,7 @@ fn chosen() -> Vec<Case> {
     let small = |count| decode(2, 16, &[300, 0, 65]).chosen(AndStrays(count));
     vec![
         case("chosen", small(70).pages(64)),
+        full("chosen-fp8", small(200).pages(64).fp8(Cache)),
         full("chosen-none", small(0)),
         full("chosen-one", small(1).sinks()),
         full("chosen-4096", decode(1, 8, &[5000]).chosen(AndStrays(4096))),

@@ -1,5 +1,6 @@
 //! The two warpgroups that add up weights times values, each for half of the columns.
 
+use super::widen::Widener;
 use super::{Config, SCORES_ARE_IN, Shared, Side};
 use crate::abi::Forward;
 use crate::attention::Epilogue;
@@ -7,15 +8,20 @@ use crate::isa::thread;
 use crate::isa::warp::warp_vote_any;
 use crate::tile::{Accumulator, Extent, InFlight};
 
-/// The main loop of a warp of the adder for the first or the second `half`.
-pub fn run<C: Config>(params: &Forward, mut shared: Shared<C>, half: u32) {
-    let mut values = shared.values(half);
+/// The main loop of a `warp`, counted from 0 over both adders.
+pub fn run<C: Config>(params: &Forward, mut shared: Shared<C>, warp: u32) {
+    let half = warp / 4;
+    let (mut values, mut widener) = (shared.blocks.values(half), Widener::new(&shared, warp));
     thread::wait_for_earlier_kernels();
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
+        widener.widen_block();
         let mut out = Accumulator::<C::HalfDim>::zero();
         let mut blocks = work.key_blocks(Side::LEN).in_rounds_of(1).dealt_to(0, 1);
         while blocks.next().is_some() {
+            if !blocks.is_over() {
+                widener.widen_block();
+            }
             let parcel = shared.parcels.receive();
             let (shrink, weights) = (parcel.notes(), parcel.weights::<C::Element>());
             if warp_vote_any(shrink != [1.0; 2]) {

@@ -4,14 +4,14 @@
 
 use core::marker::PhantomData;
 
-use super::{Config, HalfTile, Shared, Side};
+use super::{Config, HalfTile, KeyRings, Shared, Side};
 use crate::abi::{View, WideForward};
 use crate::attention::{ChosenKeys, KeyBlocks, Work};
 use crate::forward::hopper::blocks::{self, Block};
 use crate::forward::hopper::{self, producer};
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::isa::{Half, thread};
+use crate::isa::{Half, Stored, thread};
 use crate::tile::{Cluster, Empty, Extent, SharedTile};
 use crate::variants::{Hopper, ROW_GROUP};
 
@@ -26,14 +26,30 @@ impl<C: Config> hopper::Config for Loads<C> {
     type DimV = C::DimV;
 }
 
+/// The role of a `warp` in the first warpgroup, which loads K and V into these `rings`.
+pub fn run<C: Config, E: Stored>(
+    params: &WideForward,
+    shared: &Shared<C>,
+    rings: &KeyRings<C, E>,
+    maps @ [_, k_map, v_map, _]: [Map; 4],
+    warp: u32,
+) {
+    match warp {
+        0 => schedule::<C, E>(params, shared, maps),
+        1 => load_keys(params, shared, KeyRings { ..*rings }, [k_map, v_map]),
+        _ => load_values(params, shared, rings, warp - 2, v_map),
+    }
+}
+
 /// Draws the work, and loads the queries of each tile.
-pub fn schedule<C: Config>(params: &WideForward, mut shared: Shared<C>, maps: [Map; 4]) {
+fn schedule<C: Config, E: Stored>(params: &WideForward, shared: &Shared<C>, maps: [Map; 4]) {
     let [q_map, k_map, v_map, qv_map] = maps;
+    let Shared { mut q, mut q_extra, work, announcer, .. } = *shared;
     let schedule = &params.forward.schedule;
     let rows = schedule.queries_per_group * schedule.heads_per_group();
     // Idle rows have no result, but their weights still have a vote.
-    shared.q.zero_rows_from(rows);
-    shared.q_extra.zero_rows_from(rows);
+    q.zero_rows_from(rows);
+    q_extra.zero_rows_from(rows);
     let load_queries = |work: &Work| {
         let corner = |column| producer::query_corner(schedule, work, C::CLUSTER.rank(), column);
         // The buffer comes free just before it is needed again: too late for a trip to memory.
@@ -43,20 +59,14 @@ pub fn schedule<C: Config>(params: &WideForward, mut shared: Shared<C>, maps: [M
         }
         sync_warp();
         let (qv_map, q_map) = (qv_map.streaming(), q_map.streaming());
-        copy_queries(shared.q.acquire(), rows, qv_map, corner(0));
+        copy_queries(q.acquire(), rows, qv_map, corner(0));
         if C::TILE.has_extra() {
-            copy_queries(shared.q_extra.acquire(), rows, q_map, corner(params.first_extra_column));
+            copy_queries(q_extra.acquire(), rows, q_map, corner(params.first_extra_column));
         }
-        copy_queries(shared.q.acquire(), rows, qv_map, corner(C::HalfDim::LEN));
+        copy_queries(q.acquire(), rows, qv_map, corner(C::HalfDim::LEN));
     };
     let (forward, maps) = (&params.forward, [k_map, v_map]);
-    producer::schedule_and::<Loads<C>, C::Element>(
-        forward,
-        shared.work,
-        shared.announcer,
-        maps,
-        load_queries,
-    );
+    producer::schedule_and::<Loads<C>, E>(forward, work, announcer, maps, load_queries);
 }
 
 /// Fills the first `rows` of a stage from a `corner` of Q on.
@@ -80,13 +90,18 @@ fn copy_queries<E: Half, D: Extent>(
 }
 
 /// Loads what K does not share with V.
-pub fn load_keys<C: Config>(params: &WideForward, mut shared: Shared<C>, k_map: Map, v_map: Map) {
+fn load_keys<C: Config, E: Stored>(
+    params: &WideForward,
+    shared: &Shared<C>,
+    mut rings: KeyRings<C, E>,
+    [k_map, v_map]: [Map; 2],
+) {
     let problem = &params.forward.problem;
     if problem.pages.are_gathered() {
         return producer::for_each_work(shared.work, |work| {
             let mut started = producer::ask_for_more();
             for_each_gathered(params, work, (&problem.k, problem.dim_qk), |rows, left| {
-                fill_keys(params, &mut shared, &rows);
+                fill_keys(params, &mut rings, &rows);
                 started(left);
             });
         });
@@ -96,28 +111,38 @@ pub fn load_keys<C: Config>(params: &WideForward, mut shared: Shared<C>, k_map: 
         blocks::for_each::<Loads<C>>(&params.forward, work, k_map, |block, left| {
             if C::TILE.prefetches {
                 // A stage of V is free too briefly for a trip to memory, and this warp is ahead.
-                block.prefetch::<C::Element, Side, C::DimV>(v_map, C::CLUSTER);
+                block.prefetch::<E, Side, C::DimV>(v_map, C::CLUSTER);
             }
-            fill_keys(params, &mut shared, &(block, C::CLUSTER));
+            fill_keys(params, &mut rings, &(block, C::CLUSTER));
             started(left);
         });
     });
 }
 
-fn fill_keys<C: Config>(params: &WideForward, shared: &mut Shared<C>, keys: &impl Source) {
+fn fill_keys<C: Config, E: Stored>(
+    params: &WideForward,
+    rings: &mut KeyRings<C, E>,
+    keys: &impl Source,
+) {
     if !C::TILE.latent {
-        keys.fill(shared.k.acquire(), 0);
-        keys.fill(shared.k.acquire(), C::HalfDim::LEN);
+        keys.fill(rings.k.acquire(), 0);
+        keys.fill(rings.k.acquire(), C::HalfDim::LEN);
     }
     if C::TILE.has_extra() {
-        keys.fill(shared.k_extra.acquire(), params.first_extra_column);
+        keys.fill(rings.extra.acquire(), params.first_extra_column);
     }
 }
 
 /// Loads the first or the second `half` of V.
-pub fn load_values<C: Config>(params: &WideForward, shared: Shared<C>, half: u32, map: Map) {
+fn load_values<C: Config, E: Stored>(
+    params: &WideForward,
+    shared: &Shared<C>,
+    rings: &KeyRings<C, E>,
+    half: u32,
+    map: Map,
+) {
     let (problem, first_column) = (&params.forward.problem, half * C::HalfDim::LEN);
-    let mut ring = shared.values(half);
+    let mut ring = rings.values(half);
     if problem.pages.are_gathered() {
         return producer::for_each_work(shared.work, |work| {
             for_each_gathered(params, work, (&problem.v, problem.dim_v), |rows, _| {
@@ -153,11 +178,11 @@ fn for_each_gathered(
 /// A block of K or V in global memory.
 trait Source {
     /// Fills `stage` with its columns from `first_column` on, and with zeros where they end.
-    fn fill<E: Half, D: Extent>(&self, stage: Empty<SharedTile<E, Side, D>>, first_column: u32);
+    fn fill<E: Stored, D: Extent>(&self, stage: Empty<SharedTile<E, Side, D>>, first_column: u32);
 }
 
 impl Source for (Block, Cluster) {
-    fn fill<E: Half, D: Extent>(&self, stage: Empty<SharedTile<E, Side, D>>, first_column: u32) {
+    fn fill<E: Stored, D: Extent>(&self, stage: Empty<SharedTile<E, Side, D>>, first_column: u32) {
         stage.fill(|tile, done| self.0.copy_columns(first_column, tile, done, self.1));
     }
 }
@@ -169,7 +194,7 @@ struct Scattered {
 }
 
 impl Source for Scattered {
-    fn fill<E: Half, D: Extent>(&self, stage: Empty<SharedTile<E, Side, D>>, first_column: u32) {
+    fn fill<E: Stored, D: Extent>(&self, stage: Empty<SharedTile<E, Side, D>>, first_column: u32) {
         // SAFETY: `ChosenKeys::locate` gives rows of the tensor, or none.
         unsafe { stage.gather_rows(self.addresses, first_column..self.columns) }
     }

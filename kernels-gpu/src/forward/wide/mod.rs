@@ -5,29 +5,31 @@
 //! each multiply them by half of V's columns. The [loaders] bring K and V in those same halves.
 //!
 //! A key may have one more panel than a value, its *extra* columns. In latent attention the halves
-//! of V are those of K too: they are loaded once, and the scorer reads them before the adders do.
+//! of V are those of K too: they are loaded once, and the scorer reads them before the adders do. An
+//! e4m3 cache arrives in rings of its own, and the adders [widen] it.
 
 mod adder;
 mod loaders;
 mod scorer;
+mod widen;
 
 use core::mem::offset_of;
 
 use crate::abi::{HopperWide, WideForward};
 use crate::attention::Work;
 use crate::isa::tma::Map;
-use crate::isa::{Half, barrier, thread};
+use crate::isa::{E4m3, Half, Stored, barrier, thread};
 use crate::tile::{
     Announcer, Arena, Barrier, Blocks, Cluster, Extent, Mailbox, Parcel, Patch, Ring, SharedTile,
     warp_index,
 };
-use crate::variants::Wide;
+use crate::variants::{Wide, WideStages};
 
 /// A tile configuration, with its sizes as types.
 pub trait Config {
     /// The configuration.
     const TILE: Wide;
-    /// The type of Q, K, V and the output.
+    /// The type of Q and the output, and of K and V as they are multiplied.
     type Element: Half;
     /// `dim_v`.
     type DimV: Extent;
@@ -43,8 +45,8 @@ pub trait Config {
 
 /// The keys of a block, and the rows of a thread block.
 type Side = Blocks<4>;
-type HalfTile<C> = SharedTile<<C as Config>::Element, Side, <C as Config>::HalfDim>;
-type ExtraTile<C> = SharedTile<<C as Config>::Element, Side, Blocks<4>>;
+type HalfTile<C, E = <C as Config>::Element> = SharedTile<E, Side, <C as Config>::HalfDim>;
+type ExtraTile<E> = SharedTile<E, Side, Blocks<4>>;
 
 /// The second adder holds a block's product back until the next block's scores are in. The tensor
 /// cores then have work during that block's softmax.
@@ -82,17 +84,17 @@ pub unsafe fn run<C: Config>(params: &WideForward, launch_params: u64) {
     let warp = warp_index();
     if warp < 4 {
         thread::shrink_registers::<{ Wide::LOADER_REGISTERS }>();
-        match warp {
-            0 => loaders::schedule(params, shared, [q_map, k_map, v_map, qv_map]),
-            1 => loaders::load_keys(params, shared, k_map, v_map),
-            _ => loaders::load_values(params, shared, warp - 2, v_map),
+        let maps = [q_map, k_map, v_map, qv_map];
+        match C::TILE.fp8_cache {
+            false => loaders::run(params, &shared, &shared.blocks, maps, warp),
+            true => loaders::run(params, &shared, &shared.narrow, maps, warp),
         }
     } else if warp < 8 {
         thread::grow_registers::<{ Wide::SCORER_REGISTERS }>();
         scorer::run(params, shared, warp - 4);
     } else {
         thread::grow_registers::<{ Wide::ADDER_REGISTERS }>();
-        adder::run(&params.forward, shared, (warp - 8) / 4);
+        adder::run(&params.forward, shared, warp - 8);
     }
     C::CLUSTER.leave();
 }
@@ -101,11 +103,10 @@ pub unsafe fn run<C: Config>(params: &WideForward, launch_params: u64) {
 struct Shared<C: Config> {
     /// The halves of Q in turn.
     q: Ring<HalfTile<C>>,
-    q_extra: Ring<ExtraTile<C>>,
-    /// The halves of K in turn, unless they are those of V.
-    k: Ring<HalfTile<C>>,
-    k_extra: Ring<ExtraTile<C>>,
-    v: [Ring<HalfTile<C>>; 2],
+    q_extra: Ring<ExtraTile<C::Element>>,
+    blocks: KeyRings<C, C::Element>,
+    /// Where an e4m3 cache arrives.
+    narrow: KeyRings<C, E4m3>,
     v_patches: [Patch; 2],
     /// For each block the weights, and after a tile's last, its epilogue.
     parcels: Ring<Parcel>,
@@ -121,16 +122,11 @@ impl<C: Config> Shared<C> {
     fn new(mut tiles: Arena) -> Self {
         let mut messages = tiles.split_off(Wide::CONTROL_BYTES);
         let barriers = &mut messages.split_off(Wide::CONTROL_BYTES / 2);
-        let ([k, first, second], extra) = (C::TILE.stages(), C::TILE.has_extra() as u32);
         Self {
             q: Ring::new(&mut tiles, barriers, C::TILE.q_stages()),
-            q_extra: Ring::new(&mut tiles, barriers, extra),
-            k: Ring::new(&mut tiles, barriers, k).shared_by(C::CLUSTER),
-            k_extra: Ring::new(&mut tiles, barriers, 2 * extra).shared_by(C::CLUSTER),
-            v: [
-                Ring::new(&mut tiles, barriers, first).shared_by(C::CLUSTER),
-                Ring::new(&mut tiles, barriers, second).shared_by(C::CLUSTER),
-            ],
+            q_extra: Ring::new(&mut tiles, barriers, C::TILE.has_extra().into()),
+            blocks: KeyRings::new(&mut tiles, barriers, C::TILE.stages()),
+            narrow: KeyRings::new(&mut tiles, barriers, C::TILE.fp8_stages()),
             v_patches: [Patch::new(barriers), Patch::new(barriers)],
             parcels: Ring::new(&mut tiles, barriers, 1),
             work: Ring::new(&mut messages, barriers, Self::WORK_STAGES),
@@ -141,10 +137,15 @@ impl<C: Config> Shared<C> {
     fn init(&self) {
         self.q.init(4);
         self.q_extra.init(4);
-        self.k.init(4);
-        self.k_extra.init(4);
+        let (wide, narrow, team) =
+            (&self.blocks, &self.narrow, ExtraTile::<C::Element>::WIDENING_WARPS);
+        wide.k.init(4);
+        wide.extra.init_for_writers(if C::TILE.fp8_cache { team } else { 1 }, 4);
+        narrow.extra.init(team);
         for half in 0..2 {
-            self.v[half].init(if C::TILE.latent { 8 } else { 4 });
+            let writers = if C::TILE.fp8_cache { 4 } else { 1 };
+            wide.v[half].init_for_writers(writers, if C::TILE.latent { 8 } else { 4 });
+            narrow.v[half].init(4);
             self.v_patches[half].init();
         }
         self.parcels.init_for_writers(4, 8);
@@ -153,9 +154,25 @@ impl<C: Config> Shared<C> {
         self.announcer.init();
         barrier::fence_async_proxy();
     }
+}
+
+/// The rings that blocks of keys and values pass through.
+struct KeyRings<C: Config, E> {
+    /// The halves of K in turn, unless they are those of V.
+    k: Ring<HalfTile<C, E>>,
+    extra: Ring<ExtraTile<E>>,
+    v: [Ring<HalfTile<C, E>>; 2],
+}
+
+impl<C: Config, E: Stored> KeyRings<C, E> {
+    fn new(tiles: &mut Arena, barriers: &mut Arena, stages: WideStages) -> Self {
+        let extra = Ring::new(tiles, barriers, stages.extra).shared_by(C::CLUSTER);
+        let mut halves = |stages| Ring::new(tiles, barriers, stages).shared_by(C::CLUSTER);
+        Self { k: halves(stages.k), extra, v: [halves(stages.v[0]), halves(stages.v[1])] }
+    }
 
     /// The ring for the first or the second `half` of V.
-    fn values(&self, half: u32) -> Ring<HalfTile<C>> {
+    fn values(&self, half: u32) -> Ring<HalfTile<C, E>> {
         if half == 0 { self.v[0] } else { self.v[1] }
     }
 }

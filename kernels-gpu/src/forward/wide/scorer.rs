@@ -2,7 +2,7 @@
 
 use super::{Config, ExtraTile, HalfTile, SCORES_ARE_IN, Shared, Side};
 use crate::abi::WideForward;
-use crate::attention::{Attention, ChosenKeys};
+use crate::attention::{Attention, ChosenKeys, Descale};
 use crate::isa::warp::sync_warp;
 use crate::isa::{barrier, thread};
 use crate::tile::{Accumulator, Extent, Full, InFlight, Operand};
@@ -15,6 +15,7 @@ pub fn run<C: Config>(params: &WideForward, mut shared: Shared<C>, warp: u32) {
         thread::wait_for_earlier_kernels();
         let mut attention = Attention::new(&params.forward, C::TILE.scores, &work, first_row);
         let chosen = ChosenKeys::of(params, &work);
+        let descale = Descale::new(C::TILE.fp8_cache, &params.forward.problem, &work);
         let queries = Queries::receive(&mut shared, warp);
         let mut blocks = work.key_blocks(Side::LEN).in_rounds_of(1).dealt_to(0, 1);
         let mut is_first = true;
@@ -23,6 +24,7 @@ pub fn run<C: Config>(params: &WideForward, mut shared: Shared<C>, warp: u32) {
             let mut scores = queries.multiply(&mut shared, !is_first);
             // SAFETY: after the last block there are no more products.
             unsafe { queries.release_if(blocks.is_over()) };
+            descale.products(&mut scores);
             let hide = |scores: &mut _| chosen.hide_others(scores, choices);
             let shrink = attention.weigh_and_hide::<C::Element, _>(&mut scores, first_key, hide);
             let mut weights = scores.to_operand::<C::Element>();
@@ -31,7 +33,7 @@ pub fn run<C: Config>(params: &WideForward, mut shared: Shared<C>, warp: u32) {
             shared.parcels.acquire().send_weights(&weights, shrink);
             is_first = false;
         }
-        let epilogue = attention.finish(&message.work(), first_row);
+        let epilogue = descale.output(attention.finish(&message.work(), first_row));
         message.release();
         shared.parcels.acquire().send_words(epilogue.to_words());
     }
@@ -42,7 +44,7 @@ struct Queries<C: Config> {
     halves: [Full<HalfTile<C>>; 2],
     /// A copy of the first half, if the configuration keeps one; its stage is then released.
     registers: Option<Operand<C::Element, C::HalfDim>>,
-    extra: Option<Full<ExtraTile<C>>>,
+    extra: Option<Full<ExtraTile<C::Element>>>,
 }
 
 impl<C: Config> Queries<C> {
@@ -61,8 +63,8 @@ impl<C: Config> Queries<C> {
     /// Their products with the next block of keys. Each part of that is released once it is read.
     fn multiply(&self, shared: &mut Shared<C>, adder_waits: bool) -> Accumulator<Side> {
         let mut keys = |half: usize| match C::TILE.latent {
-            true => shared.v[half].receive(),
-            false => shared.k.receive(),
+            true => shared.blocks.v[half].receive(),
+            false => shared.blocks.k.receive(),
         };
         let first = match &self.registers {
             Some(registers) => InFlight::product_transposed(registers, keys(0)),
@@ -77,7 +79,7 @@ impl<C: Config> Queries<C> {
         tell_adder(1);
         if let Some(extra) = &self.extra {
             // This last part takes about as long as the adder does to start.
-            let all = halves.plus_transposed(&**extra, shared.k_extra.receive());
+            let all = halves.plus_transposed(&**extra, shared.blocks.extra.receive());
             tell_adder(2);
             return all.finish();
         }
