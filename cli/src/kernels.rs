@@ -46,8 +46,9 @@ impl KernelInfo {
         let modifies_scores = scores == Scores::General;
         let pages_and_splits = !matches!(variant.kernel, Kernel::Tiled(_));
         let is_backward = device.backward_kernel_names().any(|backward| backward == name);
-        let takes_chunks = matches!(variant.kernel, Kernel::Hopper(_) | Kernel::Wide(_))
-            || modifies_scores && !is_backward;
+        let takes_chunks =
+            matches!(variant.kernel, Kernel::Hopper(_) | Kernel::HopperFp8(_) | Kernel::Wide(_))
+                || modifies_scores && !is_backward;
         Ok(Self {
             is_backward,
             is_latent: matches!(variant.kernel, Kernel::Wide(config) if config.latent),
@@ -76,6 +77,9 @@ impl KernelInfo {
 pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
     Some(match variant.kernel {
         Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), c.block_n], c.scores),
+        Kernel::HopperFp8(c) => {
+            ([c.dim_qk, c.dim_v, c.loaders().tile_rows(), c.block_n], Scores::Plain)
+        }
         Kernel::Ampere(c) => ([c.dim_qk, c.widest_value(), c.block_m, c.block_n], c.scores),
         Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
         Kernel::Wide(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), Wide::BLOCK_N], c.scores),

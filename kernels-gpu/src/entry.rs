@@ -15,7 +15,7 @@ macro_rules! entry {
         $crate::entry!(@$family $name $(, $config)?);
     };
 
-    (@Hopper $name:ident, $config:expr) => {
+    (@hopper_config $config:expr) => {
         struct Compiled;
         impl forward::hopper::Config for Compiled {
             const TILE: Hopper = $config;
@@ -24,6 +24,28 @@ macro_rules! entry {
             type DimQk = Blocks<{ Self::TILE.dim_qk as usize / 16 }>;
             type DimV = Blocks<{ Self::TILE.dim_v as usize / 16 }>;
         }
+    };
+
+    (@HopperFp8 $name:ident, $config:expr) => {
+        const FP8: HopperFp8 = $config;
+        $crate::entry!(@hopper_config FP8.loaders());
+        impl forward::hopper::fp8::Config for Compiled {
+            const FP8: HopperFp8 = FP8;
+            type Part = Blocks<{ FP8.part_v as usize / 16 }>;
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::HopperForward) {
+            let maps = $crate::parameter_address!($name);
+            const REGISTERS: [u32; 2] = FP8.registers();
+            let run = forward::hopper::fp8::run::<Compiled, { REGISTERS[0] }, { REGISTERS[1] }>;
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { run(&params.forward, maps) }
+        }
+    };
+
+    (@Hopper $name:ident, $config:expr) => {
+        $crate::entry!(@hopper_config $config);
 
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: abi::HopperForward) {

@@ -88,6 +88,8 @@ impl Problem {
     /// products keep fewer bits than `f32`.
     fn fp8_slack(&self, serving: &Serving, exact: &Expected) -> Slack {
         const FAINT: f64 = 1.0 / 65_536.0;
+        /// What a score loses for each of its terms, if they all have one sign.
+        const CUT: f64 = 1.0 / 65_536.0;
         let (keys, v_descale) = self.descaled_keys(serving, exact.row);
         let (weights, _) = self.weights(exact.row, &keys, |exact| exact);
         let faint = FAINT * weights.iter().take(keys.len()).copied().fold(0.0, f64::max);
@@ -101,7 +103,7 @@ impl Problem {
             f64::sqrt(squares) / 4.0 + steady
         };
         let out = (0..exact.out.len()).map(of_column).collect();
-        Slack { out, lse: 1e-3 * exact.largest_product }
+        Slack { out, lse: CUT * self.q.shape()[3] as f64 * exact.largest_product }
     }
 
     /// `slack` has an entry for each row, or none at all.

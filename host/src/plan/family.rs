@@ -40,6 +40,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
     use variants::Kernel::*;
     match &kernel.variant.kernel {
         Hopper(config) => Some(config),
+        HopperFp8(config) => Some(config),
         Ampere(config) => Some(config),
         Tiled(config) => Some(config),
         Wide(config) => Some(config),

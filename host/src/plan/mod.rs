@@ -10,6 +10,7 @@ mod combine;
 mod cost;
 mod dispatch;
 mod family;
+mod fp8;
 mod hopper;
 mod launch;
 mod needs;

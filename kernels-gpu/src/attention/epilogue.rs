@@ -5,13 +5,14 @@
 
 use core::hint::select_unpredictable;
 
-use super::softmax::OnlineSoftmax;
-use super::{QueryRow, Work};
+use super::{QueryRow, RowTotal, Work};
 use crate::abi::{Forward, Problem, View};
 use crate::isa::Half;
 use crate::isa::global::Word;
+use crate::isa::math::pack;
 use crate::isa::warp::{sync_warp, warp_vote_any};
-use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
+use crate::isa::wgmma::pin;
+use crate::tile::{Accumulator, Extent, Place, Rows, per_row, unrolled};
 
 /// All that is needed to write a thread's two rows, once their last product is in.
 #[must_use]
@@ -25,11 +26,12 @@ pub struct Epilogue<'a> {
 
 impl<'a> Epilogue<'a> {
     /// Writes the live rows' LSE, or with split keys their totals, and prepares for their output.
+    /// `finish_softmax` gives the factor that normalises each row, and its total.
     pub(super) fn new(
         params: &'a Forward,
         work: &Work,
         rows: Rows<QueryRow>,
-        softmax: OnlineSoftmax,
+        finish_softmax: impl FnOnce() -> Rows<(f32, RowTotal)>,
     ) -> Self {
         let Forward { problem, output, partial, .. } = params;
         // A vote shows ptxas that the lanes stay together.
@@ -39,7 +41,7 @@ impl<'a> Epilogue<'a> {
         };
         let in_partial =
             |row: QueryRow| partial.at(work.partial_row.wrapping_add(row.query), row.head);
-        let totals = softmax.finish();
+        let totals = finish_softmax();
         let factors = per_row(|row| {
             let ((factor, total), row) = (totals[row], rows[row]);
             let writes = row.is_live & (Place::first_column() == 0);
@@ -109,6 +111,26 @@ impl<'a> Epilogue<'a> {
             is_live: per_row(|row| words[row][3] & 1 != 0),
             is_partial: warp_vote_any(words[0][3] & 2 != 0),
         }
+    }
+
+    /// [`store`](Self::store), for a product of e4m3, whose columns are interleaved.
+    pub fn store_interleaved<E: Half, N: Extent>(self, out: Accumulator<N>) {
+        let columns = per_row(|row| if self.is_live[row] { self.params.problem.dim_v } else { 0 });
+        let scale = |row: usize, mut four: [f32; 4]| -> [f32; 4] {
+            // Scaled ahead of the stores, the output would need twice the registers.
+            four.iter_mut().for_each(pin);
+            unrolled(|i| four[i] * self.factors[row])
+        };
+        let round = |[a, b, c, d]: [f32; 4]| [pack::<E>([a, b]), pack::<E>([c, d])];
+        // SAFETY: a live row lies within the output, and belongs to this quad alone.
+        unsafe {
+            if self.is_partial {
+                out.store_interleaved(self.addresses, columns, scale);
+            } else {
+                out.store_interleaved(self.addresses, columns, |row, four| round(scale(row, four)));
+            }
+        }
+        sync_warp();
     }
 
     fn store_up_to<E: Half, N: Extent>(self, length: u32, mut out: Accumulator<N>) {

@@ -13,6 +13,7 @@ mod chosen;
 mod descales;
 mod dropout;
 mod epilogue;
+mod fp8;
 mod gradient;
 mod item;
 mod key_blocks;
@@ -35,6 +36,7 @@ pub use block_mask::{Columns, Note};
 pub use chosen::ChosenKeys;
 pub use descales::Descale;
 pub use epilogue::Epilogue;
+pub use fp8::{Fp8Attention, Searched, Weighed};
 pub use gradient::{QueryTile, ScoreGradients, ScoreTile, score_gradients};
 pub use item::{Item, Items};
 pub use key_blocks::KeyBlocks;
@@ -172,12 +174,9 @@ impl<'a> Attention<'a> {
     /// Ends the softmax, and writes the LSE. `work` and `first_row` are those given to
     /// [`new`](Self::new).
     pub fn finish(self, work: &Work, first_row: u32) -> Epilogue<'a> {
-        Epilogue::new(
-            self.params,
-            work,
-            query_rows(&self.params.schedule, work, first_row),
-            self.softmax,
-        )
+        Epilogue::new(self.params, work, query_rows(&self.params.schedule, work, first_row), || {
+            self.softmax.finish()
+        })
         .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
     }
 }

@@ -77,7 +77,7 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         let rows: [_; M] = unrolled(|strip| self.rows(strip));
         let scale = self.params.problem.modifiers.dropout.scale(self.scores);
         unrolled_zip(self.softmax, out, |strip, softmax, out| {
-            let epilogue = Epilogue::new(self.params, self.work, rows[strip], softmax);
+            let epilogue = Epilogue::new(self.params, self.work, rows[strip], || softmax.finish());
             descale.output(epilogue.scaled(scale)).store::<E, N>(out);
         });
     }

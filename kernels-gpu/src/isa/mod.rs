@@ -22,8 +22,22 @@ use crate::variants::Element;
 
 /// A type that tensors and tiles hold.
 pub trait Stored: Copy {
+    /// Which it is.
+    const FORMAT: Format;
     /// The size of one element.
-    const BYTES: u32;
+    const BYTES: u32 = if matches!(Self::FORMAT, Format::E4m3) { 1 } else { 2 };
+    /// The terms of each sum in one matrix instruction.
+    const DEPTH: usize = 32 / Self::BYTES as usize;
+}
+
+/// A [`Stored`] type, as a value.
+pub enum Format {
+    /// [`F16`].
+    F16,
+    /// [`Bf16`].
+    Bf16,
+    /// [`E4m3`].
+    E4m3,
 }
 
 /// A 16-bit floating-point type. Values travel in pairs, the first in the low half of a `u32`.
@@ -45,15 +59,15 @@ pub struct Bf16;
 pub struct E4m3;
 
 impl Stored for F16 {
-    const BYTES: u32 = 2;
+    const FORMAT: Format = Format::F16;
 }
 
 impl Stored for Bf16 {
-    const BYTES: u32 = 2;
+    const FORMAT: Format = Format::Bf16;
 }
 
 impl Stored for E4m3 {
-    const BYTES: u32 = 1;
+    const FORMAT: Format = Format::E4m3;
 }
 
 impl Half for F16 {

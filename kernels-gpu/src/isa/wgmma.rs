@@ -2,8 +2,7 @@
 
 use core::arch::asm;
 
-use super::{Half, ordering};
-use crate::variants::Element;
+use super::{Format, Stored, ordering};
 
 ordering! {
     /// Orders this warp's earlier register accesses before the products that follow.
@@ -53,7 +52,7 @@ impl Descriptor {
     }
 }
 
-/// The left operand of a product: 64 rows by 16.
+/// The left operand of a product: 64 rows by [`Stored::DEPTH`].
 #[derive(Clone, Copy)]
 pub enum Left {
     /// This thread's part of it.
@@ -71,10 +70,10 @@ macro_rules! block_placeholders {
 
 /// One instruction, for an accumulator of blocks 0 and `$block`s.
 macro_rules! instruction {
-    ($d:ident, $columns:literal, [$($block:literal)*], $type:literal, $access:ident, $tail:literal, $($operands:tt)*) => {
+    ($d:ident, $columns:literal, [$($block:literal)*], $depth_and_types:literal, $access:ident, $tail:literal, $($operands:tt)*) => {
         asm!(
             concat!(
-                "wgmma.mma_async.sync.aligned.m64n", $columns, "k16.f32.", $type, ".", $type,
+                "wgmma.mma_async.sync.aligned.m64n", $columns, $depth_and_types,
                 " {{{}, {}, {}, {}, {}, {}, {}, {}", $(block_placeholders!($block),)* "}}, ", $tail
             ),
             $access(reg32) $d[0][0], $access(reg32) $d[0][1], $access(reg32) $d[0][2], $access(reg32) $d[0][3],
@@ -114,18 +113,27 @@ macro_rules! by_width {
 ///
 /// `d` is this thread's part of `N` blocks of 16 columns. `b` is stored with one row for each of
 /// those columns, or if `B_BY_DEPTH` is 1, with one row for each of the 16 terms of the sum.
-/// `A_BY_DEPTH` says the same of an `a` in shared memory.
+/// `A_BY_DEPTH` says the same of an `a` in shared memory. Only 16-bit types can be stored so.
 ///
 /// # Safety
 /// Until the product has been waited for, nothing may change `a` or `b`, and nothing but further
 /// products of the same shape may touch `d`.
-pub unsafe fn multiply<E: Half, const N: usize, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
+pub unsafe fn multiply<E: Stored, const N: usize, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
     d: &mut [[f32; 8]; N],
     a: Left,
     b: Descriptor,
     accumulate: bool,
 ) {
+    const { assert!(E::BYTES == 2 || A_BY_DEPTH + B_BY_DEPTH == 0, "bytes cannot be transposed") }
     macro_rules! by_left {
+        (e4m3, $access:ident, $keep:literal) => {
+            match a {
+                Left::Shared(a) => by_width!(N, d, ("k32.f32.e4m3.e4m3", $access, "{}, {}, {}, 1, 1;",
+                    in(reg64) a.bits(), in(reg64) b.bits(), const $keep)),
+                Left::Registers(a) => by_width!(N, d, ("k32.f32.e4m3.e4m3", $access, "{{{}, {}, {}, {}}}, {}, {}, 1, 1;",
+                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3], in(reg64) b.bits(), const $keep)),
+            }
+        };
         ($type:literal, $access:ident, $keep:literal) => {
             match a {
                 Left::Shared(a) => by_width!(N, d, ($type, $access, "{}, {}, {}, 1, 1, {}, {};",
@@ -138,11 +146,13 @@ pub unsafe fn multiply<E: Half, const N: usize, const A_BY_DEPTH: u32, const B_B
     }
     // SAFETY: the caller keeps the operands as they are until the wait.
     unsafe {
-        match (E::ELEMENT, accumulate) {
-            (Element::F16, false) => by_left!("f16", out, 0),
-            (Element::F16, true) => by_left!("f16", inout, 1),
-            (Element::Bf16, false) => by_left!("bf16", out, 0),
-            (Element::Bf16, true) => by_left!("bf16", inout, 1),
+        match (E::FORMAT, accumulate) {
+            (Format::F16, false) => by_left!("k16.f32.f16.f16", out, 0),
+            (Format::F16, true) => by_left!("k16.f32.f16.f16", inout, 1),
+            (Format::Bf16, false) => by_left!("k16.f32.bf16.bf16", out, 0),
+            (Format::Bf16, true) => by_left!("k16.f32.bf16.bf16", inout, 1),
+            (Format::E4m3, false) => by_left!(e4m3, out, 0),
+            (Format::E4m3, true) => by_left!(e4m3, inout, 1),
         }
     }
 }

@@ -7,6 +7,7 @@ mod chain;
 mod cluster;
 mod copy;
 mod dump;
+mod fp8;
 mod gather;
 mod handover;
 mod mailbox;
@@ -26,6 +27,7 @@ pub use chain::{Link, chained_product};
 pub use cluster::{Announcer, Cluster};
 pub use copy::Copier;
 pub use dump::{DUMP_COLUMN_BYTES, Outbox, flush_outboxes};
+pub use fp8::Rounded;
 pub use handover::Handover;
 pub use mailbox::{Mailbox, WorkItem};
 pub use parcel::Parcel;
@@ -48,7 +50,7 @@ use core::ops::IndexMut;
 use core::ptr;
 
 use crate::isa::wgmma::{self, Descriptor, Left};
-use crate::isa::{Half, thread, warp};
+use crate::isa::{Stored, thread, warp};
 
 /// The length of one side of a tile.
 ///
@@ -69,7 +71,7 @@ pub trait Extent: Copy {
     ///
     /// # Safety
     /// As for that function.
-    unsafe fn wgmma<E: Half, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
+    unsafe fn wgmma<E: Stored, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
         d: &mut Self::Array<[f32; 8]>,
         a: Left,
         b: Descriptor,
@@ -89,7 +91,7 @@ impl<const N: usize> Extent for Blocks<N> {
         [value; N]
     }
 
-    unsafe fn wgmma<E: Half, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
+    unsafe fn wgmma<E: Stored, const A_BY_DEPTH: u32, const B_BY_DEPTH: u32>(
         d: &mut [[f32; 8]; N],
         a: Left,
         b: Descriptor,

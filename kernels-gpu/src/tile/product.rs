@@ -5,11 +5,11 @@ use core::ops::Deref;
 
 use super::{Accumulator, Blocks, Extent, Full, Operand, SharedTile};
 use crate::isa::wgmma::{self, Left};
-use crate::isa::{Half, loops, math};
+use crate::isa::{Half, Stored, loops, math};
 
 /// 64 rows by `K` columns of `E`, in the registers of four warps or in shared memory.
 pub trait LeftOperand<E, K> {
-    /// Each block of 16 columns, by its index.
+    /// The columns of one instruction, by the index of their first block of 16.
     fn blocks(&self) -> impl Fn(usize) -> Left;
 }
 
@@ -19,7 +19,7 @@ impl<E: Half, K: Extent> LeftOperand<E, K> for Operand<E, K> {
     }
 }
 
-impl<E: Half, K: Extent> LeftOperand<E, K> for SharedTile<E, Blocks<4>, K> {
+impl<E: Stored, K: Extent> LeftOperand<E, K> for SharedTile<E, Blocks<4>, K> {
     fn blocks(&self) -> impl Fn(usize) -> Left {
         let descriptor = self.descriptors(0);
         move |block| Left::Shared(descriptor(0, block))
@@ -69,13 +69,16 @@ pub struct InFlight<'left, N: Extent, R> {
     right: R,
 }
 
-impl<'l, E: Half, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, N, K>>> InFlight<'l, N, R> {
+impl<'l, E: Stored, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, N, K>>>
+    InFlight<'l, N, R>
+{
     /// Starts `left * rightᵀ`.
     pub fn product_transposed(left: &'l impl LeftOperand<E, K>, right: R) -> Self {
         let mut result = Accumulator::<N>::zero();
         let (a, b) = (left.blocks(), right.descriptors(0));
         wgmma::fence();
-        for k in 0..K::BLOCKS {
+        for step in 0..K::LEN as usize / E::DEPTH {
+            let k = step * (E::DEPTH / 16);
             // SAFETY: the accumulator and the stage are out of reach until `finish`.
             unsafe { N::wgmma::<E, 0, 0>(&mut result.0, a(k), b(0, k), k > 0) }
         }

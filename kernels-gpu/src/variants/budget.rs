@@ -79,6 +79,7 @@ impl Variant {
     fn budget(&self) -> Result<Registers, &'static str> {
         match self.kernel {
             Kernel::Hopper(config) => config.budget(),
+            Kernel::HopperFp8(config) => config.budget(),
             Kernel::Ampere(config) => config.budget(),
             Kernel::Tiled(config) => config.budget(self.element),
             Kernel::Wide(config) => config.budget(),

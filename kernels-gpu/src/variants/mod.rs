@@ -16,6 +16,7 @@ macro_rules! configuration {
 mod ampere;
 mod backward;
 mod budget;
+mod fp8;
 mod hopper;
 mod table;
 mod tiled;
@@ -28,6 +29,7 @@ use crate::abi::{Balance, BiasGradient};
 pub use ampere::Ampere;
 pub use backward::{AmpereTile, BackwardTile, HopperTile, TwoPassTile, WideTile};
 pub use budget::Refusal;
+pub use fp8::HopperFp8;
 pub use hopper::Hopper;
 pub use table::{UNTYPED, shipped};
 pub use tiled::{Layout, Reduce, RowState, Tiled};
@@ -51,6 +53,8 @@ configuration! {
     pub enum Kernel {
         /// The forward pass by TMA and wgmma. Takes [`HopperForward`](crate::abi::HopperForward).
         Hopper(Hopper),
+        /// The same on the FP8 tensor cores. Takes the same.
+        HopperFp8(HopperFp8),
         /// The forward pass by cp.async and mma.sync. Takes [`Forward`](crate::abi::Forward).
         Ampere(Ampere),
         /// The plain forward pass, to learn from. Takes [`Forward`](crate::abi::Forward).
@@ -214,6 +218,7 @@ impl Variant {
     pub const fn resources(&self) -> Resources {
         match self.kernel {
             Kernel::Hopper(config) => config.resources(),
+            Kernel::HopperFp8(config) => config.resources(),
             Kernel::Ampere(config) => config.resources(),
             Kernel::Tiled(config) => config.resources(),
             Kernel::Wide(config) => config.resources(),
@@ -254,6 +259,7 @@ impl Variant {
             Kernel::Hopper(config) if config.has_fp8_cache() => Storage::Fp8Cache,
             Kernel::Ampere(config) if config.fp8_cache => Storage::Fp8Cache,
             Kernel::Wide(config) if config.fp8_cache => Storage::Fp8Cache,
+            Kernel::HopperFp8(_) => Storage::Fp8,
             _ => Storage::Half,
         }
     }
@@ -284,6 +290,7 @@ impl fmt::Display for Variant {
         };
         match self.kernel {
             Kernel::Hopper(config) => write!(f, "hopper_{element}_{config}"),
+            Kernel::HopperFp8(config) => write!(f, "hopper_fp8_{element}_{config}"),
             Kernel::Ampere(config) => write!(f, "ampere_{element}_{config}"),
             Kernel::Tiled(config) => write!(f, "tiled_{element}_{config}"),
             Kernel::Wide(config) => write!(f, "wide_{element}_{config}"),

@@ -1,13 +1,14 @@
 //! The table of shipped variants.
 
 use super::{
-    Ampere, AmpereTile, BackwardTile, Element, Hopper, HopperTile, Kernel, Scores, Target, Tiled,
-    TwoPassTile, Variant, Wide, WideTile,
+    Ampere, AmpereTile, BackwardTile, Element, Hopper, HopperFp8, HopperTile, Kernel, Scores,
+    Target, Tiled, TwoPassTile, Variant, Wide, WideTile,
 };
 
 /// Every variant that the library ships.
 pub fn shipped() -> impl Iterator<Item = Variant> {
     let hopper = HOPPER.iter().map(|&config| Kernel::Hopper(config));
+    let hopper = hopper.chain(HOPPER_FP8.iter().map(|&config| Kernel::HopperFp8(config)));
     let ampere = AMPERE.iter().map(|&config| Kernel::Ampere(config));
     let hopper =
         hopper.chain(HOPPER_BACKWARD.iter().map(|&tile| Kernel::HopperBackward(HopperTile(tile))));
@@ -113,6 +114,31 @@ const HOPPER: &[Hopper] = &[
     Hopper { listed: true, ..hopper(128, 128, 128, 64) },
     Hopper { listed: true, ..hopper(256, 128, 64, 32) },
     Hopper { listed: true, scores: Scores::General, stages: 4, ..hopper(128, 128, 64, 0) },
+];
+
+/// A kernel for e4m3 that multiplies by all of V at once.
+const fn fp8(dim: u32, block_m: u32, stages: u32) -> HopperFp8 {
+    HopperFp8 {
+        dim_qk: dim,
+        dim_v: dim,
+        block_m,
+        block_n: 128,
+        stages,
+        transposed_stages: 3,
+        cluster_blocks: 1,
+        part_v: dim,
+        overlaps_blocks: true,
+    }
+}
+
+#[rustfmt::skip]
+const HOPPER_FP8: &[HopperFp8] = &[
+    // Enough queries to fill the card.
+    HopperFp8 { overlaps_blocks: false, ..fp8(64, 192, 3) },
+    fp8(128, 128, 3),
+    HopperFp8 { transposed_stages: 4, part_v: 128, overlaps_blocks: false, ..fp8(256, 128, 2) },
+    // Small problems and decode.
+    fp8(128, 64, 4),
 ];
 
 /// A plain kernel for a lone block, with keys apart from the values.

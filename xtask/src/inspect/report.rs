@@ -178,6 +178,9 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
         Family::Tiled(config) => {
             ["Q", "K", "V", "S", "P", "rows"].into_iter().zip(config.tile_bytes()).collect()
         }
+        Family::HopperFp8(config) => {
+            ["Q", "K", "V", "Vᵀ"].into_iter().zip(config.tile_bytes()).collect()
+        }
         Family::AmpereBackward(config) => {
             ["K+V", "Q+dO", "dS+P"].into_iter().zip(config.tile_bytes()).collect()
         }

@@ -170,10 +170,10 @@ fn distributions(kernel: &KernelInfo) -> Vec<Case> {
     // A third block follows another also where two warpgroups take the blocks in turn.
     let shape = few_queries(2 * kernel.block_n + 5);
     let (dominant, is_value_row) = VALUE_ROW;
+    // A stored row times its scale must be rounded. A rounded weight would cost far more.
+    let is_value_row = if kernel.fp8.is_some() { Trial::AllClose(0.004) } else { is_value_row };
     let backward = kernel.pages_and_splits && kernel.fp8.is_none() && kernel.dim <= 512;
     let both_passes = Workload { backward, ..shape.clone() };
-    // A stored value times its descale is no number of the output's type.
-    let is_value_row = if kernel.fp8.is_some() { Trial::Once } else { is_value_row };
     vec![
         case("value-row", shape.heads(1, 1).values(dominant)).trial(is_value_row),
         case("values-dominant", both_passes.clone().values(leading(Place::Last, 18.0))),

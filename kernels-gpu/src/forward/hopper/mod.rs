@@ -11,6 +11,7 @@
 
 pub mod blocks;
 mod consumer;
+pub mod fp8;
 pub mod producer;
 mod widen;
 
@@ -69,19 +70,7 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
     // SAFETY: the caller vouches for the shared memory.
     let shared = Shared::<C>::new(unsafe { Arena::new(C::TILE.resources().shared_bytes) });
     // SAFETY: the caller vouches for the maps.
-    let map = |offset: usize| unsafe { Map::at(launch_params + offset as u64) };
-    let q_map = map(offset_of!(HopperForward, q_map));
-    let k_map = map(offset_of!(HopperForward, k_map));
-    let v_map = map(offset_of!(HopperForward, v_map));
-
-    thread::allow_next_kernel();
-    match thread::thread_idx_x() {
-        0 => shared.init(),
-        32 => [q_map, k_map, v_map].into_iter().for_each(Map::prefetch),
-        _ => {}
-    }
-    // No warp may use a barrier, in either block, before it has been initialised.
-    C::CLUSTER.sync();
+    let [q_map, k_map, v_map] = unsafe { start::<C>(launch_params, || shared.init()) };
 
     // The producers give the consumers the registers that they do not need.
     let warp = warp_index();
@@ -120,6 +109,28 @@ fn produce<C: Config, E: Stored>(
         2 => producer::load_values::<C, _>(params, work, (v, v_patch), v_map),
         _ => producer::load_queries::<C, _>(params, work, q, q_map.streaming()),
     }
+}
+
+/// Has one thread `init` the barriers, and returns the maps of Q, K and V. Every thread must call it.
+///
+/// # Safety
+/// `launch_params` must be the address of the kernel's [`HopperForward`].
+unsafe fn start<C: Config>(launch_params: u64, init: impl FnOnce()) -> [Map; 3] {
+    // SAFETY: the caller vouches for the maps.
+    let map = |offset: usize| unsafe { Map::at(launch_params + offset as u64) };
+    let q_map = map(offset_of!(HopperForward, q_map));
+    let k_map = map(offset_of!(HopperForward, k_map));
+    let v_map = map(offset_of!(HopperForward, v_map));
+
+    thread::allow_next_kernel();
+    match thread::thread_idx_x() {
+        0 => init(),
+        32 => [q_map, k_map, v_map].into_iter().for_each(Map::prefetch),
+        _ => {}
+    }
+    // No warp may use a barrier, in either block, before it has been initialised.
+    C::CLUSTER.sync();
+    [q_map, k_map, v_map]
 }
 
 /// The block's shared memory.
