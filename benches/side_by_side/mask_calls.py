@@ -34,8 +34,9 @@ def forward_call(backend: str, problem: Problem, inputs: Inputs) -> Forward:
         return partial(ours, mask=inputs.attn_mask)
     if backend == "flex-fa4":
         import_module(MODULES["fa4"])
+    attend: Callable[..., Any] = flashcore.flex_attention
     return partial(
-        flashcore.flex_attention if backend == "as-flex" else compiled_anew(flex_attention),
+        attend if backend == "as-flex" else compiled_anew(flex_attention),
         *tensors,
         block_mask=pytorch_block_mask(problem.pattern, problem.seq, inputs.q.device),
         enable_gqa=problem.heads != problem.kv_heads,

@@ -42,6 +42,14 @@ pub struct Tensors<'a, 'py> {
     workspace: Option<Tensor<'py>>,
 }
 
+/// What a call's queries, keys and values may be.
+#[derive(Clone, Copy, PartialEq)]
+enum Rows {
+    Halves,
+    HalvesOrFp8,
+    Absent,
+}
+
 impl<'a, 'py> Tensors<'a, 'py> {
     /// `devices` maps what `Tensor.get_device` returns to a [`Device`].
     pub fn new(
@@ -50,7 +58,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
         name: &str,
         first: &'a Tensor<'py>,
     ) -> PyResult<Self> {
-        Self::open(devices, is_direct, (name, first), Some(false))
+        Self::open(devices, is_direct, (name, first), Rows::Halves)
     }
 
     /// As [`new`](Self::new), for a call whose rows may be e4m3.
@@ -60,7 +68,7 @@ impl<'a, 'py> Tensors<'a, 'py> {
         name: &str,
         first: &'a Tensor<'py>,
     ) -> PyResult<Self> {
-        Self::open(devices, is_direct, (name, first), Some(true))
+        Self::open(devices, is_direct, (name, first), Rows::HalvesOrFp8)
     }
 
     /// For a call that has no queries, keys or values, whose `first` tensor may be of any type.
@@ -68,14 +76,14 @@ impl<'a, 'py> Tensors<'a, 'py> {
         devices: &Bound<'py, PyAny>,
         first: (&str, &'a Tensor<'py>),
     ) -> PyResult<Self> {
-        Self::open(devices, false, first, None)
+        Self::open(devices, false, first, Rows::Absent)
     }
 
     fn open(
         devices: &Bound<'py, PyAny>,
         is_direct: bool,
         (name, first): (&str, &'a Tensor<'py>),
-        takes_fp8: Option<bool>,
+        rows: Rows,
     ) -> PyResult<Self> {
         let py = first.py();
         let view = view(name, first, is_direct)?;
@@ -84,11 +92,11 @@ impl<'a, 'py> Tensors<'a, 'py> {
         Ok(Self {
             first,
             first_view: view,
-            element: match (view.dtype, takes_fp8) {
-                (Some(DType::E4m3), Some(true)) | (_, None) => DType::Bf16,
+            element: match (view.dtype, rows) {
+                (Some(DType::E4m3), Rows::HalvesOrFp8) | (_, Rows::Absent) => DType::Bf16,
                 _ => view.dtype_among(name, first, ELEMENTS)?,
             },
-            takes_fp8: takes_fp8 == Some(true),
+            takes_fp8: rows == Rows::HalvesOrFp8,
             is_direct,
             heads_first: false,
             clears_results: false,

@@ -50,7 +50,7 @@ class _Converted:
         on_host, on_gpu = _bytes(mask, captured)
         if on_host is not None and self._on_host is not None and not on_host.equal(self._on_host):
             return False
-        return on_gpu is None or (on_gpu == self._on_gpu).all()
+        return on_gpu is None or self._on_gpu is None or on_gpu.eq(self._on_gpu).all()
 
 
 _conversions = WeakKeyDictionary[flex.BlockMask, dict[Shape, _Converted]]()
