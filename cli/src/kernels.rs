@@ -25,6 +25,7 @@ pub struct KernelInfo {
     pub cluster_blocks: u32,
     /// Whether it takes a softcap, ALiBi, a mask, a bias and any scale.
     pub modifies_scores: bool,
+    pub scores: Scores,
     /// Whether it takes a paged cache and split keys.
     pub pages_and_splits: bool,
     pub takes_chunks: bool,
@@ -41,6 +42,7 @@ impl KernelInfo {
         let variant = compiled(device, name)?.variant;
         let (sizes, scores) = sizes_and_scores(&variant)
             .with_context(|| format!("`check` has no cases for the family of {name}"))?;
+        ensure!(!scores.is_custom(), "the reference lacks the score function of {name}");
         let [dim, dim_v, block_m, block_n] = sizes.map(|size| size as usize);
         let element = reference_element(variant.element);
         let modifies_scores = scores == Scores::General;
@@ -67,6 +69,7 @@ impl KernelInfo {
             block_n,
             cluster_blocks: variant.resources().cluster_blocks,
             modifies_scores,
+            scores,
             pages_and_splits,
             takes_chunks,
         })

@@ -95,7 +95,9 @@ impl<T: AsRef<RawTensor>> Attention<'_, T> {
         lse: &T,
         dout: &T,
     ) -> Result<BackwardPlan<'d>> {
-        let request = validate::backward(&self.to_raw(), [out, lse, dout].map(T::as_ref))?;
+        let mut request = validate::backward(&self.to_raw(), [out, lse, dout].map(T::as_ref))?;
+        let forward = self.settings.kernel.and_then(|name| device.kernels.named(name).ok());
+        request.forward.adopt_scores_of(forward);
         let forced = self.settings.backward_kernel.map(|name| device.kernels.named_backward(name));
         let backward =
             plan::BackwardPlan::new(request, device.machine, &device.kernels, forced.transpose()?)?;

@@ -203,7 +203,7 @@ def test_every_method_of_the_builder_is_a_keyword():
         pytest.skip("needs the Rust source")
     written_out_or_by_macro = r"pub fn (\w+)\(\s*mut self|^ +(?:settings|optional)\.(\w+): "
     methods = set(map("".join, re.findall(written_out_or_by_macro, source.read_text(), re.M)))
-    keywords = {*_native.option_names(), *attention.__kwdefaults__, "dlse"}
+    keywords = {*_native.option_names(), *attention.__kwdefaults__, "dlse", "bias_gradient"}
     assert methods == keywords - {"heads_first", "out", "return_lse"}
 
 

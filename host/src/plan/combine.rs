@@ -74,7 +74,7 @@ impl<'d> CombinePlan<'d> {
             sweep: self.sweep,
             shares: schedule.shares,
             splits: schedule.splits.get(),
-            unit: if scores == Scores::Plain { problem.scale } else { 1.0 },
+            unit: scores.unit(problem.scale),
         };
         Launch::of_threads(self.kernel, self.warps * WARP_LANES, Parameters::Combine(combine))
     }

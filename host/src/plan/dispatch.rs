@@ -181,7 +181,7 @@ fn defaults<'d>(needs: &Needs, kernels: &'d Kernels) -> impl Iterator<Item = &'d
 }
 
 /// For each tile height, the default kernels of the smallest dim bucket that fits. General
-/// scores come in only where plain ones will not do.
+/// scores come in only where plain ones will not do, and give way to the call's own.
 fn candidates<'d>(needs: &Needs, kernels: &'d Kernels) -> ArrayVec<(&'d Kernel, Tile), 16> {
     let mut best = ArrayVec::<(_, Tile), _>::new();
     for kernel in defaults(needs, kernels) {
@@ -194,9 +194,12 @@ fn candidates<'d>(needs: &Needs, kernels: &'d Kernels) -> ArrayVec<(&'d Kernel, 
         if is_lone && tile.sms_per_item > 1 {
             continue;
         }
-        let beats =
-            |a: &Tile, b: &Tile| a.block_m == b.block_m && a.dim_qk + a.dim_v < b.dim_qk + b.dim_v;
-        if tile.scores == needs.scores && !best.iter().any(|(_, rival)| beats(rival, &tile)) {
+        let beats = |a: &Tile, b: &Tile| {
+            let [own, other] = [a, b].map(|tile| tile.dim_qk + tile.dim_v);
+            let is_special = a.scores != b.scores && b.scores == Scores::General;
+            (a.block_m == b.block_m && own < other) || (is_special && own <= other)
+        };
+        if needs.may_pick(tile.scores) && !best.iter().any(|(_, rival)| beats(rival, &tile)) {
             best.retain(|(_, rival)| !beats(&tile, rival));
             best.push((kernel, tile));
         }

@@ -107,6 +107,7 @@ impl<'d> ForwardPlan<'d> {
         forced: Option<&'d Kernel>,
     ) -> Result<Self> {
         let machine = machine.less(request.sm_margin)?;
+        request.adopt_scores_of(forced);
         if request.storage == Storage::Fp8 {
             dispatch::settle_fp8(&mut request, machine, kernels, forced)?;
         }

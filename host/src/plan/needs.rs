@@ -153,6 +153,11 @@ impl Needs {
         Ok(())
     }
 
+    /// Whether dispatch considers a kernel that fits, and has these `scores`.
+    pub fn may_pick(&self, scores: Scores) -> bool {
+        self.scores != Scores::Plain || scores == Scores::Plain
+    }
+
     /// Says why not, unless a kernel with these head dims and scores can run the call.
     pub fn admit(
         &self,
@@ -170,8 +175,17 @@ impl Needs {
             } else {
                 "it needs a `block_mask`"
             })
-        } else if (scores, self.scores) == (Scores::Plain, Scores::General) {
-            Err("it applies no score modifiers, and only ordinary positive scales")
+        } else if !scores.serve(self.scores) {
+            Err(match scores {
+                _ if self.scores.is_custom() => "it lacks the score function of `kernel`",
+                Scores::Plain => "it applies no score modifiers, and only ordinary positive scales",
+                _ if scores.is_custom() => {
+                    "its score function is only for a call whose `kernel` has it too, and that has no score modifiers"
+                }
+                _ => {
+                    "it is only for calls with the one score modifier in its name, and an ordinary positive scale"
+                }
+            })
         } else if !self.machine.arch.runs(&kernel.variant) {
             Err("it is for another architecture")
         } else {

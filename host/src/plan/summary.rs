@@ -58,7 +58,9 @@ impl<'d> Summary<'d> {
         let mut listed = request.clone();
         listed.problem.modifiers.mask = ScoreView::default();
         listed.problem.block_mask = summary.mask_at(0);
-        listed.scores = validate::scores_of(&listed.problem);
+        if !listed.scores.is_custom() {
+            listed.scores = validate::scores_of(&listed.problem);
+        }
         if forced.is_none() && !has_fast_kernel(&Needs::of(&listed, machine), pass, kernels) {
             return Ok(None);
         }

@@ -163,6 +163,25 @@ fn modifiers_and_unusual_scales_get_the_general_loop() {
 }
 
 #[test]
+fn a_modifier_alone_gets_its_own_loop_where_one_is_as_narrow() {
+    use variants::Scores::{Alibi, Dropout, General, Softcap};
+    let slopes = RawTensor::contiguous(1 << 40, DType::F32, &[16]).unwrap();
+    let [narrow, x, wide] = [64, 128, 256].map(|dim| f16(&[4, 4096, 16, dim]));
+    let call = |x| Attention::new(x, x, x).causal(true);
+    for (call, scores) in [
+        (call(&x).softcap(30.0), Softcap),
+        (call(&wide).softcap(30.0), Softcap),
+        (call(&x).alibi_slopes(&slopes), Alibi),
+        (call(&narrow).dropout(0.1, 0, 0), Dropout),
+        (call(&wide).alibi_slopes(&slopes), General),
+        (call(&x).alibi_slopes(&slopes).softcap(30.0), General),
+        (call(&narrow).dropout(0.1, 0, 0).scale(-1.0), General),
+    ] {
+        assert_eq!(choice(&call).tile.scores, scores);
+    }
+}
+
+#[test]
 fn every_pair_of_dims_has_a_kernel_that_fits_each_card() {
     use variants::Target::{Sm80, Sm90a};
     let cards =

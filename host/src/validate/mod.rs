@@ -20,10 +20,12 @@ pub(crate) use self::argument::{ALIGNMENT, Argument, Rows, dtype_of};
 pub(crate) use self::backward::{BackwardRequest, backward};
 pub(crate) use self::block_mask::MaskRequest;
 pub(crate) use self::fp8::descale_view;
+pub(crate) use self::modifiers::scores_of;
 pub(crate) use self::results::{Results, not_in_place};
 pub(crate) use self::wide::{NARROW_DIM, has_values_in_keys};
 use crate::attention::{Optional, Settings};
 use crate::error::require;
+use crate::kernels::Kernel;
 use crate::{Alignment, Attention, DType, Error, RawTensor, Result, Workspace};
 
 type Call<'a> = Attention<'a, RawTensor>;
@@ -170,11 +172,13 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
     })
 }
 
-/// The scores that a problem needs.
-pub(crate) fn scores_of(problem: &Problem) -> Scores {
-    let is_plain =
-        problem.modifiers == Default::default() && Scores::PLAIN_SCALES.contains(&problem.scale);
-    if is_plain { Scores::Plain } else { Scores::General }
+impl Request {
+    /// A call with plain scores takes on the score function of the `kernel` that it names, if no
+    /// option stands for that.
+    pub fn adopt_scores_of(&mut self, kernel: Option<&Kernel>) {
+        let own = kernel.and_then(|kernel| kernel.variant.custom_scores());
+        self.scores = own.filter(|_| self.scores == Scores::Plain).unwrap_or(self.scores);
+    }
 }
 
 /// Q, K and V, each valid and in agreement with the others.

@@ -1,6 +1,9 @@
 //! Softcap, ALiBi, biases, masks and dropout.
 
-use flashcore_kernels::abi::{BiasType, Dropout, MAX_ROWS, Problem, ScoreView, TreeMask, View};
+use flashcore_kernels::abi::{
+    BiasType, Dropout, MAX_ROWS, Modifiers, Problem, ScoreView, TreeMask, View,
+};
+use flashcore_kernels::variants::Scores;
 
 use super::block_mask::MaskLayout;
 use super::{Argument, Call};
@@ -36,6 +39,21 @@ pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Resul
     }
     problem.modifiers.dropout = dropout(call)?;
     Ok(())
+}
+
+/// The narrowest kind of scores that can run a problem.
+pub(crate) fn scores_of(problem: &Problem) -> Scores {
+    let (Modifiers { softcap, slopes, dropout, .. }, none) =
+        (problem.modifiers, Modifiers::default());
+    let alone = [
+        (Scores::Plain, none),
+        (Scores::Softcap, Modifiers { softcap, ..none }),
+        (Scores::Alibi, Modifiers { slopes, ..none }),
+        (Scores::Dropout, Modifiers { dropout, ..none }),
+    ];
+    let found = alone.iter().find(|(_, modifiers)| *modifiers == problem.modifiers);
+    let found = found.filter(|_| Scores::PLAIN_SCALES.contains(&problem.scale));
+    found.map_or(Scores::General, |&(scores, _)| scores)
 }
 
 /// The type of a bias or its gradient, where Q has this `element`.

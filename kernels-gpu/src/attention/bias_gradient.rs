@@ -78,7 +78,7 @@ impl<'a, N: Extent> BiasTile<'a, N> {
         scores.for_each(|at, score| *score += self.bias.get(at));
         modifiers.mask(&mut scores, first_key);
         VisibleColumns::new(&problem.window, &work, rows).hide_others(&mut scores, first_key);
-        RowDropout::new(problem, &work, rows).apply(&mut dp, first_key);
+        RowDropout::new(problem, &work, rows).apply(Scores::General, &mut dp, first_key);
         let keep_scale = problem.modifiers.dropout.scale(Scores::General);
         self.sums.for_each(|at, sum| {
             let [offset, delta] = statistics[at.row];

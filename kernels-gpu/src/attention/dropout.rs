@@ -9,6 +9,7 @@ use super::{QueryRow, Step, Work};
 use crate::abi::{Dropout, Problem};
 use crate::isa::global::Word;
 use crate::isa::loops::opaque;
+use crate::isa::math::{add_unless_below, widening_mul};
 use crate::isa::warp::{lane_id, warp_shuffle_idx};
 use crate::tile::{Accumulator, Extent, Place, Rows};
 use crate::variants::Scores;
@@ -24,7 +25,7 @@ impl Dropout {
 
     /// What the weights that stay must be multiplied by, in a kernel with these `scores`.
     pub fn scale(&self, scores: Scores) -> f32 {
-        if scores == Scores::General && self.is_on() { self.keep_scale } else { 1.0 }
+        if scores.may_drop() && self.is_on() { self.keep_scale } else { 1.0 }
     }
 }
 
@@ -42,8 +43,10 @@ impl<'a> RowDropout<'a> {
 
     /// Sets the dropped weights to 0, in the block from `first_key` on, which must be a multiple
     /// of 8. The whole warp must call it.
-    pub fn apply<N: Extent>(&self, weights: &mut Accumulator<N>, first_key: u32) {
-        if !self.problem.modifiers.dropout.is_on() {
+    #[inline(always)]
+    pub fn apply<N: Extent>(&self, scores: Scores, weights: &mut Accumulator<N>, first_key: u32) {
+        let is_on = scores == Scores::Dropout || self.problem.modifiers.dropout.is_on();
+        if !(scores.may_drop() && is_on) {
             return;
         }
         let [first, second] = self.rows;
@@ -57,7 +60,7 @@ impl<'a> RowDropout<'a> {
             gather::<4>(|i| (of_lane(i) & (3 * BYTES)) << (2 * i))
         };
         // The scale is left to the epilogue, where it cannot overflow a 16-bit weight.
-        Kept::new(draw, collect).keep(weights, 1.0);
+        Kept::new(scores, draw, collect).keep(weights, 1.0);
     }
 }
 
@@ -70,9 +73,10 @@ pub struct KeyDropout<'a, N: Extent> {
 impl<'a, N: Extent> KeyDropout<'a, N> {
     /// Draws for the queries of `step` and the aligned run of 16 keys that holds `key`. The
     /// whole warp must call it.
-    pub fn new(problem: &'a Problem, sequence: u32, step: Step, key: u32) -> Self {
+    #[inline(always)]
+    pub fn new(problem: &'a Problem, scores: Scores, sequence: u32, step: Step, key: u32) -> Self {
         let dropout = &problem.modifiers.dropout;
-        if !dropout.is_on() {
+        if scores == Scores::General && !dropout.is_on() {
             return Self { dropout, kept: Kept(N::splat(u32::MAX)) };
         }
         let generator = Generator::new(problem, sequence, step.head);
@@ -85,7 +89,12 @@ impl<'a, N: Extent> KeyDropout<'a, N> {
             let owner = |i: u32| i / 2 % 2 * 16 + i / 4 * 8 + i % 2 + lane % 4 * 2;
             gather::<8>(|i| (warp_shuffle_idx(drawn, owner(i)) >> (lane / 4) & BYTES) << i)
         };
-        Self { dropout, kept: Kept::new(draw, collect) }
+        Self { dropout, kept: Kept::new(scores, draw, collect) }
+    }
+
+    /// What a weight is multiplied by.
+    pub fn factor(&self, at: Place) -> f32 {
+        if self.kept.has(at) { self.dropout.keep_scale } else { 0.0 }
     }
 
     /// Sets the dropped elements to 0, and scales the others up.
@@ -108,12 +117,13 @@ impl<N: Extent> Kept<N> {
     /// `draw` gives this lane's octet of a block. `collect` trades a word of four such octets for
     /// the bits of the thread's own elements.
     #[inline(always)]
-    fn new(draw: impl Fn(u32) -> u32, collect: impl Fn(u32) -> u32) -> Self {
+    fn new(scores: Scores, draw: impl Fn(u32) -> u32, collect: impl Fn(u32) -> u32) -> Self {
         let mut words = N::splat(0);
         for word in 0..N::BLOCKS.div_ceil(4) {
             let (mut block, mut drawn) = (N::BLOCKS.min(4 * word + 4) as u32, 0);
-            // This stays a loop: unrolled, it takes more registers than a kernel has left.
-            while opaque(block) > 4 * word as u32 {
+            // General scores leave too few registers to unroll this.
+            let hide = |block| if scores == Scores::General { opaque(block) } else { block };
+            while hide(block) > 4 * word as u32 {
                 block -= 1;
                 drawn = drawn << 8 | draw(block);
             }
@@ -124,11 +134,12 @@ impl<N: Extent> Kept<N> {
 
     /// Multiplies the elements that stay by `scale`, and sets the others to 0.
     fn keep(&self, tile: &mut Accumulator<N>, scale: f32) {
-        tile.for_each(|Place { row, index }, value| {
-            let bit = index / 2 * 4 + row as u32 * 2 + index % 2;
-            let stays = self.0[bit as usize / 32] & 1 << (bit % 32) != 0;
-            *value = if stays { *value * scale } else { 0.0 };
-        });
+        tile.for_each(|at, value| *value = if self.has(at) { *value * scale } else { 0.0 });
+    }
+
+    fn has(&self, Place { row, index }: Place) -> bool {
+        let bit = index / 2 * 4 + row as u32 * 2 + index % 2;
+        self.0[bit as usize / 32] & 1 << (bit % 32) != 0
     }
 }
 
@@ -174,10 +185,12 @@ impl Generator {
     /// the probability to 32 bits.
     fn draw(&self, query: u32, octet: u32) -> u32 {
         let words = philox([self.offset, self.matrix, query, octet], self.key);
-        gather::<8>(|key| {
-            let number = words[key as usize / 2].rotate_left(key % 2 * 16);
-            u32::from(number >= self.threshold) << key
-        })
+        let mut kept = 0;
+        for key in 0..8 {
+            let number = words[key / 2].rotate_left(key as u32 % 2 * 16);
+            kept = add_unless_below(kept, 1 << key, [number, self.threshold]);
+        }
+        kept
     }
 }
 
@@ -191,9 +204,4 @@ fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
         key = [key[0].wrapping_add(0x9e37_79b9), key[1].wrapping_add(0xbb67_ae85)];
     }
     counter
-}
-
-fn widening_mul(a: u32, b: u32) -> (u32, u32) {
-    let product = a as u64 * b as u64;
-    (product as u32, (product >> 32) as u32)
 }

@@ -11,6 +11,7 @@
 use core::f32::consts::LOG2_E;
 
 use super::dropout::KeyDropout;
+use super::functions::{ScoreFunction, Softcap, with_function};
 use super::mask::VisibleColumns;
 use super::modifiers::RowModifiers;
 use super::softmax::exp;
@@ -18,19 +19,20 @@ use super::statistics::PerColumn;
 use super::{Columns, KeyWork, QueryStatistics, QueryWork, Statistics, Step};
 use crate::abi::Problem;
 use crate::isa::Half;
-use crate::isa::math::{exp2, fma, recip};
+use crate::isa::math::{exp2, fma, neg};
 use crate::tile::{Accumulator, Extent, Operand, Place, Rows, per_row};
 use crate::variants::Scores;
 
 /// A warp's 16 keys against `N` queries of one head.
 pub struct ScoreTile<'a, N: Extent> {
     problem: &'a Problem,
+    scores: Scores,
     work: KeyWork,
     /// The step, from the tile's first query on.
     step: Step,
     first_key: u32,
     statistics: Statistics<N>,
-    /// Those of plain scores. General ones have no registers to load them early.
+    /// Those of plain scores. Others have no registers to load them early.
     offsets: Option<PerColumn<N>>,
 }
 
@@ -56,6 +58,7 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
     ) -> Self {
         Self {
             problem,
+            scores,
             work,
             first_key: work.first_key + key_row,
             step: Step { first_query: step.first_query + query_row, ..step },
@@ -80,7 +83,12 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
     ) -> ScoreGradients<E, N> {
         let (weights, mut ds) = match &self.offsets {
             Some(offsets) => self.plain(offsets, products, dp),
-            None => self.general::<E>(products, dp),
+            None if self.scores == Scores::Dropout => self.dropped(products, dp),
+            None => with_function!(
+                self.scores,
+                F => self.through::<F>(products, dp),
+                self.general::<E>(products, dp)
+            ),
         };
         ds.pin();
         ScoreGradients { weights: weights.to_operand(), ds: ds.to_operand() }
@@ -96,6 +104,15 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
 
     fn keys(&self) -> Rows<u32> {
         per_row(|row| self.first_key + Place::rows()[row])
+    }
+
+    fn modifiers(&self) -> RowModifiers<'a> {
+        RowModifiers::transposed(self.problem, &self.work, self.keys(), self.step.head)
+    }
+
+    #[inline(always)]
+    fn dropout(&self) -> KeyDropout<'a, N> {
+        KeyDropout::new(self.problem, self.scores, self.work.sequence, self.step, self.first_key)
     }
 
     /// Replaces what a block mask or the positions hide by `filler`.
@@ -126,30 +143,77 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         (weights, ds)
     }
 
+    /// The random numbers use other units than the exponentials, so the two run together.
+    #[inline(always)]
+    fn dropped(
+        &self,
+        mut weights: Accumulator<N>,
+        dp: impl FnOnce() -> Accumulator<N>,
+    ) -> (Accumulator<N>, Accumulator<N>) {
+        let offsets = self.statistics.offsets();
+        exponentiate(self.problem, &mut weights, |at| offsets.get(at));
+        let dropout = self.dropout();
+        self.fill_hidden(&mut weights, 0.0);
+        let (mut ds, deltas) = (dp(), self.statistics.deltas());
+        ds.for_each(|at, dp| {
+            *dp = weights.get(at) * fma(*dp, dropout.factor(at), neg(deltas.get(at)));
+        });
+        weights.for_each(|at, weight| *weight *= dropout.factor(at));
+        (weights, ds)
+    }
+
+    /// The score function runs while the tensor cores finish `dp`.
+    #[inline(always)]
+    fn through<F: ScoreFunction>(
+        &self,
+        products: Accumulator<N>,
+        dp: impl FnOnce() -> Accumulator<N>,
+    ) -> (Accumulator<N>, Accumulator<N>) {
+        let function = self.modifiers().function::<F>(self.step.first_query);
+        let mut scores = products.clone();
+        function.score(&mut scores);
+        scores.pin();
+        let weigh = || {
+            let (mut weights, offsets) = (scores.clone(), self.statistics.offsets());
+            function.hide(&mut weights);
+            weights.for_each(|at, score| *score = exp2(fma(*score, LOG2_E, offsets.get(at))));
+            weights.pin();
+            self.fill_hidden(&mut weights, 0.0);
+            weights
+        };
+        let early = F::IS_LINEAR.then(weigh);
+        let (mut ds, deltas) = (dp(), self.statistics.deltas());
+        ds.for_each(|at, dp| {
+            *dp =
+                (*dp - deltas.get(at)) * function.derivative(products.get(at), scores.get(at), at);
+        });
+        if !F::IS_LINEAR {
+            ds.pin();
+        }
+        let weights = early.unwrap_or_else(weigh);
+        ds.for_each(|at, ds| *ds *= weights.get(at));
+        (weights, ds)
+    }
+
     #[inline(always)]
     fn general<E: Half>(
         &self,
         mut scores: Accumulator<N>,
         dp: impl FnOnce() -> Accumulator<N>,
     ) -> (Accumulator<N>, Accumulator<N>) {
-        let modifiers =
-            RowModifiers::transposed(self.problem, &self.work, self.keys(), self.step.head);
+        let modifiers = self.modifiers();
         modifiers.scale_and_cap(&mut scores);
 
-        let dropout = KeyDropout::new(self.problem, self.work.sequence, self.step, self.first_key);
+        let dropout = self.dropout();
 
         let mut ds = dp();
         dropout.apply(&mut ds);
         let deltas = self.statistics.deltas();
         ds.for_each(|at, dp| *dp -= deltas.get(at));
         // The slope of the cap follows from the capped score, so it must be taken before a bias is added.
-        let softcap = self.problem.modifiers.softcap;
-        if softcap != 0.0 {
-            let inverse = recip(softcap);
-            ds.for_each(|at, ds| {
-                let tanh = scores.get(at) * inverse;
-                *ds *= fma(-tanh, tanh, 1.0);
-            });
+        if self.problem.modifiers.softcap != 0.0 {
+            let softcap = modifiers.function::<Softcap>(0);
+            ds.for_each(|at, ds| *ds *= softcap.derivative(0.0, scores.get(at), at));
         }
 
         modifiers.add_and_mask::<E, N>(&mut scores, self.step.first_query);

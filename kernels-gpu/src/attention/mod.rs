@@ -14,6 +14,7 @@ mod descales;
 mod dropout;
 mod epilogue;
 mod fp8;
+pub mod functions;
 mod gradient;
 mod item;
 mod key_blocks;
@@ -55,6 +56,7 @@ use crate::isa::math::fma;
 use crate::tile::{Accumulator, Empty, Extent, Full, Handover, Operand, Place, Rows, per_row};
 use crate::variants::Scores;
 use dropout::RowDropout;
+use functions::{ScoreFunction, with_function};
 use mask::VisibleColumns;
 use modifiers::RowModifiers;
 use softmax::OnlineSoftmax;
@@ -104,14 +106,19 @@ impl<'a> Attention<'a> {
     /// The first half of a faster [`weigh`](Self::weigh), for any block but a row's first. It needs
     /// no output, so it can run while that is still being computed.
     pub fn guess<E: Half, N: Extent>(
-        &self,
+        &mut self,
         mut products: Accumulator<N>,
         keys: impl Into<Columns>,
     ) -> Guess<N> {
         let keys @ Columns { first: first_key, .. } = keys.into();
         self.score::<E, N>(&mut products, keys);
-        let (weights, sums) = self.softmax.guess(&products);
-        Guess { scores: products, weights, sums, first_key }
+        let shrink = with_function!(self.scores, F => F::RISES, false)
+            .then(|| self.softmax.absorb(&mut products));
+        let (weights, sums) = match shrink {
+            Some(_) => (products.clone(), [0.0; 2]),
+            None => self.softmax.guess(&products),
+        };
+        Guess { scores: products, weights, sums, shrink, first_key }
     }
 
     /// The second half: returns the weights, having shrunk `out` in the rare case that it must.
@@ -120,7 +127,11 @@ impl<'a> Attention<'a> {
         guess: Guess<N>,
         out: &mut Accumulator<D>,
     ) -> Operand<E, N> {
-        let Guess { mut scores, mut weights, mut sums, first_key } = guess;
+        let Guess { mut scores, mut weights, mut sums, shrink, first_key } = guess;
+        if let Some(shrink) = shrink {
+            out.scale_rows(shrink);
+            return weights.to_operand();
+        }
         self.drop_out(&mut weights, first_key);
         let mut weights = weights.to_operand();
         // Rounded only after the branch, the weights would need twice the registers until then.
@@ -128,7 +139,10 @@ impl<'a> Attention<'a> {
         if !self.softmax.accept(sums) {
             if !self.softmax.accept_dominant::<E>(sums) {
                 out.scale_rows(self.softmax.correct::<E, N>(&mut sums, &mut scores));
-                self.drop_out(&mut scores, first_key);
+                if self.scores.may_drop() {
+                    // In its short form, which shares no registers with the first time.
+                    self.dropout.apply(Scores::General, &mut scores, first_key);
+                }
                 weights = scores.to_operand();
             }
             self.softmax.follow_rounding(sums, &weights);
@@ -158,17 +172,13 @@ impl<'a> Attention<'a> {
 
     fn score<E: Half, N: Extent>(&self, products: &mut Accumulator<N>, keys: Columns) {
         let (first_key, lists) = (keys.first, &self.params.problem.block_mask.by_queries);
-        if self.scores == Scores::General {
-            self.modifiers.apply::<E, N>(products, first_key);
-        }
+        self.modifiers.score::<E, N>(self.scores, products, first_key);
         lists.fill_hidden(products, || self.queries, keys, f32::NEG_INFINITY);
         self.visible.hide_others(products, first_key);
     }
 
     fn drop_out<N: Extent>(&self, weights: &mut Accumulator<N>, first_key: u32) {
-        if self.scores == Scores::General {
-            self.dropout.apply(weights, first_key);
-        }
+        self.dropout.apply(self.scores, weights, first_key);
     }
 
     /// Ends the softmax, and writes the LSE. `work` and `first_row` are those given to
@@ -187,6 +197,9 @@ pub struct Guess<N: Extent> {
     scores: Accumulator<N>,
     weights: Accumulator<N>,
     sums: Rows<f32>,
+    /// For scores that [rise](ScoreFunction::RISES) the weights are certain, and the output must
+    /// shrink by this.
+    shrink: Option<Rows<f32>>,
     first_key: u32,
 }
 

@@ -1,14 +1,17 @@
-//! What general scores go through: the scale, softcap, ALiBi, a bias and masks, in that order.
+//! Applies a score function to a tile, or all that general scores go through: the scale, softcap,
+//! ALiBi, a bias and masks, in that order.
 
+use super::functions::{Alibi, ScoreFunction, Softcap, TileFunction, with_function};
 use super::mask::hide_if;
 use super::{KeyWork, QueryRow, Work};
 use crate::abi::{BiasType, Problem, ScoreView, View};
 use crate::isa::Half;
 use crate::isa::global::{self, Word};
 use crate::isa::loops::opaque;
-use crate::isa::math::{fma, recip, tanh, unpack};
+use crate::isa::math::unpack;
 use crate::isa::warp::{lane_id, warp_vote_any};
 use crate::tile::{Accumulator, Extent, Place, Rows, per_row, quad_transpose};
+use crate::variants::Scores;
 
 /// The modifiers, as they apply to a thread's two rows.
 pub struct RowModifiers<'a> {
@@ -50,8 +53,43 @@ impl<'a> RowModifiers<'a> {
         }
     }
 
-    /// Turns the products in the columns from `first_column` on into scores. What it leaves for
-    /// columns past the end means nothing. The whole warp must call it.
+    /// Turns the products in the columns from `first_column` on into scores of this `kind`. What it
+    /// leaves for columns past the end means nothing. The whole warp must call it.
+    #[inline(always)]
+    pub fn score<E: Half, N: Extent>(
+        &self,
+        kind: Scores,
+        scores: &mut Accumulator<N>,
+        first_column: u32,
+    ) {
+        with_function!(
+            kind,
+            F => {
+                let function = self.function::<F>(first_column);
+                function.score(scores);
+                function.hide(scores);
+            },
+            if kind == Scores::General {
+                self.apply::<E, N>(scores, first_column);
+            }
+        );
+    }
+
+    /// A score function, in the columns from `first_column` on.
+    pub fn function<F: ScoreFunction>(&self, first_column: u32) -> TileFunction<F> {
+        let column = (first_column + Place::first_column()) as i32;
+        TileFunction {
+            functions: per_row(|row| F::new(self.problem, self.sequence, self.heads[row])),
+            // Each row's pairs would otherwise be kept in registers from block to block.
+            rows: per_row(|row| opaque(self.rows[row]) as i32),
+            column,
+            diagonal: self.diagonal,
+            scale: self.problem.scale,
+            is_transposed: self.is_transposed,
+        }
+    }
+
+    /// [`score`](Self::score), for general scores.
     pub fn apply<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
         self.scale_and_cap(scores);
         self.add_and_mask::<E, N>(scores, first_column);
@@ -68,8 +106,7 @@ impl<'a> RowModifiers<'a> {
         if opaque(modifiers.softcap.to_bits()) == 0 {
             scores.scale_rows([*scale; 2]);
         } else {
-            let inner = scale * recip(modifiers.softcap);
-            scores.for_each(|_, score| *score = modifiers.softcap * tanh(*score * inner));
+            self.function::<Softcap>(0).score(scores);
         }
     }
 
@@ -105,21 +142,9 @@ impl<'a> RowModifiers<'a> {
     }
 
     pub fn add_alibi<N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
-        let slopes = &self.problem.modifiers.slopes;
-        if slopes.address == 0 {
-            return;
+        if self.problem.modifiers.slopes.address != 0 {
+            self.function::<Alibi>(first_column).rescore(scores);
         }
-        // SAFETY: the host checked that there is a slope for each sequence and head.
-        let slopes =
-            per_row(|row| unsafe { f32::load(slopes.at(self.sequence, 0, self.heads[row])) });
-        let distances = per_row(|row| {
-            (self.diagonal + opaque(self.rows[row]) as i32
-                - (first_column + Place::first_column()) as i32) as f32
-        });
-        scores.for_each(|at, score| {
-            *score =
-                fma(-slopes[at.row], (distances[at.row] - at.column_offset() as f32).abs(), *score);
-        });
     }
 
     /// The part of a bias or mask for the block from `first_column` on, if there is any.

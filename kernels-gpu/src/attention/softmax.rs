@@ -26,8 +26,8 @@ pub struct OnlineSoftmax {
     reference: Rows<f32>,
     /// The [rate](Self::rate_for) that goes with it.
     rate: Rows<f32>,
-    /// What is subtracted before exponentiating: in base-2 exponents for plain scores, and in
-    /// scores for general ones. Always finite, so that a hidden key's -∞ gives 0 and not NaN.
+    /// What is subtracted before exponentiating: a base-2 exponent, or a score if
+    /// those are unbounded. Always finite, so that a hidden key's -∞ gives 0 and not NaN.
     offset: Rows<f32>,
     /// The sum of this thread's weights; its quad has the rest.
     sum: Rows<f32>,
@@ -46,10 +46,8 @@ impl OnlineSoftmax {
     /// Starts with no scores.
     pub fn new(kind: Scores, scale: f32) -> Self {
         // A bias can make a score the lowest float, and a guess then gives it weight 1.
-        let (unit, lowest) = match kind {
-            Scores::Plain => (scale, f32::NEG_INFINITY),
-            Scores::General => (1.0, f32::MIN),
-        };
+        let lowest = if kind.are_unbounded() { f32::MIN } else { f32::NEG_INFINITY };
+        let unit = kind.unit(scale);
         let (reference, offset, limit) = ([lowest; 2], [f32::MIN; 2], [Self::DOMINANT; 2]);
         Self { kind, unit, reference, rate: [1.0; 2], offset, sum: [0.0; 2], limit }
     }
@@ -84,7 +82,7 @@ impl OnlineSoftmax {
 
     /// Counts them in all the same, unless one in the warp is too large.
     pub fn accept_dominant<E: Half>(&mut self, sums: Rows<f32>) -> bool {
-        self.kind == Scores::Plain && self.accept_up_to([self.ceiling::<E>(); 2], sums)
+        self.follows_rounding() && self.accept_up_to([self.ceiling::<E>(); 2], sums)
     }
 
     /// [`absorb`](Self::absorb), after a guess whose `sums` were too large; they become those of
@@ -113,7 +111,7 @@ impl OnlineSoftmax {
         sums: Rows<f32>,
         weights: &Operand<E, N>,
     ) {
-        if self.kind == Scores::General {
+        if !self.follows_rounding() {
             return;
         }
         let (rounded, mut reference) = (weights.own_sums(), self.reference);
@@ -153,15 +151,19 @@ impl OnlineSoftmax {
         holds
     }
 
+    /// Dropout hides how weights were rounded, so a dominant key must become the reference instead.
+    fn follows_rounding(&self) -> bool {
+        !self.kind.may_drop() && !self.kind.are_unbounded()
+    }
+
     /// The most that a thread's guessed weights in one row of a block may ever add up to.
     fn ceiling<E: Half>(&self) -> f32 {
-        match (self.kind, E::ELEMENT) {
-            // Dropout hides how weights were rounded, so a dominant key becomes the reference.
-            (Scores::General, _) => Self::DOMINANT,
+        match E::ELEMENT {
+            _ if !self.follows_rounding() => Self::DOMINANT,
             // Each weight must fit the type.
-            (Scores::Plain, Element::F16) => (1u64 << 14) as f32,
+            Element::F16 => (1u64 << 14) as f32,
             // Any weight does, but its products with the values must add up within `f32`.
-            (Scores::Plain, Element::Bf16) => (1u64 << 40) as f32,
+            Element::Bf16 => (1u64 << 40) as f32,
         }
     }
 
@@ -170,13 +172,13 @@ impl OnlineSoftmax {
         let earlier = self.offset;
         self.reference = reference;
         self.rate = per_row(|row| self.rate_for(reference[row]));
-        self.offset = per_row(|row| match self.kind {
-            Scores::Plain => max(reference[row] * self.rate[row], f32::MIN),
-            Scores::General => reference[row],
+        self.offset = per_row(|row| match self.kind.are_unbounded() {
+            false => max(reference[row] * self.rate[row], f32::MIN),
+            true => reference[row],
         });
-        per_row(|row| match self.kind {
-            Scores::Plain => exp2(earlier[row] - self.offset[row]),
-            Scores::General => exp(earlier[row] - self.offset[row]),
+        per_row(|row| match self.kind.are_unbounded() {
+            false => exp2(earlier[row] - self.offset[row]),
+            true => exp(earlier[row] - self.offset[row]),
         })
     }
 
@@ -197,17 +199,17 @@ impl OnlineSoftmax {
     /// Replaces scores by weights, and returns this thread's sums of them.
     fn exponentiate<N: Extent>(&self, scores: &mut Accumulator<N>) -> Rows<f32> {
         scores.for_each(|at, score| {
-            *score = match self.kind {
+            *score = match self.kind.are_unbounded() {
                 // One multiply-add. The offset is rounded, but alike for all of a row's weights.
-                Scores::Plain => exp2(fma(*score, self.rate[at.row], neg(self.offset[at.row]))),
+                false => exp2(fma(*score, self.rate[at.row], neg(self.offset[at.row]))),
                 // A bias can take scores to the end of the range, where only differences scale.
-                Scores::General => exp(*score - self.offset[at.row]),
+                true => exp(*score - self.offset[at.row]),
             }
         });
         scores.own_sums(Accumulator::<N>::OCTETS)
     }
 
-    /// What turns a plain score into a base-2 exponent, in a row with this `reference`.
+    /// What turns a bounded score into a base-2 exponent, in a row with this `reference`.
     ///
     /// From [`COARSE`](Self::COARSE) on, the rounding of the offset alone could overflow a weight.
     /// The rate is then raised to a power of two, which makes the offset exact, and changes a
@@ -223,9 +225,9 @@ impl OnlineSoftmax {
         per_row(|row| {
             let (reference, sum) = (self.reference[row], quad_reduce(self.sum[row], |a, b| a + b));
             // With the rate found anew, a kernel that never guesses need not keep it.
-            let rounding = match self.kind {
-                Scores::Plain => fma(reference, self.rate_for(reference), -self.offset[row]),
-                Scores::General => 0.0,
+            let rounding = match self.kind.are_unbounded() {
+                false => fma(reference, self.rate_for(reference), -self.offset[row]),
+                true => 0.0,
             };
             // The floor and the 1 are for a row that saw no key, whose zeros must not become NaN.
             let total =

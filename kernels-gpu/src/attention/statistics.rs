@@ -57,8 +57,8 @@ impl QueryStatistics {
         unsafe { [f32::load(address), f32::load(address + DELTAS as u64)] }
     }
 
-    /// What to add before exponentiating: a base-2 exponent for plain scores, and a score for
-    /// general ones.
+    /// What to add before exponentiating: a base-2 exponent, or a score if those are
+    /// [unbounded](Scores::are_unbounded).
     ///
     /// -∞ makes every weight 0. A [coarse](Self::COARSE) LSE is raised by more than its rounding
     /// error, so that weights come out too small rather than infinite.
@@ -66,7 +66,7 @@ impl QueryStatistics {
         let lse = if self.lse == f32::NEG_INFINITY { f32::INFINITY } else { self.lse };
         let margin = if lse.abs() < Self::COARSE { 0.0 } else { 8.0 * f32::EPSILON };
         let offset = -fma(lse.abs(), margin, lse);
-        if scores == Scores::Plain { offset * LOG2_E } else { offset }
+        if scores.are_unbounded() { offset } else { offset * LOG2_E }
     }
 }
 

@@ -38,10 +38,13 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         keys: Columns,
     ) -> Option<[Rows<f32>; M]> {
         let (problem, first_key) = (&self.params.problem, keys.first);
-        if self.scores == Scores::General {
+        if self.scores != Scores::Plain {
             for strip in 0..M {
-                RowModifiers::new(problem, self.work, self.rows(strip))
-                    .apply::<E, N>(&mut products[strip], first_key);
+                RowModifiers::new(problem, self.work, self.rows(strip)).score::<E, N>(
+                    self.scores,
+                    &mut products[strip],
+                    first_key,
+                );
             }
         }
         for strip in 0..M {
@@ -61,10 +64,13 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         }
         let shrink: [_; M] =
             unrolled(|strip| self.softmax[strip].absorb_lazily(&mut products[strip]));
-        if self.scores == Scores::General {
+        if self.scores.may_drop() {
             for strip in 0..M {
-                RowDropout::new(problem, self.work, self.rows(strip))
-                    .apply(&mut products[strip], first_key);
+                RowDropout::new(problem, self.work, self.rows(strip)).apply(
+                    self.scores,
+                    &mut products[strip],
+                    first_key,
+                );
             }
         }
         let shrinks =
@@ -97,7 +103,7 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         let position = self.work.position(window, query);
         match self.scores {
             Scores::Plain => window.keys_in_reach(position),
-            Scores::General => window.keys_seen_from(position),
+            _ => window.keys_seen_from(position),
         }
     }
 

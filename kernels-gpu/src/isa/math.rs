@@ -27,6 +27,26 @@ pure! {
     fn pack_bf16(low: f32, high: f32) -> u32 = "cvt.rn.bf16x2.f32 {0}, {2}, {1};";
 }
 
+/// The low and the high half of `a * b`. From Rust's own product, LLVM makes longer 64-bit arithmetic.
+pub fn widening_mul(a: u32, b: u32) -> (u32, u32) {
+    let product: u64;
+    // SAFETY: the instruction touches only registers.
+    unsafe {
+        core::arch::asm!("mul.wide.u32 {}, {}, {};", lateout(reg64) product, in(reg32) a, in(reg32) b, options(pure, nomem, nostack));
+    }
+    (product as u32, (product >> 32) as u32)
+}
+
+/// `sum + amount`, or `sum` if `a < b`: a predicated addition, where Rust would also need a selection.
+pub fn add_unless_below(mut sum: u32, amount: u32, [a, b]: [u32; 2]) -> u32 {
+    // SAFETY: the instruction touches only registers.
+    unsafe {
+        core::arch::asm!("{{ .reg .pred p; setp.ge.u32 p, {2}, {3}; @p add.u32 {0}, {0}, {1}; }}",
+            inout(reg32) sum, in(reg32) amount, in(reg32) a, in(reg32) b, options(pure, nomem, nostack));
+    }
+    sum
+}
+
 /// Rounds two numbers to a pair of `E`.
 pub fn pack<E: Half>([low, high]: [f32; 2]) -> u32 {
     match E::ELEMENT {

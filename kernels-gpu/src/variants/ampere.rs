@@ -90,7 +90,7 @@ impl fmt::Display for Ampere {
             &[
                 (self.q_in_registers, "qreg"),
                 (self.fp8_cache, "kv8"),
-                (self.scores == Scores::General, "general"),
+                self.scores.flag(),
                 (self.listed, "listed"),
             ],
         )

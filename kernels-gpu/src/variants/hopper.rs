@@ -78,6 +78,7 @@ impl Hopper {
             2.. if self.has_fp8_cache() => [32, 224],
             ..=1 => [248, 248],
             2 if self.key_groups == 2 && self.dim_v <= 64 => [88, 208],
+            2 if matches!(self.scores, Scores::Dropout) && self.dim_v <= 64 => [40, 232],
             2 => [24, 240],
             3 => [32, 160],
             4.. => [32, 112],
@@ -105,7 +106,7 @@ impl Hopper {
     /// Whether a tile's first product can start before the tile before it has ended. General scores
     /// leave no registers for the state of two tiles, and key groups must first add up their results.
     pub const fn overlaps_tiles(&self) -> bool {
-        matches!(self.scores, Scores::Plain) && self.key_groups == 1
+        !matches!(self.scores, Scores::General) && self.key_groups == 1
     }
 
     /// The tiles whose Q fits beside K and V: two if they can, so that the next is there in time.
@@ -173,11 +174,7 @@ impl fmt::Display for Hopper {
         }
         write_flags(
             f,
-            &[
-                (self.q_in_registers, "qreg"),
-                (self.scores == Scores::General, "general"),
-                (self.listed, "listed"),
-            ],
+            &[(self.q_in_registers, "qreg"), self.scores.flag(), (self.listed, "listed")],
         )
     }
 }

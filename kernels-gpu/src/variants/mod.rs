@@ -18,6 +18,7 @@ mod backward;
 mod budget;
 mod fp8;
 mod hopper;
+mod scores;
 mod table;
 mod tiled;
 mod wide;
@@ -31,6 +32,7 @@ pub use backward::{AmpereTile, BackwardTile, HopperTile, TwoPassTile, WideTile};
 pub use budget::Refusal;
 pub use fp8::HopperFp8;
 pub use hopper::Hopper;
+pub use scores::Scores;
 pub use table::{UNTYPED, shipped};
 pub use tiled::{Layout, Reduce, RowState, Tiled};
 pub use wide::{Wide, WideStages};
@@ -120,20 +122,6 @@ configuration! {
         /// All three, for the FP8 tensor cores.
         Fp8,
     }
-
-    /// What the inner loop can do to a score.
-    pub enum Scores {
-        /// Multiply by a scale within [`Scores::PLAIN_SCALES`], and mask by position.
-        Plain,
-        /// Multiply by any scale, and apply [`Modifiers`](crate::abi::Modifiers) too.
-        General,
-    }
-}
-
-impl Scores {
-    /// The scales that plain scores can take. They are scaled after the row maximum is found,
-    /// which needs a positive factor that neither vanishes nor overflows.
-    pub const PLAIN_SCALES: core::ops::RangeInclusive<f32> = 1e-18..=1e4;
 }
 
 impl Storage {

@@ -105,6 +105,11 @@ const HOPPER: &[Hopper] = &[
     Hopper { fp8_stages: 2, ..hopper(256, 64, 64, 48) },
     Hopper { fp8_stages: 3, scores: Scores::General, ..hopper(128, 128, 64, 0) },
     Hopper { fp8_stages: 2, scores: Scores::General, ..hopper(256, 64, 48, 0) },
+    // One score modifier alone.
+    Hopper { scores: Scores::Softcap, ..hopper(128, 128, 128, 64) },
+    Hopper { scores: Scores::Softcap, ..hopper(256, 128, 64, 32) },
+    Hopper { scores: Scores::Alibi, ..hopper(128, 128, 128, 64) },
+    Hopper { scores: Scores::Dropout, ..hopper(64, 128, 128, 32) },
     // Score modifiers and unusual scales.
     Hopper { stages: 3, scores: Scores::General, ..hopper(64, 192, 64, 0) },
     Hopper { scores: Scores::General, ..hopper(128, 128, 96, 0) },
@@ -248,6 +253,9 @@ const HOPPER_BACKWARD: &[BackwardTile] = &[
     backward(128, 64, 128),
     BackwardTile { dim_v: 128, ..backward(256, 64, 64) },
     backward(256, 64, 64),
+    BackwardTile { scores: Scores::Softcap, ..backward(128, 64, 128) },
+    BackwardTile { scores: Scores::Alibi, ..backward(128, 64, 128) },
+    BackwardTile { scores: Scores::Dropout, part_m: 64, stages: 4, ..backward(64, 128, 128) },
     general(backward(64, 128, 128)),
     general(backward(128, 64, 128)),
     general(backward(256, 64, 64)),

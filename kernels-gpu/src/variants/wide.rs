@@ -181,7 +181,6 @@ impl fmt::Display for Wide {
         if self.hold != 2 {
             write!(f, "_h{}", self.hold)?;
         }
-        let is_general = self.scores == Scores::General;
         let is_cluster = self.cluster_blocks == 2;
         write_flags(
             f,
@@ -190,7 +189,7 @@ impl fmt::Display for Wide {
                 (self.fp8_cache, "kv8"),
                 (is_cluster, "c2"),
                 (self.prefetches, "pf"),
-                (is_general, "general"),
+                self.scores.flag(),
             ],
         )
     }

@@ -1,5 +1,6 @@
 //! The cases of one kernel, forced by name, with lengths taken from its own tile.
 
+use flashcore_kernels::variants::Scores;
 use flashcore_reference::{Element, Problem};
 
 use super::distributions::{VALUE_ROW, few_queries, leading};
@@ -35,6 +36,7 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
                 workload.layout = Layout::Transposed;
             }
         }
+        let workload = with_own_modifier(kernel.scores, workload);
         let backward = kernel.is_backward || workload.backward;
         Case {
             name: format!("kernels/{}/{}", kernel.name, case.name),
@@ -44,6 +46,16 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
         }
     };
     cases.into_iter().enumerate().map(force).collect()
+}
+
+/// A kernel that is made for one score modifier takes no call without it.
+fn with_own_modifier(scores: Scores, workload: Workload) -> Workload {
+    match scores {
+        Scores::Softcap => workload.softcap(20.0),
+        Scores::Alibi => workload.alibi(Slopes::PerSequenceAndHead),
+        Scores::Dropout => workload.dropout(0.3),
+        _ => workload,
+    }
 }
 
 /// Lengths around the tile's edges. The two element types share the product of query and key
@@ -174,6 +186,9 @@ fn distributions(kernel: &KernelInfo) -> Vec<Case> {
     let is_value_row = if kernel.fp8.is_some() { Trial::AllClose(0.004) } else { is_value_row };
     let backward = kernel.pages_and_splits && kernel.fp8.is_none() && kernel.dim <= 512;
     let both_passes = Workload { backward, ..shape.clone() };
+    // A softcap takes the lead away, and dropout scales the row.
+    let keeps_row = !matches!(kernel.scores, Scores::Softcap | Scores::Dropout);
+    let is_value_row = if keeps_row { is_value_row } else { Trial::Once };
     vec![
         case("value-row", shape.heads(1, 1).values(dominant)).trial(is_value_row),
         case("values-dominant", both_passes.clone().values(leading(Place::Last, 18.0))),

@@ -23,8 +23,9 @@ pub(super) struct Choice<'d> {
     pub family: &'d dyn Family,
     pub description: Description,
     pub params: Backward,
-    /// Whether the workspace is too large, and the time, raised by as much as it is.
-    rank: (bool, f32),
+    /// Whether the workspace is too large; the time, raised by as much as it is; and whether it has
+    /// general scores, which the model does not see.
+    rank: (bool, f32, bool),
 }
 
 pub(super) fn choose<'d>(
@@ -43,8 +44,8 @@ pub(super) fn choose<'d>(
     let fitting = defaults.filter_map(|kernel| fit(kernel).ok());
     // Not every card has plain kernels for a block mask.
     let has_plain = || fitting.clone().any(|(_, family)| family.tile().scores == Scores::Plain);
-    let scores = if needs.uses.block_mask && !has_plain() { Scores::General } else { needs.scores };
-    let fitting = fitting.filter(|(_, family)| family.tile().scores == scores);
+    let takes_any = needs.uses.block_mask && !has_plain();
+    let fitting = fitting.filter(|(_, family)| takes_any || needs.may_pick(family.tile().scores));
     // A tile of twice the narrowest that fits cannot win, and each estimate adds to a call's time.
     let width = |(_, family): &(_, &dyn Family)| family.tile().dim_qk + family.tile().dim_v;
     let narrowest = fitting.clone().map(|candidate| width(&candidate)).min().unwrap_or(0);
@@ -58,6 +59,12 @@ pub(super) fn choose<'d>(
     let best = candidates.map(|candidate| estimate(request, candidate, machine)).reduce(better);
     best.unwrap_or_else(|| {
         needs.refuse_block_mask()?;
+        require!(
+            !needs.scores.is_custom(),
+            "backward_kernel",
+            "must name a kernel with the score function `{}`, as `kernel` does",
+            needs.scores.name()
+        );
         require!(!needs.uses.sm_margin, Unsupported("sm_margin"), "needs the kernels for Hopper");
         let here = kernels.iter().filter(|kernel| machine.arch.runs(&kernel.variant));
         let tiles = here.filter_map(family_of).map(Family::tile);
@@ -105,6 +112,7 @@ fn estimate<'d>(
         }
         rank = (needed > allowed, cycles * (needed as f32 / allowed as f32).max(1.0));
     }
+    let rank = (rank.0, rank.1, description.tile.scores == Scores::General);
     Ok(Choice { kernel, family, description, params, rank })
 }
 

@@ -4,7 +4,7 @@ use flashcore_kernels::abi::{
     Backward, BlockMask, Divisor, KeySchedule, KeyShares, Order, PANEL_COLUMNS, Problem,
     QuerySchedule, Sequences, Strips,
 };
-use flashcore_kernels::variants::{BackwardTile, Scores};
+use flashcore_kernels::variants::BackwardTile;
 
 use super::cost::Sharing;
 use super::family::{Description, Dq};
@@ -41,7 +41,7 @@ pub(super) fn unshared(request: &BackwardRequest, kernel: &Description) -> Resul
         }
         params.schedule.kv_heads = Divisor::new(request.kv_heads.max(1));
     }
-    params.schedule.is_general = (kernel.tile.scores == Scores::General).into();
+    params.schedule.is_general = kernel.tile.scores.are_unbounded().into();
     params.strips = strips(problem, kernel)?;
     params.shares.first_block = params.schedule.items;
     Ok(params)

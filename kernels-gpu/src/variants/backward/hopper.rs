@@ -23,7 +23,7 @@ impl HopperTile {
     /// Whether each step's product for dQ waits for the next step. General scores leave no
     /// registers for that.
     pub const fn puts_dq_off(&self) -> bool {
-        matches!(self.0.scores, Scores::Plain) && self.outboxes() > 0
+        !matches!(self.0.scores, Scores::General) && self.outboxes() > 0
     }
 
     /// The shared memory for K and V, for all stages of Q and dO, for dS and for dQ.

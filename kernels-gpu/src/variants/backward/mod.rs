@@ -101,11 +101,7 @@ impl fmt::Display for BackwardTile {
         }
         write_flags(
             f,
-            &[
-                (self.keys_in_registers, "kreg"),
-                (self.scores == Scores::General, "general"),
-                (self.listed, "listed"),
-            ],
+            &[(self.keys_in_registers, "kreg"), self.scores.flag(), (self.listed, "listed")],
         )
     }
 }

@@ -1,0 +1,72 @@
+//! Score functions: what becomes of each score before the softmax. One type serves both passes, in
+//! every family.
+
+mod alibi;
+mod example;
+mod softcap;
+mod tile;
+
+pub use alibi::Alibi;
+pub use example::Example;
+pub use softcap::Softcap;
+pub(super) use tile::TileFunction;
+
+use crate::abi::Problem;
+
+/// Which query and key a score belongs to. What a function does not read is not computed.
+#[derive(Clone, Copy)]
+pub struct Pair {
+    /// Where the query stands among the keys.
+    pub position: i32,
+    /// The key, counted within its sequence.
+    pub key: i32,
+    /// `position - key`, at the cost of one addition.
+    pub distance: f32,
+}
+
+/// A function of each scaled product `scale * q·k`. It is also called for pairs that are hidden or
+/// do not exist, and its results for those are not used.
+pub trait ScoreFunction {
+    /// Whether a row's scores tend to rise from key to key. The softmax then searches every block
+    /// for its maximum, since a guess would mostly fail.
+    const RISES: bool = false;
+    /// Whether the derivative is the same for any score. The backward pass then has the registers
+    /// to find the weights sooner.
+    const IS_LINEAR: bool = false;
+
+    /// The function for one head of one sequence. This runs for each block of scores.
+    fn new(problem: &Problem, sequence: u32, head: u32) -> Self;
+
+    /// What `scaled` becomes. It must be finite, and below 1e38 in size.
+    fn score(&self, scaled: f32, pair: Pair) -> f32;
+
+    /// The derivative of that `score` by `scaled`. Using `scaled` takes more registers.
+    fn derivative(&self, scaled: f32, score: f32, pair: Pair) -> f32;
+
+    /// Whether the query sees the key, unless a window hides it.
+    fn is_visible(&self, _: Pair) -> bool {
+        true
+    }
+
+    /// The [score](Self::score) of `scale * product`, for a function that can save the multiplication.
+    fn score_of_product(&self, product: f32, scale: f32, pair: Pair) -> f32 {
+        self.score(product * scale, pair)
+    }
+}
+
+/// Evaluates `$body` with `$F` as the function that `$scores` stand for, or else `$otherwise`.
+macro_rules! with_function {
+    ($scores:expr, $F:ident => $body:expr, $otherwise:expr) => {
+        with_function!(@of [Softcap, Alibi, Example] $scores, $F => $body, $otherwise)
+    };
+    (@of [$($name:ident),*] $scores:expr, $F:ident => $body:expr, $otherwise:expr) => {
+        match $scores {
+            $(Scores::$name => {
+                type $F = $crate::attention::functions::$name;
+                $body
+            })*
+            Scores::Plain | Scores::General | Scores::Dropout => $otherwise,
+        }
+    };
+}
+pub(super) use with_function;
