@@ -20,7 +20,7 @@ use core::mem::offset_of;
 use crate::abi::{Forward, HopperForward};
 use crate::attention::Work;
 use crate::isa::tma::Map;
-use crate::isa::{E4m3, Half, Stored, barrier, thread};
+use crate::isa::{E4m3, Half, barrier, thread};
 use crate::tile::{
     Announcer, Arena, Blocks, Cluster, Extent, Handover, Mailbox, Patch, Ring, SharedTile,
     warp_index,
@@ -78,10 +78,17 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
         if C::TILE.warpgroups() > 2 {
             thread::shrink_registers::<PRODUCER_REGISTERS>();
         }
-        let maps = [q_map, k_map, v_map];
-        match C::TILE.has_fp8_cache() {
-            false => produce(params, &shared, (shared.k, shared.v), maps, warp),
-            true => produce(params, &shared, (shared.narrow_k, shared.narrow_v), maps, warp),
+        let Shared { q, k, v, narrow_k, narrow_v, v_patch, work, announcer, .. } = shared;
+        match (warp, C::TILE.has_fp8_cache()) {
+            (0, false) => {
+                producer::schedule::<C, C::Element>(params, work, announcer, [k_map, v_map])
+            }
+            (0, true) => producer::schedule::<C, E4m3>(params, work, announcer, [k_map, v_map]),
+            (1, false) => producer::load_keys::<C, _>(params, work, k, k_map),
+            (1, true) => producer::load_keys::<C, _>(params, work, narrow_k, k_map),
+            (2, false) => producer::load_values::<C, _>(params, work, (v, v_patch), v_map),
+            (2, true) => producer::load_values::<C, _>(params, work, (narrow_v, v_patch), v_map),
+            _ => producer::load_queries::<C, _>(params, work, q, q_map.streaming()),
         }
     } else if C::TILE.has_fp8_cache() && warp / 4 > C::TILE.consumers() {
         thread::shrink_registers::<PRODUCER_REGISTERS>();
@@ -93,22 +100,6 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
         consumer::run(params, shared, warp - 4);
     }
     C::CLUSTER.leave();
-}
-
-/// The role of a `warp` in the first warpgroup, which loads K and V into these rings.
-fn produce<C: Config, E: Stored>(
-    params: &Forward,
-    &Shared { q, v_patch, work, announcer, .. }: &Shared<C>,
-    (k, v): (Ring<KTile<C, E>>, Ring<VTile<C, E>>),
-    [q_map, k_map, v_map]: [Map; 3],
-    warp: u32,
-) {
-    match warp {
-        0 => producer::schedule::<C, E>(params, work, announcer, [k_map, v_map]),
-        1 => producer::load_keys::<C, _>(params, work, k, k_map),
-        2 => producer::load_values::<C, _>(params, work, (v, v_patch), v_map),
-        _ => producer::load_queries::<C, _>(params, work, q, q_map.streaming()),
-    }
 }
 
 /// Has one thread `init` the barriers, and returns the maps of Q, K and V. Every thread must call it.
