@@ -4,6 +4,7 @@ mod bad_input;
 mod bench;
 mod check;
 mod files;
+mod fp8;
 mod gpu;
 mod mutations;
 mod profile;

@@ -201,6 +201,22 @@ fn every_pair_of_dims_has_a_kernel_that_fits_each_card() {
 }
 
 #[test]
+fn every_dim_has_a_kernel_for_an_fp8_cache_under_either_type_of_query() {
+    let e4m3 = |shape: &[usize]| RawTensor::contiguous(ADDRESS, DType::E4m3, shape).unwrap();
+    for shape in (1..=16).map(|n| [4, 999, 8, 16 * n]) {
+        let (wide, narrow) = (f16(&shape), e4m3(&shape));
+        for machine in [H100, A100, A10, L4] {
+            for (q, softcap) in [(&wide, None), (&wide, Some(30.0)), (&narrow, None)] {
+                let plan = plan_on(machine, &Attention::new(q, &narrow, &narrow).softcap(softcap));
+                let storage = plan.choice().unwrap().kernel.variant.storage();
+                let multiplies = machine == H100 && q.dtype() == DType::E4m3;
+                assert_eq!(storage, if multiplies { Storage::Fp8 } else { Storage::Fp8Cache });
+            }
+        }
+    }
+}
+
+#[test]
 fn older_cards_get_a_block_for_each_item_and_no_counter() {
     let x = f16(&[2, 4096, 16, 128]);
     let plan = plan_on(A100, &Attention::new(&x, &x, &x).causal(true));

@@ -8,7 +8,7 @@ use super::faults::{late_peaks, plant_nans};
 use super::steps::step;
 use super::{Case, Tier, Trial, case};
 use crate::workload::Distribution::{Aligned, Dominant, HeavyTails, OutlierChannels, Sink};
-use crate::workload::Fp8Use::{All, Cache};
+use crate::workload::Fp8Use::{All, Cache, Quantize};
 use crate::workload::{Extent, Layout, Place, Rotation, SlotType, cached, dense, packed};
 
 /// The relative RMS error on unit normal inputs.
@@ -27,7 +27,7 @@ pub fn all() -> Vec<Case> {
             let (name, workload) = (format!("{name}/{}", case.name), case.workload.fp8(usage));
             Case { name, workload, tier, ..case }
         });
-    in_turn.chain(accuracy()).collect()
+    in_turn.chain(accuracy()).chain(quantized()).collect()
 }
 
 #[rustfmt::skip]
@@ -106,6 +106,39 @@ fn accuracy() -> Vec<Case> {
         case("cache/needle-amid-131072", needle(Place::Middle).dim(128).fp8(Cache)).trial(ON_POSITIVE).tier(Tier::Huge),
     ];
     normal.chain(others).collect()
+}
+
+/// Calls that quantise their own inputs. The poison in unused rows must not reach a scale.
+#[rustfmt::skip]
+fn quantized() -> Vec<Case> {
+    let grouped = || dense(2, 70, 300).heads(6, 2);
+    let cases = [
+        case("sizes-far-apart", grouped().causal()).edit(sizes_far_apart).trial(ON_NORMAL),
+        case("packed", packed(&[40, 0, 19], &[200, 5, 150]).dims(80, 48).spare_rows(3)),
+        case("used", cached(9, 200, &[200, 70, 0]).left_padding(&[9, 0, 0]).used_queries(&[9, 4, 1])),
+        case("transposed", grouped().dim(256).layout(Layout::Transposed).splits(2)).tier(Tier::Full),
+        case("padded", grouped().dim(16).layout(Layout::Padded).softcap(30.0)).tier(Tier::Full),
+        case("broadcast", grouped().dim(128).layout(Layout::Broadcast(0))).tier(Tier::Full),
+        case("zeros", grouped()).edit(|p| p.k = p.k.map(|_| 0.0)).tier(Tier::Full),
+        case("no-keys", dense(1, 5, 0)).tier(Tier::Full),
+        case("nan-in-visible-input", dense(4, 3, 200)).edit(plant_nans).trial(Trial::NanSpreads).tier(Tier::Full),
+        case("graph", grouped()).trial(Trial::Replayed { growth: 0 }),
+        case("131072-keys", dense(1, 64, LONG).heads(1, 1).dim(128)).trial(ON_NORMAL).tier(Tier::Huge),
+    ];
+    let named = |case: Case| Case { name: format!("quantize/{}", case.name), workload: case.workload.fp8(Quantize), ..case };
+    cases.map(named).into()
+}
+
+/// No one scale would suit two sequences, or two KV heads. The scores stay as they were.
+fn sizes_far_apart(problem: &mut Problem) {
+    let kv_heads = problem.k.shape()[2];
+    for (tensor, sign) in [(&mut problem.q, -1), (&mut problem.k, 1)] {
+        let heads = tensor.shape()[2];
+        *tensor = Tensor::from_fn(tensor.shape(), |at @ [sequence, _, head, _]| {
+            let size = if (sequence + head * kv_heads / heads) % 2 == 0 { 9 } else { -9 };
+            tensor.at(at) * 2f32.powi(sign * size)
+        });
+    }
 }
 
 fn mean_of_positive_values(problem: &mut Problem) {

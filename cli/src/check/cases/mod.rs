@@ -20,7 +20,7 @@ use flashcore_reference::{Element, Problem};
 pub use kernels::for_kernel;
 pub use random::{random, random_gradients, random_masks, random_step, random_values};
 
-use crate::workload::{Inputs, Latent, Workload};
+use crate::workload::{Fp8Use, Inputs, Latent, Workload};
 
 /// With so few SMs, a small problem gets the tiles of a large one, and several to a block.
 const FEW_SMS: u32 = 3;
@@ -130,6 +130,7 @@ impl Case {
         (backward || fp8.is_some()) && dim.max(dim_v) > 256
             || latent == Some(Latent::Qv)
             || chosen.is_some()
+            || fp8 == Some(Fp8Use::Quantize)
     }
 
     fn edit(self, edit: fn(&mut Problem)) -> Self {
