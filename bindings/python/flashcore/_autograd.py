@@ -4,7 +4,7 @@ A call is launched first, and its results are then tied to its inputs, as PyTorc
 do it. So one formula serves eager calls, the compiler and each level of `torch.func`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
 import torch
@@ -120,12 +120,19 @@ def record_attention(
     return _apply_attention((out, lse, return_lse, rest, names), q, k, v, *map(rest.pop, names))
 
 
+def _any_requires_grad(values: Sequence[object]) -> bool:
+    return any(
+        x.requires_grad if isinstance(x, Tensor) else isinstance(x, list) and _any_requires_grad(x)
+        for x in values
+    )
+
+
 def _register(operator: OpOverload, record: Callable[..., Results] | str) -> None:
     """`record` takes the results and the arguments; a string says why there is no gradient."""
 
     def kernel(keys: torch.DispatchKeySet, *arguments: Any) -> Results:
         refuse_tangents(*arguments)
-        needs_gradient = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        needs_gradient = torch.is_grad_enabled() and _any_requires_grad(arguments)
         if needs_gradient and isinstance(record, str):
             raise NotImplementedError(record)
         with torch._C._AutoDispatchBelowAutograd():
