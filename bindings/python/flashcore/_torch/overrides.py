@@ -82,8 +82,8 @@ class Overrides:
 
     def _recompile(self) -> None:
         """Compiled code has picked its back end, in memory and in the compiler's cache on disk."""
-        torch.compiler.reset()
-        self._undo.callback(torch.compiler.reset)
+        _forget_compiled_code()
+        self._undo.callback(_forget_compiled_code)
         config: Any = import_module("torch.compiler.config")
         if hasattr(config, "cache_key_tag"):
             tag = config.cache_key_tag + _CACHE_TAG
@@ -94,3 +94,12 @@ class Overrides:
             ):
                 self._undo.callback(setattr, holder, name, getattr(holder, name))
                 setattr(holder, name, tag)
+
+
+def _forget_compiled_code() -> None:
+    """PyTorch 2.6 keeps bare pointers to the compilers of functions that outlive a reset. Only
+    `cached_backends` keeps those alive."""
+    backends = import_module("torch._dynamo.eval_frame").cached_backends
+    kept = dict(backends)
+    torch.compiler.reset()
+    backends.update(kept)
