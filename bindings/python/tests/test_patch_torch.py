@@ -126,6 +126,7 @@ def test_a_mask_that_is_learned_gets_its_gradient(patch):
     given, dout = [*inputs(), normal(1, 2, 19, 19)], inputs()[0]
     actual = gradients(sdpa, given, dout)
     patch.remove()
+    assert patch.routed == 1
     assert_gradients(actual, sdpa, given, dout)
 
 
@@ -230,6 +231,14 @@ def test_diffusers():
         normal(16, 3),
         normal(5, 3),
     )
-    assert_as_unpatched(
-        model, lambda model, dtype: model(*[x.to(dtype) for x in given])[0], calls=2
-    )
+
+    def run(model, dtype):
+        return model(*[x.to(dtype) for x in given])[0]
+
+    assert_as_unpatched(model, run, calls=2)
+    with flashcore.patch_torch():
+        expected = run(model, torch.float16)
+    # This back end needs no patch, but the distribution flashcore-flash-attn.
+    with diffusers.attention_backend("flash"), _hooks.recording_kernels() as kernels:
+        assert torch.equal(run(model, torch.float16), expected)
+    assert len(kernels) == 2

@@ -44,8 +44,6 @@ def scaled_dot_product_attention(
         _require(type(attn_mask) in _PLAIN, f"attn_mask is a {type(attn_mask).__name__}")
         is_usual = attn_mask.dtype in (torch.bool, torch.float32, query.dtype)
         _require(is_usual, f"attn_mask is {attn_mask.dtype}")
-        is_learned = attn_mask.requires_grad and torch.is_grad_enabled()
-        _require(not is_learned, "attn_mask needs a gradient")
     return _sdpa.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     )
