@@ -20,8 +20,9 @@ import flashcore
 
 from . import report
 from .contenders import Call, Results
-from .models import Stopwatch, start
+from .models import start
 from .report import Record
+from .scripts import Stopwatch, agrees
 from .timing import GraphMeter, race
 from .worker import describe_machine
 
@@ -116,12 +117,6 @@ def decode_calls(device: torch.device) -> dict[str, Call]:
         "transformers' mask": partial(step, given),
         "a bool mask of the caller's": partial(step, own),
     }
-
-
-def agrees(results: Results, expected: Results) -> bool:
-    """Within a few of bf16's rounding steps, relative to each result's largest value."""
-    pairs = zip(results, expected, strict=True)
-    return all((result - exact).abs().max() <= exact.abs().max() / 32 for result, exact in pairs)
 
 
 def measure(device: torch.device) -> list[Record]:

@@ -14,12 +14,11 @@ from torch.nn.attention.flex_attention import create_block_mask
 import flashcore
 
 from . import mask_mods, report
-from .layers import agrees
 from .mask_calls import compiled_anew
 from .mask_cells import PATTERNS
-from .models import Stopwatch, start
 from .patterns import TOKENS, Pattern
 from .report import Record
+from .scripts import Stopwatch, agrees, read_options
 from .timing import race
 from .worker import describe_machine
 
@@ -74,7 +73,7 @@ def _stopwatch(build: Callable[[], object]) -> Stopwatch:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m side_by_side.mask_building", description=__doc__)
-    options = start(parser)
+    options = read_options(parser)
     rows = [row for mask in MASKS for row in measure(*mask, torch.device("cuda", 0))]
     results = {"format": "flashcore-mask-building", "version": 1, "machine": describe_machine()}
     report.save(results | {"rows": rows}, options.out / "mask_building.json")

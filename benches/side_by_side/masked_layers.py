@@ -21,9 +21,10 @@ from flashcore import _hooks
 
 from . import report
 from .contenders import Call, Results
-from .layers import NAME, agrees
+from .layers import NAME
 from .models import start
 from .report import Record
+from .scripts import agrees
 from .timing import GraphMeter, Selecting, capture_stream, race
 from .worker import describe_machine
 

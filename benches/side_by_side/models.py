@@ -9,7 +9,6 @@ import argparse
 import copy
 import math
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ import flashcore
 
 from . import report
 from .report import Record
+from .scripts import Stopwatch, read_options
 from .timing import race
 from .worker import describe_machine
 
@@ -46,24 +46,6 @@ SENTENCES = [
     "Rain.",
     "She planted three rows of beans, and the rabbits ate two of them before June.",
 ]
-
-
-class Stopwatch:
-    """Wall-clock time for each step of `run(prepare())`, which leaves `prepare` out."""
-
-    def __init__(
-        self, prepare: Callable[[], Any], run: Callable[[Any], object], steps: int
-    ) -> None:
-        self._prepare, self._run, self._steps = prepare, run, steps
-        self.sample()
-
-    def sample(self) -> float:
-        prepared = self._prepare()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        self._run(prepared)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e3 / self._steps
 
 
 def time_prompt(model: Any, batch: int, length: int, padded: bool) -> list[Record]:
@@ -139,14 +121,9 @@ def _prompt(model: Any, batch: int, length: int, padded: bool) -> tuple[torch.Te
 
 
 def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """Reads the command line, with `--out` added, and readies transformers and that folder."""
-    parser.add_argument("--out", type=Path, default=Path("evidence"), metavar="DIR")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU")
-    options.out.mkdir(parents=True, exist_ok=True)
+    """Reads the command line, and readies transformers."""
+    options = read_options(parser)
     flashcore.register_transformers()
-    torch.manual_seed(0)
     return options
 
 

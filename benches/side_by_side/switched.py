@@ -20,8 +20,9 @@ import flashcore
 from flashcore import _hooks
 
 from . import report
-from .models import LLAMA_3_8B_LAYERS, Stopwatch, start
+from .models import LLAMA_3_8B_LAYERS, start
 from .report import Record
+from .scripts import Stopwatch
 from .timing import race
 from .worker import describe_machine
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from side_by_side import contenders, mask_mods, patterns
+from side_by_side import contenders, mask_building, mask_mods, patterns
 from side_by_side.cells import Contender
 from side_by_side.inputs import make_inputs
 from side_by_side.mask_cells import PATTERNS
@@ -44,3 +44,9 @@ def test_the_check_catches_a_wrong_rate_of_dropout(dropout):
     (inputs,) = make_inputs(problem, CPU, l2_bytes=0)
     results = gradients(replace(problem, dropout=dropout), inputs)
     assert operator.le(*reference_for(problem, inputs).judge(*results)) == (dropout == 0.1)
+
+
+def test_timed_masks_are_checked_against_their_mask_mod(device):
+    mask = mask_building.builders("prefix", 140, device)["make_block_mask of its result"]()
+    assert mask_building.is_right(mask, "prefix")
+    assert not mask_building.is_right(mask, "documents")

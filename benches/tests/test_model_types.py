@@ -6,7 +6,7 @@ import flashcore
 
 transformers = pytest.importorskip("transformers")
 
-from side_by_side import layers, mask_building, masked_layers  # noqa: E402
+from side_by_side import layers, masked_layers  # noqa: E402
 from side_by_side.model_types.verdict import judge  # noqa: E402
 
 
@@ -62,9 +62,3 @@ def test_timed_layers_under_a_mask_agree_with_sdpa(name, monkeypatch, device):
     flashcore.register_transformers()
     sdpa, ours = masked_layers.layer_calls(case, device).values()
     assert layers.agrees(ours(), sdpa())
-
-
-def test_timed_masks_are_checked_against_their_mask_mod(device):
-    mask = mask_building.builders("prefix", 140, device)["make_block_mask of its result"]()
-    assert mask_building.is_right(mask, "prefix")
-    assert not mask_building.is_right(mask, "documents")
