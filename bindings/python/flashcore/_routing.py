@@ -46,7 +46,10 @@ def require_rank(name: str, tensor: Tensor, layout: tuple[str, ...]) -> None:
 def require_inputs(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     dense = HEADS_FIRST if options.get("heads_first") else DENSE
     cache = dense if options.get("block_table") is None else PAGED
-    require_rank("q", q, dense if options.get("cu_seqlens_q") is None else PACKED)
+    queries = dense if options.get("cu_seqlens_q") is None else PACKED
+    require_rank("q", q, queries)
+    if (qv := options.get("qv")) is not None:
+        require_rank("qv", qv, queries)
     for name, tensor in (("k", k), ("v", v)):
         require_rank(name, tensor, cache if options.get("cu_seqlens_k") is None else PACKED)
 

@@ -87,6 +87,7 @@ def test_flops_count_the_chosen_keys_and_qv():
     [
         (ValueError, {"qv": normal(1, 2, 8, 120)}),
         (ValueError, {"qv": normal(1, 2, 8, 125)}),
+        (ValueError, {"qv": normal(1)[0]}),
         (TypeError, {"qv": normal(1, 2, 8, 128, dtype=torch.bfloat16)}),
         (TypeError, {"key_indices": normal(1, 2, 5)}),
         (ValueError, {"key_indices": integers([[1, 2]])}),
