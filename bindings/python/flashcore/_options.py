@@ -151,7 +151,8 @@ def _window(name: str, value: Any) -> tuple[int, int]:
 
 def _block_mask(name: str, value: object) -> list[Tensor]:
     if not isinstance(value, BlockMask):
-        raise TypeError(f"{name} must come from make_block_mask, but is a {type(value).__name__}")
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        raise TypeError(f"{name} must come from make_block_mask, but is a {kind}")
     return [value.storage, value.extent]
 
 

@@ -70,11 +70,17 @@ def _writing(operator: OpOverload, info: Any, dims: tuple[Any, ...], *arguments:
     return _one_by_one(operator, info, dims, *arguments)
 
 
+def _listing(*_: Any) -> Mapped:
+    """PyTorch's dispatcher would not see the mapped dim in an optional list of tensors."""
+    raise NotImplementedError("make_block_mask cannot be mapped over masks: pass them as mask")
+
+
 _RULES: dict[OpOverload, Callable[..., Mapped]] = {
     _operators.attention: partial(_in_the_batch, _operators.attention, 3),
     _operators.attention_backward: partial(_in_the_batch, _operators.attention_backward, 7),
     _operators.backward_with_dbias: partial(_one_by_one, _operators.backward_with_dbias),
     **{writer: partial(_writing, writer) for writer in _operators.CACHES},
+    _operators.list_mask: _listing,
     _operators.merge: partial(_one_by_one, _operators.merge),
 }
 for _operator, _rule in _RULES.items():

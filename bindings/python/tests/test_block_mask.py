@@ -82,6 +82,8 @@ def test_under_vmap():
     block_mask = flashcore.make_block_mask(mask)
     attend = torch.vmap(lambda *x: flashcore.attention(*x, block_mask=block_mask))
     assert_attention(attend(q[:, None], k[:, None], v[:, None])[:, 0], q, k, v, visible=mask)
+    with pytest.raises(NotImplementedError, match="cannot be mapped over masks"):
+        torch.vmap(flashcore.make_block_mask)(sparse(2))
 
 
 @needs_gpu
