@@ -164,7 +164,8 @@ def flash_attn_with_kvcache(
         cu_seqlens_q: (batch + 1,): packs `q`, which is then (total_q, heads, dim).
         cu_seqlens_k_new: (batch + 1,): packs `k` and `v` in the same way, and needs them.
         max_seqlen_q: The most queries in a sequence. It guides the choice of kernel.
-        rotary_seqlens: (batch,): takes the place of `cache_seqlens` in the rotary positions.
+        rotary_seqlens: (batch,): takes the place of `cache_seqlens` in the rotary positions, if
+            there are rotary tables.
         scheduler_metadata: A hint for speed, which is not used.
         pack_gqa: A hint for speed, which is not used.
         return_softmax_lse: Return `(out, lse, empty, empty)`. FlashAttention-3 returns its splits'
@@ -185,7 +186,8 @@ def flash_attn_with_kvcache(
     options["seqused_k"] = used_slots(cache_seqlens, batch, k_cache, page_table, append)
     options["block_table"], options["cache_batch_idx"] = page_table, cache_batch_idx
     options["cu_seqlens_q"], options["max_seqlen_q"] = cu_seqlens_q, max_seqlen_q
-    options["cu_seqlens_k_new"], options["rotary_seqlens"] = cu_seqlens_k_new, rotary_seqlens
+    options["cu_seqlens_k_new"] = cu_seqlens_k_new
+    options["rotary_seqlens"] = None if rotary_cos is None else rotary_seqlens
     options["left_padding"] = cache_leftpad
     if page_table is not None and cache_leftpad is not None:
         rotates = rotary_cos is not None

@@ -157,3 +157,11 @@ def test_it_compiles_to_one_graph():
     inputs = (*qkv(batch=1), integers([9]))
     compiled = torch.compile(calls, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*inputs), calls(*inputs), atol=0, rtol=0)
+
+
+def test_rotary_positions_need_no_tables():
+    q, k, v = qkv(seq_q=1)
+    used = integers([30, 7])
+    expected = fa3.flash_attn_with_kvcache(q, k, v, cache_seqlens=used)
+    actual = fa3.flash_attn_with_kvcache(q, k, v, cache_seqlens=used, rotary_seqlens=used)
+    assert torch.equal(actual, expected)
