@@ -128,6 +128,7 @@ class Sampler:
 
         def fits(most_bytes: float) -> bool:
             if time.time() > self.deadline:
+                pyfuncitem.session.shouldstop = "the time is up"
                 pytest.skip(PUT_OFF)
             whole = torch.cuda.get_device_properties(0).total_memory
             torch.cuda.set_per_process_memory_fraction(min(most_bytes / whole, 1.0))
@@ -168,6 +169,8 @@ class Sampler:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("numprocesses"):
+        return  # This process only hands the cases out.
     # Before pytest puts the tests' folder, where FlashAttention-3 has its own, first on the path.
     import flash_attn_interface  # noqa: F401
 
@@ -183,8 +186,10 @@ def run_pytest(options: argparse.Namespace, folder: Path, workers: int, deadline
     here = Path(__file__).resolve().parent
     paths = [str(here), str(here.parent / "src"), *sys.path]
     environment = {SETTINGS: json.dumps(settings), "PYTHONPATH": os.pathsep.join(paths)}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-rN", "-c", os.devnull]
-    command += ["-p", "sample", "-p", "no:cacheprovider", "--noconftest", str(options.file)]
+    command += ["-p", "sample", "-p", "xdist.plugin", "-p", "no:cacheprovider", "--noconftest"]
+    command.append(str(options.file))
     if workers > 1:
         command += ["-n", str(workers), "--maxschedchunk=4"]
     subprocess.run(command, env=os.environ | environment, check=False)
