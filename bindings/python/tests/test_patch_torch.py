@@ -24,6 +24,10 @@ def patch():
         yield patch
 
 
+def without_cudnn():
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+
+
 def inputs(dim=64, dtype=torch.float16):
     return list(normal(3, 1, 2, 19, dim, dtype=dtype))
 
@@ -99,7 +103,7 @@ def test_both_passes_are_those_of_flashcore(patch):
         ("the inputs are torch.float32", lambda: inputs(dtype=torch.float32), nullcontext),
         ("a head dim is over", lambda: inputs(dim=640), nullcontext),
         ("an input is empty", lambda: [x[:0] for x in inputs()], nullcontext),
-        ("dropout_p", lambda: [*inputs(), None, 1.0], nullcontext),
+        ("dropout_p", lambda: [*inputs(), None, 1.0], without_cudnn),
         ("switched off", inputs, lambda: sdpa_kernel(SDPBackend.MATH)),
     ],
 )
