@@ -43,6 +43,13 @@ def test_libraries_find_it_under_the_names_that_they_ask_for():
         assert getattr(flash_attn, name) is getattr(fa2, name) is getattr(flashcore, name)
 
 
+def test_fa3_is_also_in_a_package():
+    assert importlib.import_module("flash_attn_3.flash_attn_interface") is fa3
+    package = importlib.import_module("flash_attn_3")
+    assert package.flash_attn_interface is fa3
+    assert package.__version__ == importlib.metadata.version("flash_attn_3")
+
+
 def test_a_ring_of_two_blocks_of_keys():
     inputs, dout = qkv(batch=1, seq_k=40), normal(1, 19, 4, 64)
     q, k, v = inputs
