@@ -19,7 +19,8 @@ macro_rules! entry {
         struct Compiled;
         impl forward::hopper::Config for Compiled {
             const TILE: Hopper = $config;
-            type Element = E;
+            type Given = E;
+            type Element = <E as forward::hopper::Multiplied<{ Self::TILE.has_fp8_cache() }>>::As;
             type Keys = Blocks<{ Self::TILE.block_n as usize / 16 }>;
             type DimQk = Blocks<{ Self::TILE.dim_qk as usize / 16 }>;
             type DimV = Blocks<{ Self::TILE.dim_v as usize / 16 }>;

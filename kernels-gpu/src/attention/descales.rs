@@ -3,7 +3,7 @@
 use super::{Epilogue, Work};
 use crate::abi::{Descales, Problem, View};
 use crate::isa::global::Word;
-use crate::tile::{Accumulator, Extent};
+use crate::tile::{Accumulator, Extent, Rows, per_row};
 
 impl Descales {
     /// Those of Q, K and V in one sequence and KV head.
@@ -23,7 +23,7 @@ impl Descales {
 pub struct Descale {
     /// A constant: without it, the rest does nothing.
     is_on: bool,
-    of_products: f32,
+    of_products: Rows<f32>,
     of_output: f32,
 }
 
@@ -35,13 +35,18 @@ impl Descale {
         } else {
             [1.0; 3]
         };
-        Self { is_on, of_products: q * k, of_output: v }
+        Self { is_on, of_products: [q * k; 2], of_output: v }
+    }
+
+    /// For queries whose rows must also be multiplied by these `factors`.
+    pub fn with_rows(self, factors: Rows<f32>) -> Self {
+        Self { of_products: per_row(|row| self.of_products[row] * factors[row]), ..self }
     }
 
     /// Turns the products of stored queries and keys into those of the real ones.
     pub fn products<N: Extent>(self, products: &mut Accumulator<N>) {
         if self.is_on {
-            products.scale_rows([self.of_products; 2]);
+            products.scale_rows(self.of_products);
         }
     }
 

@@ -7,6 +7,8 @@ use crate::isa::barrier;
 pub enum Barrier {
     /// The warpgroup with this index, below 4, waits for its [turn](super::Turns), and another passes it.
     Turn(u32),
+    /// The warps of the warpgroup with this index, below 4, wait for each other.
+    Warpgroup(u32),
     /// A scheduler waits until a loader asks for more work.
     MoreWork,
 }
@@ -28,6 +30,7 @@ impl Barrier {
     fn id_and_threads(self) -> (u32, u32) {
         match self {
             Self::Turn(group) => (1 + group, 2 * 128),
+            Self::Warpgroup(group) => (5 + group, 128),
             Self::MoreWork => (15, 2 * 32),
         }
     }

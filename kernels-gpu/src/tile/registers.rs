@@ -169,6 +169,15 @@ impl<N: Extent> Accumulator<N> {
 }
 
 impl<E: Half, N: Extent> Operand<E, N> {
+    /// Visits each of this thread's pairs, with which of its two rows that is in.
+    pub fn for_each_pair(&mut self, mut visit: impl FnMut(usize, &mut u32)) {
+        for block in 0..N::BLOCKS {
+            for i in 0..4 {
+                visit(i % 2, &mut self.0[block][i]);
+            }
+        }
+    }
+
     /// The sum of this thread's elements in each row.
     pub fn own_sums(&self) -> Rows<f32> {
         per_row(|row| {

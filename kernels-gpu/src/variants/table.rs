@@ -99,9 +99,10 @@ const HOPPER: &[Hopper] = &[
     Hopper { stages: 3, ..hopper(256, 64, 64, 48) },
     // An e4m3 cache: for prefill, for decode, and for general scores.
     Hopper { fp8_stages: 4, ..hopper(64, 128, 128, 32) },
-    Hopper { fp8_stages: 2, ..hopper(128, 128, 128, 32) },
+    Hopper { fp8_stages: 4, ..hopper(128, 128, 96, 32) },
     Hopper { fp8_stages: 4, q_in_registers: true, ..hopper(64, 64, 128, 64) },
-    Hopper { fp8_stages: 2, q_in_registers: true, ..hopper(128, 64, 128, 64) },
+    Hopper { fp8_stages: 4, q_in_registers: true, ..hopper(128, 64, 96, 48) },
+    Hopper { fp8_stages: 3, ..hopper(192, 64, 64, 48) },
     Hopper { fp8_stages: 2, ..hopper(256, 64, 64, 48) },
     Hopper { fp8_stages: 3, scores: Scores::General, ..hopper(128, 128, 64, 0) },
     Hopper { fp8_stages: 2, scores: Scores::General, ..hopper(256, 64, 48, 0) },

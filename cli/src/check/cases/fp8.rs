@@ -82,7 +82,7 @@ fn values() -> Vec<Case> {
     peaked.into_iter().chain(others).collect()
 }
 
-/// The figures that the manual promises, for FP8 products.
+/// The figures that the manual promises.
 #[rustfmt::skip]
 fn accuracy() -> Vec<Case> {
     let row = |keys| dense(1, 4, keys).heads(1, 1).splits(1).fp8(All);
@@ -93,6 +93,7 @@ fn accuracy() -> Vec<Case> {
         case(format!("all/rms-dim-{dim}-{mask}"), workload).trial(ON_NORMAL).quick_if((dim, right) == (128, None))
     });
     let others = [
+        case("cache/queries-beyond-f16", dense(1, 70, 150).heads(2, 1).fp8(Cache)).edit(queries_beyond_f16).only(Element::Bf16),
         case("all/rms-131072-keys", dense(1, 64, LONG).heads(1, 1).dim(128).splits(1).fp8(All)).trial(ON_NORMAL).tier(Tier::Huge),
         mean("all/mean-of-16384", 16_384).only(Element::F16),
         mean("all/mean-of-131072", LONG).tier(Tier::Huge),
@@ -139,6 +140,16 @@ fn sizes_far_apart(problem: &mut Problem) {
             tensor.at(at) * 2f32.powi(sign * size)
         });
     }
+}
+
+/// Some rows are tiny. In others, a huge element meets only zeros, and the rest must stay exact.
+fn queries_beyond_f16(Problem { q, k, .. }: &mut Problem) {
+    *k = Tensor::from_fn(k.shape(), |at @ [.., column]| if column == 9 { 0.0 } else { k.at(at) });
+    *q = Tensor::from_fn(q.shape(), |at @ [_, row, _, column]| match row % 3 {
+        0 => q.at(at) * 2f32.powi(-120),
+        1 if column == 9 => 2f32.powi(24),
+        _ => q.at(at),
+    });
 }
 
 fn mean_of_positive_values(problem: &mut Problem) {

@@ -9,8 +9,10 @@ use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
 use crate::attention::{Attention, Columns, Descale, Epilogue, KeyBlocks, Work};
 use crate::isa::loops::opaque;
-use crate::isa::{barrier, thread, warp};
-use crate::tile::{Accumulator, Extent, Full, InFlight, InOrder, Operand, Turns, uniform};
+use crate::isa::{Half, barrier, thread, warp};
+use crate::tile::{
+    Accumulator, Barrier, Extent, Full, InFlight, InOrder, Operand, Rows, Turns, uniform,
+};
 use crate::variants::ROW_GROUP;
 
 type Scores<C> = Accumulator<<C as Config>::Keys>;
@@ -48,7 +50,7 @@ pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
             let progress = next.weigh_first(&mut scores, keys);
             out = pending.finish_after(progress);
             weights = scores.to_operand();
-            epilogue.store::<C::Element, _>(out);
+            epilogue.store::<C::Given, _>(out);
             (tile, out) = (next, Output::<C>::zero());
         }
         let pending = InFlight::add_product(out, &weights, consumer.shared.v.receive());
@@ -102,8 +104,11 @@ impl<'a, C: Config> Consumer<'a, C> {
             _ => uniform(work.key_end_of_group(self.params, self.row_group())),
         };
         thread::wait_for_earlier_kernels();
-        let descale = Descale::new(C::TILE.has_fp8_cache(), &self.params.problem, &work);
+        let mut descale = Descale::new(C::TILE.has_fp8_cache(), &self.params.problem, &work);
         let queries = self.shared.q.receive();
+        if C::Given::ELEMENT != C::Element::ELEMENT {
+            descale = descale.with_rows(self.make_f16(&queries));
+        }
         let query_registers = C::TILE.q_in_registers.then(|| queries.load_rows(self.warp % 4 * 16));
         if C::TILE.q_in_registers {
             // TMA could otherwise refill the stage before those loads have read it.
@@ -113,6 +118,15 @@ impl<'a, C: Config> Consumer<'a, C> {
         // SAFETY: a tile with its queries in registers leaves their stage alone.
         unsafe { queries.release_if(C::TILE.q_in_registers) };
         Tile { message, queries, query_registers, attention, descale, keys, seen_end }
+    }
+
+    /// Turns bf16 queries into f16, and returns what their rows must now be multiplied by.
+    fn make_f16(&self, queries: &Full<QTile<C>>) -> Rows<f32> {
+        // SAFETY: with an e4m3 cache there is one key group, so these rows are this warp's alone.
+        let factors = unsafe { queries.bf16_to_f16(self.warp % 4 * 16) };
+        barrier::fence_async_proxy();
+        Barrier::Warpgroup(self.warp / 4).wait();
+        factors
     }
 
     /// Starts `tile`'s next scores.
@@ -146,7 +160,7 @@ impl<'a, C: Config> Consumer<'a, C> {
         let out = out.finish();
         // The other warpgroups wait for the turns, and nobody for the output.
         self.skip(unseen_keys);
-        epilogue.store::<C::Element, _>(out);
+        epilogue.store::<C::Given, _>(out);
     }
 
     /// Ends a tile whose keys were dealt out. The second key group is the later, so it finds the
@@ -158,7 +172,7 @@ impl<'a, C: Config> Consumer<'a, C> {
         }
         let add_other = tile.attention.take_over(self.shared.result.receive());
         let epilogue = tile.finish(self.first_row());
-        epilogue.store::<C::Element, _>(add_other(out.finish()));
+        epilogue.store::<C::Given, _>(add_other(out.finish()));
     }
 
     /// Lets the blocks of `keys` go by.
@@ -204,7 +218,7 @@ impl<'a, C: Config> Tile<'a, C> {
     fn weigh_first(&mut self, scores: &mut Scores<C>, keys: Columns) -> f32 {
         self.advance();
         self.descale.products(scores);
-        let [upper, lower] = self.attention.weigh::<C::Element, _>(scores, keys);
+        let [upper, lower] = self.attention.weigh::<C::Given, _>(scores, keys);
         upper + lower
     }
 
@@ -217,7 +231,7 @@ impl<'a, C: Config> Tile<'a, C> {
     ) -> (Weights<C>, Output<C>) {
         self.advance();
         self.descale.products(&mut scores);
-        let guess = self.attention.guess::<C::Element, _>(scores, keys);
+        let guess = self.attention.guess::<C::Given, _>(scores, keys);
         let mut out = match C::TILE.early_keys {
             0 => out.finish(),
             keys => out.finish_after(guess.sum_of_first(keys)),

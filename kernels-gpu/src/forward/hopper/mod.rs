@@ -20,7 +20,7 @@ use core::mem::offset_of;
 use crate::abi::{Forward, HopperForward};
 use crate::attention::Work;
 use crate::isa::tma::Map;
-use crate::isa::{E4m3, Half, barrier, thread};
+use crate::isa::{E4m3, F16, Half, barrier, thread};
 use crate::tile::{
     Announcer, Arena, Blocks, Cluster, Extent, Handover, Mailbox, Patch, Ring, SharedTile,
     warp_index,
@@ -31,7 +31,9 @@ use crate::variants::{Hopper, ROW_GROUP};
 pub trait Config {
     /// The configuration.
     const TILE: Hopper;
-    /// The type of Q and the output, and of K and V as they are multiplied.
+    /// The type of Q, a 16-bit bias and the output.
+    type Given: Half;
+    /// The type that is multiplied. It differs only with an e4m3 cache: see [`Multiplied`].
     type Element: Half;
     /// `block_n`.
     type Keys: Extent;
@@ -41,6 +43,21 @@ pub trait Config {
     type DimV: Extent;
     /// The blocks that share a tile.
     const CLUSTER: Cluster = Cluster { blocks: Self::TILE.cluster_blocks };
+}
+
+/// What a kernel multiplies if it is given this type. An e4m3 cache always becomes f16, which takes
+/// one instruction where bf16 takes four.
+pub trait Multiplied<const FP8_CACHE: bool> {
+    /// That type.
+    type As: Half;
+}
+
+impl<E: Half> Multiplied<false> for E {
+    type As = E;
+}
+
+impl<E: Half> Multiplied<true> for E {
+    type As = F16;
 }
 
 type QTile<C, E = <C as Config>::Element> = SharedTile<E, Blocks<4>, <C as Config>::DimQk>;

@@ -20,6 +20,7 @@ struct Loads<C>(PhantomData<C>);
 
 impl<C: Config> hopper::Config for Loads<C> {
     const TILE: Hopper = C::TILE.loads();
+    type Given = C::Element;
     type Element = C::Element;
     type Keys = Side;
     type DimQk = C::OwnDim;
