@@ -26,7 +26,7 @@ from .worker import describe_machine
 
 SIZES = {"ranks": 8, "heads": 32, "kv_heads": 8, "dim": 128}
 # The tokens, whether it is the backward pass, and the rounds.
-CASES = [(2**17, False, 7), (2**20, False, 1), (2**17, True, 3)]
+CASES = [(2**17, False, 21), (2**20, False, 1), (2**17, True, 3)]
 
 Call = Callable[[], Sequence[Tensor | None]]
 

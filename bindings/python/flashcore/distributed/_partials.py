@@ -9,8 +9,8 @@ State = tuple[Tensor, Tensor]
 """An output, (batch, rows, heads, dim), and its LSE, (batch, heads, rows)."""
 
 # Updating an f32 total takes PyTorch several passes over memory, and the merge kernel reads each
-# part once. So parts wait to be merged together, in less memory than the backward pass needs.
-MOST_WAITING = 4
+# part once. So parts wait to be merged together, as many as one launch takes.
+MOST_WAITING = 8
 
 
 class Partials:
