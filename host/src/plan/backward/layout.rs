@@ -160,7 +160,10 @@ fn number_key_blocks(request: &BackwardRequest, kernel: &Description) -> Result<
     let query_bytes = 2 * (problem.dim_qk + problem.dim_v) + sums;
     let queries = u64::from(request.forward.max_queries) * u64::from(problem.head_ratio.get());
     let columns = problem.keys.entries * kv_heads;
-    let section = section(request, columns, queries.saturating_mul(query_bytes.into()));
+    // In a fixed order, a block waits for the one before it. Sections of twice the size give that
+    // one more of a start, which at dim 64 is worth the misses in L2.
+    let spread = if request.deterministic && problem.dim_qk <= 64 { 2 } else { 1 };
+    let section = section(request, columns, queries.saturating_mul(query_bytes.into()) / spread);
     Ok(KeySchedule {
         items,
         kv_heads: Divisor::new(kv_heads),
