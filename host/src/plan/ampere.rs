@@ -29,7 +29,7 @@ impl Family for Ampere {
             scores,
             block_m,
             block_n,
-            most_heads: ROW_GROUP,
+            most_heads: block_m.min(ROW_GROUP),
             grid: Grid::OnePerItem,
             items_per_sm,
             sms_per_item: 1,

@@ -8,7 +8,7 @@ use super::cost::Model;
 use super::family::{Family, Grid, Tile, family_of};
 use super::needs::Needs;
 use super::workload::Workload;
-use super::{Machine, recent, tuned};
+use super::{Machine, recent, short, tuned};
 use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::Request;
@@ -112,7 +112,23 @@ fn choose_default<'d>(
         };
         (handicap <= TOLERANCE || handicap <= TOLERANCE * handicap_there()?).then_some(here)
     };
-    Ok(measured().unwrap_or(modelled).choice)
+    let instead = measured().or_else(|| short_tile(needs, load, kernels, &modelled.choice.tile));
+    Ok(instead.unwrap_or(modelled).choice)
+}
+
+/// The smallest of the [short] tiles that should run in place of the `usual` one.
+fn short_tile<'d>(
+    needs: &Needs,
+    load: &Workload,
+    kernels: &'d Kernels,
+    usual: &Tile,
+) -> Option<Estimate<'d>> {
+    let shorts = kernels.iter().filter(|k| k.is_default && short::is_short(&k.variant));
+    let fitting = shorts.filter_map(|kernel| Some((kernel, fit(kernel, needs).ok()?)));
+    let winning = fitting
+        .filter(|(_, tile)| needs.may_pick(tile.scores) && short::wins(tile, usual, needs, load));
+    let smallest = winning.min_by_key(|(_, tile)| (tile.block_m, tile.dim_qk))?;
+    Some(estimate(needs, load, smallest))
 }
 
 /// The best use of a kernel, and the time that the model gives it.
@@ -172,7 +188,8 @@ fn defaults<'d>(needs: &Needs, kernels: &'d Kernels) -> impl Iterator<Item = &'d
     let target = needs.machine.arch.target();
     // Hopper's own kernels do not take every call with a block mask.
     let suits = move |variant: &Variant| {
-        variant.target == target || (needs.uses.block_mask && variant.is_listed())
+        (variant.target == target && !short::is_short(variant))
+            || (needs.uses.block_mask && variant.is_listed())
     };
     let is_candidate = |kernel| family_of(kernel).is_some_and(|family| family.is_candidate(needs));
     kernels

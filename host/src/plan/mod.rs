@@ -17,6 +17,7 @@ mod needs;
 mod quantize;
 mod recent;
 mod schedule;
+mod short;
 mod slices;
 mod summary;
 #[cfg(test)]

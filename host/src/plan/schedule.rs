@@ -48,7 +48,7 @@ pub(super) fn number_items(
         splits: Divisor::new(choice.splits),
         heads_per_tile: Divisor::new(heads_per_tile),
         queries_per_group: (ROW_GROUP / heads_per_tile).clamp(1, queries_per_tile),
-        query_step: ROW_GROUP / heads_per_tile,
+        query_step: choice.tile.block_m.min(ROW_GROUP) / heads_per_tile,
         head_step: if heads_per_tile > ROW_GROUP { ROW_GROUP } else { 0 },
         queries_per_tile: Divisor::new(queries_per_tile),
         columns_per_entry: Divisor::new(columns_per_entry),

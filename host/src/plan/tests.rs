@@ -102,6 +102,22 @@ fn a_small_problem_is_one_launch_of_short_tiles() {
 }
 
 #[test]
+fn only_many_short_sequences_get_small_ctas() {
+    let rows = |q: [usize; 4], keys: usize, splits: Option<usize>| {
+        let (cache, q) = (f16(&[q[0], keys, 4, q[3]]), f16(&q));
+        let call = Attention::new(&q, &cache, &cache);
+        let Choice { tile, .. } = choice(&call.splits(splits));
+        (tile.grid == family::Grid::OnePerItem).then_some(tile.block_m)
+    };
+    assert_eq!(rows([512, 1, 16, 128], 40, None), Some(16));
+    assert_eq!(rows([512, 50, 4, 80], 50, None), Some(64));
+    assert_eq!(rows([512, 1, 16, 128], 40, Some(1)), None);
+    assert_eq!(rows([512, 1, 16, 128], 400, None), None);
+    assert_eq!(rows([512, 100, 4, 80], 50, None), None);
+    assert_eq!(rows([8, 1, 16, 128], 40, None), None);
+}
+
+#[test]
 fn decode_packs_heads_and_splits_only_to_fill_the_card() {
     for (batch, keys, splits) in [(1, 8192, 16), (1, 131_072, 16), (16, 4096, 1), (64, 8192, 1)] {
         let (q, k) = (f16(&[batch, 1, 32, 128]), f16(&[batch, keys, 8, 128]));

@@ -43,6 +43,7 @@ fn workload(shape: &TunedShape) -> Workload {
         head_ratio: shape.heads / shape.kv_heads,
         queries: shape.seq_q,
         keys: shape.seq_k,
+        longest: (shape.seq_q, shape.seq_k),
         window: Window { right, ..Window::ALL },
         is_ragged: false,
         has_packed_queries: false,

@@ -13,6 +13,8 @@ pub(super) struct Workload {
     pub head_ratio: u32,
     pub queries: u32,
     pub keys: u32,
+    /// The most queries and keys that a real sequence may have.
+    pub longest: (u32, u32),
     pub window: Window,
     /// Whether the real sequences may differ in length, or a block mask may make their tiles differ.
     pub is_ragged: bool,
@@ -35,6 +37,7 @@ impl Workload {
             head_ratio: problem.head_ratio.get(),
             queries: typical(queries.starts, queries.rows, request.max_queries).max(1),
             keys: typical(keys.starts, keys.rows, request.max_keys),
+            longest: (request.max_queries, request.max_keys),
             window: problem.window,
             is_ragged: queries.starts | queries.used | keys.starts | keys.used | keys.left_padding
                 != 0
@@ -97,7 +100,8 @@ impl Workload {
 
     pub fn queries_per_tile(&self, block_m: u32, heads_per_tile: u32) -> u32 {
         // A tile of one head need not be whole row groups.
-        let fitting = ROW_GROUP / heads_per_tile * block_m / ROW_GROUP;
+        let group_rows = block_m.min(ROW_GROUP);
+        let fitting = group_rows / heads_per_tile * block_m / group_rows;
         if self.has_key_lists { 1 } else { fitting.max(1) }
     }
 }

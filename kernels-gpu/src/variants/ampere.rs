@@ -12,11 +12,11 @@ configuration! {
         pub dim_qk: u32,
         /// The longest value; a multiple of 32.
         pub dim_v: u32,
-        /// Query rows in a tile; a multiple of 64.
+        /// Query rows in a tile: 16, or a multiple of 64.
         pub block_m: u32,
         /// Keys in a block; a multiple of 16.
         pub block_n: u32,
-        /// How many blocks must find registers on one SM: with 2 a thread has 255, with 3 it has 168.
+        /// How many blocks must find registers on one SM. With 2 of four warps, a thread has 255; with 3, 168.
         pub blocks_per_sm: u32,
         /// Whether Q moves to registers. It is then not read again for each block of keys, and
         /// passes through V's buffer instead of having its own.
@@ -33,12 +33,14 @@ configuration! {
 }
 
 impl Ampere {
-    /// The threads of a block: one warp for each of an SM's four schedulers.
-    pub const THREADS: u32 = 128;
+    /// The threads of a block: a warp for each strip of 16 rows, up to the SM's four schedulers.
+    pub const fn threads(&self) -> u32 {
+        2 * self.block_m / self.strips()
+    }
 
-    /// The strips of 16 rows that each warp computes.
+    /// The strips that each warp computes.
     pub const fn strips(&self) -> u32 {
-        self.block_m / ROW_GROUP
+        if self.block_m < ROW_GROUP { 1 } else { self.block_m / ROW_GROUP }
     }
 
     /// Whether it is for heads above dim 256. No warp can hold such an output, so the host launches
@@ -64,6 +66,7 @@ impl Ampere {
         let &Self { dim_qk, dim_v, block_m, block_n, .. } = self;
         // Keys take no registers, so only shared memory limits their dim.
         let dim_qk = if dim_qk.is_multiple_of(16) { dim_qk.min(256) } else { dim_qk };
+        let block_m = if block_m == 16 { ROW_GROUP } else { block_m };
         broken_tile_rule(block_m, [block_n, dim_qk, dim_v], 1).map_or(Ok(()), Err)?;
         Ok(Registers { for_tiles: self.strips() * (block_n + dim_v) / 2, per_thread: None })
     }
@@ -72,7 +75,7 @@ impl Ampere {
     pub const fn resources(&self) -> Resources {
         let [q, k, v] = self.tile_bytes();
         Resources {
-            threads: Self::THREADS,
+            threads: self.threads(),
             shared_bytes: q + k + v,
             min_blocks_per_sm: self.blocks_per_sm,
             max_registers: None,

@@ -20,6 +20,7 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
         ampere.chain(AMPERE_BACKWARD.iter().map(|&tile| Kernel::AmpereBackward(AmpereTile(tile))));
     let ampere = ampere.chain([Kernel::BiasGradient, Kernel::BiasSum]);
     let hopper = hopper.chain(WIDE.iter().map(|&config| Kernel::Wide(config)));
+    let hopper = hopper.chain(SHORT.iter().map(|&config| Kernel::Ampere(config)));
     let hopper = hopper.chain([Kernel::Quantize]);
     let helpers = [
         Kernel::Combine,
@@ -219,6 +220,18 @@ const AMPERE: &[Ampere] = &[
     // Block masks. On Hopper too, these serve what its own kernels do not.
     Ampere { listed: true, scores: Scores::General, q_in_registers: false, ..ampere(128, 64, 64) },
     Ampere { listed: true, scores: Scores::General, q_in_registers: false, ..ampere(256, 64, 32) },
+];
+
+/// For Hopper alone: thousands of short sequences, or of decodes with few keys or with general scores.
+#[rustfmt::skip]
+const SHORT: &[Ampere] = &[
+    Ampere { blocks_per_sm: 16, q_in_registers: true, ..ampere(64, 16, 32) },
+    Ampere { blocks_per_sm: 12, q_in_registers: true, ..ampere(128, 16, 32) },
+    Ampere { blocks_per_sm: 4, ..ampere(64, 64, 64) },
+    Ampere { blocks_per_sm: 3, ..ampere(96, 64, 64) },
+    Ampere { blocks_per_sm: 12, q_in_registers: true, scores: Scores::General, ..ampere(64, 16, 32) },
+    Ampere { blocks_per_sm: 12, q_in_registers: true, scores: Scores::General, ..ampere(128, 16, 32) },
+    Ampere { blocks_per_sm: 3, q_in_registers: false, scores: Scores::General, ..ampere(64, 64, 64) },
 ];
 
 /// A plain backward kernel with eight warps and two stages.

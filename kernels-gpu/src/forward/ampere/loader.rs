@@ -11,13 +11,13 @@ use crate::variants::Ampere;
 pub struct Loader<'a> {
     params: &'a Forward,
     work: &'a Work,
-    /// A constant: whether K and V are e4m3.
-    fp8_cache: bool,
+    /// A constant.
+    config: Ampere,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(params: &'a Forward, work: &'a Work, fp8_cache: bool) -> Self {
-        Self { params, work, fp8_cache }
+    pub fn new(params: &'a Forward, work: &'a Work, config: Ampere) -> Self {
+        Self { params, work, config }
     }
 
     /// Waits until all that has been started has come, and every warp has got this far. `tile` then
@@ -30,9 +30,9 @@ impl<'a> Loader<'a> {
         tile: SharedTile<E, R, C>,
         first_key: u32,
     ) {
-        if self.fp8_cache && first_key < self.work.key_end {
+        if self.config.fp8_cache && first_key < self.work.key_end {
             // SAFETY: the caller's promise is the same.
-            return unsafe { Copier::new(Ampere::THREADS).widen_and_wait(tile) };
+            return unsafe { Copier::new(self.config.threads()).widen_and_wait(tile) };
         }
         Copier::wait_for_all();
     }
@@ -50,7 +50,7 @@ impl<'a> Loader<'a> {
             (address, if row.is_live { problem.dim_qk } else { 0 })
         };
         // SAFETY: a live row lies within Q, and the caller vouches for the tile.
-        unsafe { Copier::new(Ampere::THREADS).start_gathered(tile, locate) }
+        unsafe { Copier::new(self.config.threads()).start_gathered(tile, locate) }
     }
 
     /// Starts loading the block of K from `first_key` on, if the work has one.
@@ -123,10 +123,10 @@ impl<'a> Loader<'a> {
         tile: SharedTile<E, R, C>,
         locate: impl Fn(u32) -> (u64, u32),
     ) {
-        let copier = Copier::new(Ampere::THREADS);
+        let copier = Copier::new(self.config.threads());
         // SAFETY: the caller's promise is the same.
         unsafe {
-            match self.fp8_cache {
+            match self.config.fp8_cache {
                 false => copier.start_gathered(tile, locate),
                 true => copier.start_gathered_from::<E4m3, _, _, _>(tile, locate),
             }

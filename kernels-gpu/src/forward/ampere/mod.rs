@@ -1,6 +1,7 @@
-//! The forward pass on Ampere and Ada, and on any later card that lacks Hopper's instructions.
+//! The forward pass on Ampere and Ada, and on any later card that lacks Hopper's instructions. Hopper
+//! itself runs it on short sequences, where many small blocks on each SM hide each other's latency.
 //!
-//! A block does one work item. Its four warps [load](loader) K and V together, and each computes
+//! A block does one work item. Its warps [load](loader) K and V together, and each computes
 //! its own rows of the tile, whose scores, weights and output never leave its registers.
 //!
 //! K and V have one buffer each, which refills while the other is in use. A warp's products are
@@ -44,16 +45,18 @@ type VTile<C> = SharedTile<<C as Config>::Element, <C as Config>::Keys, <C as Co
 /// `params` must describe valid memory. The grid must have one block for each of the schedule's items, with the
 /// resources that the configuration states.
 pub unsafe fn run<C: Config, const STRIPS: usize>(params: &Forward) {
-    const { assert!(16 * STRIPS as u32 * Ampere::THREADS / 32 == C::TILE.block_m) };
+    const { assert!(16 * STRIPS as u32 * C::TILE.threads() / 32 == C::TILE.block_m) };
     // SAFETY: the caller vouches for the shared memory.
     let (q, k, v) = lay_out::<C>(unsafe { Arena::new(C::TILE.resources().shared_bytes) });
+    thread::allow_next_kernel();
+    thread::wait_for_earlier_kernels();
     // SAFETY: K's buffer is not in use yet.
     let Some(work) = (unsafe { find_work::<C>(params, Mailbox::at(k.panel_row(0, 0))) }) else {
         return;
     };
 
     let (work, mut blocks) = work.walk(&params.problem, C::Keys::LEN, C::TILE.listed);
-    let loader = Loader::new(params, &work, C::TILE.fp8_cache);
+    let loader = Loader::new(params, &work, C::TILE);
     // SAFETY: the buffers are fresh, and are next used after the wait.
     unsafe {
         loader.start_keys(k, blocks.upcoming());

@@ -1,0 +1,33 @@
+//! When Hopper does better with a small tile of the `ampere` family.
+//!
+//! A `hopper` CTA has its SM to itself, and spends over 2 µs on the least of tiles. Many small CTAs
+//! hide each other's latency instead, and run at the memory's speed.
+
+use flashcore_kernels::variants::{Kernel, ROW_GROUP, Scores, Target, Variant};
+
+use super::family::Tile;
+use super::needs::Needs;
+use super::workload::Workload;
+
+/// With more keys and values than this in a tile, memory bounds a plain `hopper` decode too.
+const MOST_DECODE_BYTES: u32 = 72 << 10;
+
+pub(super) fn is_short(variant: &Variant) -> bool {
+    matches!((variant.target, variant.kernel), (Target::Sm90a, Kernel::Ampere(_)))
+}
+
+/// Whether the `short` tile should run in place of the `usual` one.
+pub(super) fn wins(short: &Tile, usual: &Tile, needs: &Needs, load: &Workload) -> bool {
+    let (queries, keys) = load.longest;
+    let rows = queries.saturating_mul(load.head_ratio);
+    let is_brief = if short.block_m < ROW_GROUP {
+        let bytes = keys.saturating_mul(2 * (needs.dim_qk + needs.dim_v));
+        // General scores hold a `hopper` decode below the memory's speed at any length.
+        rows <= short.block_m && (bytes <= MOST_DECODE_BYTES || usual.scores == Scores::General)
+    } else {
+        rows <= short.block_m && keys <= short.block_n
+    };
+    let has_many_tiles = load.columns(load.head_ratio) > needs.machine.sm_count.into();
+    // With fixed splits, the size of the batch must have no say in a sequence's result.
+    is_brief && has_many_tiles && needs.splits.is_none()
+}
