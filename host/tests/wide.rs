@@ -64,7 +64,7 @@ fn what_is_lacking_is_refused_by_name() {
     for (arch, call, part) in [
         (Arch::Sm90a, narrow().qv(&wide), "`qv` has shape [2, 4, 1, 512]"),
         (Arch::Sm90a, Attention::new(&wide, &wide, &x).qv(&x), "head dim 64 at most"),
-        (Arch::Sm90a, Attention::new(&x, &x, &cache), "no forward kernel for sm_90a is that wide"),
+        (Arch::Sm90a, Attention::new(&x, &x, &cache), "`v` has head dim 576"),
         (Arch::Sm90a, narrow().key_indices(&long), "lists 4097 keys"),
         (Arch::Sm90a, narrow().key_indices(&flat), "`key_indices` has shape [8, 9]"),
         (Arch::Sm90a, narrow().key_indices(&x), "`key_indices` is f16"),

@@ -13,8 +13,8 @@ use crate::validate::NARROW_DIM;
 
 /// What a step costs beyond its products.
 const STEP_CYCLES: u32 = 200;
-/// What one SM gets from L2, while all of them read.
-const BYTES_PER_CYCLE: u32 = 32;
+/// A step takes a cycle longer for so many bytes that its SM reads from L2.
+const BYTES_PER_CYCLE: u32 = 128;
 /// From a tile's first load to its first product, and from its last product to its last store.
 const ITEM_CYCLES: u32 = 4000;
 
@@ -40,7 +40,7 @@ impl Family for Wide {
             grid: Grid::Persistent,
             items_per_sm: 1,
             sms_per_item: cluster_blocks,
-            cycles_per_block: (products + STEP_CYCLES).max(loaded_bytes / BYTES_PER_CYCLE),
+            cycles_per_block: products + STEP_CYCLES + loaded_bytes / BYTES_PER_CYCLE,
             cycles_per_item: ITEM_CYCLES,
         }
     }

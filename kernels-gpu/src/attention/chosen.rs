@@ -112,7 +112,7 @@ impl Attention<'_> {
     ) -> Rows<f32> {
         self.score::<E, N>(products, first_key.into());
         hide(products);
-        let shrink = self.softmax.absorb_lazily(products);
+        let shrink = self.softmax.absorb_by_vote(products);
         self.drop_out(products, first_key);
         shrink
     }

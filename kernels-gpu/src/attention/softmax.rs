@@ -60,12 +60,30 @@ impl OnlineSoftmax {
     /// [`absorb`](Self::absorb), but a reference follows only a much larger score, so that most
     /// factors are exactly 1. Unlike a guess, this needs no second copy of the scores.
     pub fn absorb_lazily<N: Extent>(&mut self, scores: &mut Accumulator<N>) -> Rows<f32> {
-        let largest = scores.row_max(self.reference);
-        let reference = per_row(|row| {
-            let is_passed = (largest[row] - self.reference[row]) * self.unit > Self::SLACK;
-            if is_passed { largest[row] } else { self.reference[row] }
-        });
-        self.absorb_against(reference, scores).0
+        self.absorb_against(self.lazy_reference(scores.row_max(self.reference)), scores).0
+    }
+
+    /// [`absorb_lazily`](Self::absorb_lazily) with the same results, for a warp whose chain of
+    /// instructions is what counts. In most blocks one vote takes the place of the quads' maxima.
+    pub fn absorb_by_vote<N: Extent>(&mut self, scores: &mut Accumulator<N>) -> Rows<f32> {
+        let (own, mut shrink) = (scores.own_max(self.reference), [1.0; 2]);
+        if warp_vote_any(self.is_passed(0, own[0]) | self.is_passed(1, own[1])) {
+            shrink = self.refer_to(self.lazy_reference(per_row(|row| quad_reduce(own[row], max))));
+        }
+        self.add_weights(shrink, scores);
+        shrink
+    }
+
+    fn lazy_reference(&self, largest: Rows<f32>) -> Rows<f32> {
+        per_row(
+            |row| {
+                if self.is_passed(row, largest[row]) { largest[row] } else { self.reference[row] }
+            },
+        )
+    }
+
+    fn is_passed(&self, row: usize, score: f32) -> bool {
+        (score - self.reference[row]) * self.unit > Self::SLACK
     }
 
     /// The weights of `scores` if the reference stays, and this thread's sums of them.
@@ -189,11 +207,20 @@ impl OnlineSoftmax {
         scores: &mut Accumulator<N>,
     ) -> (Rows<f32>, Rows<f32>) {
         let shrink = self.refer_to(reference);
+        (shrink, self.add_weights(shrink, scores))
+    }
+
+    /// Replaces scores by weights, and adds them to the earlier ones. Returns this thread's sums of them.
+    fn add_weights<N: Extent>(
+        &mut self,
+        shrink: Rows<f32>,
+        scores: &mut Accumulator<N>,
+    ) -> Rows<f32> {
         let sums = self.exponentiate(scores);
         self.sum = per_row(|row| fma(self.sum[row], shrink[row], sums[row]));
         // Left free, the compiler puts the additions off, and keeps all the weights in registers.
         self.sum.iter_mut().for_each(pin);
-        (shrink, sums)
+        sums
     }
 
     /// Replaces scores by weights, and returns this thread's sums of them.

@@ -12,6 +12,21 @@ impl<E: Stored, R: Extent, C: Extent> Empty<SharedTile<E, R, C>> {
     /// # Safety
     /// The rows must be aligned to 16 bytes and readable for `columns`, a whole number of such pieces.
     pub unsafe fn gather(self, columns: u32, is_roomy: bool, locate: impl Fn(u32) -> u64) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.gather_where(columns, is_roomy, locate, |_| true) }
+    }
+
+    /// [`gather`](Self::gather), with zeros for each row whose address fails `exists`.
+    ///
+    /// # Safety
+    /// As for that function, for the other rows.
+    pub unsafe fn gather_where(
+        self,
+        columns: u32,
+        is_roomy: bool,
+        locate: impl Fn(u32) -> u64,
+        exists: impl Fn(u64) -> bool,
+    ) {
         let offset = SharedTile::<E, R, C>::offset;
         loops::repeat(R::LEN.div_ceil(32), !is_roomy, |group| {
             let own = locate(if is_roomy { group } else { loops::opaque(group) });
@@ -25,13 +40,15 @@ impl<E: Stored, R: Extent, C: Extent> Empty<SharedTile<E, R, C>> {
             loops::repeat(8, is_wide && !is_roomy, |row| {
                 let half =
                     |bits: u32| (warp_shuffle_in_eights((own >> bits) as u32, row) as u64) << bits;
-                let from = (half(0) | half(32)) + E::BYTES as u64 * column as u64;
+                let start = half(0) | half(32);
+                let from = start + E::BYTES as u64 * column as u64;
                 let to = (first_piece ^ (16 * row)) + offset(row, 0);
                 for panel in 0..SharedTile::<E, R, C>::PANELS {
                     let on = panel * SharedTile::<E, R, C>::PANEL_COLUMNS;
                     let (to, from) = (to + offset(0, on), from + E::BYTES as u64 * on as u64);
+                    let is_read = exists(start) & (column + on < columns);
                     // SAFETY: the piece is this lane's alone, and is read only if it is within a row.
-                    unsafe { cp_async::start_if(is_in_tile, to, from, column + on < columns) }
+                    unsafe { cp_async::start_if(is_in_tile, to, from, is_read) }
                 }
             });
         });

@@ -15,7 +15,6 @@ mod parcel;
 mod pipeline;
 mod product;
 mod registers;
-mod scattered;
 mod shared;
 mod team;
 mod turns;

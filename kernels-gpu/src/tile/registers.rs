@@ -106,15 +106,22 @@ impl<N: Extent> Accumulator<N> {
 
     /// The largest of `floor` and the elements of each row. The whole warp must call it.
     pub fn row_max(&self, floor: Rows<f32>) -> Rows<f32> {
-        per_row(|row| {
-            // Two independent chains, so that one's latency hides the other's.
-            let [mut even, mut odd] = self.pair(row, 0);
-            for octet in 1..Self::OCTETS {
-                let pair = self.pair(row, octet);
-                (even, odd) = (math::max(even, pair[0]), math::max(odd, pair[1]));
-            }
-            quad_reduce(math::max(math::max(even, floor[row]), odd), math::max)
-        })
+        per_row(|row| quad_reduce(self.own_max_of(row, floor[row]), math::max))
+    }
+
+    /// The same, of this thread's elements alone.
+    pub fn own_max(&self, floor: Rows<f32>) -> Rows<f32> {
+        per_row(|row| self.own_max_of(row, floor[row]))
+    }
+
+    fn own_max_of(&self, row: usize, floor: f32) -> f32 {
+        // Two independent chains, so that one's latency hides the other's.
+        let [mut even, mut odd] = self.pair(row, 0);
+        for octet in 1..Self::OCTETS {
+            let pair = self.pair(row, octet);
+            (even, odd) = (math::max(even, pair[0]), math::max(odd, pair[1]));
+        }
+        math::max(math::max(even, floor), odd)
     }
 
     /// Rounds to `E`.

@@ -157,12 +157,13 @@ const fn wide(dim_qk: u32, dim_v: u32) -> Wide {
         fp8_cache: false,
         cluster_blocks: 1,
         prefetches: false,
-        hold: 2,
+        hold: 1,
+        together: false,
         scores: Scores::Plain,
     }
 }
 
-const LATENT: Wide = Wide { latent: true, prefetches: true, ..wide(576, 512) };
+const LATENT: Wide = Wide { latent: true, ..wide(576, 512) };
 
 #[rustfmt::skip]
 const WIDE: &[Wide] = &[

@@ -23,8 +23,10 @@ configuration! {
         pub cluster_blocks: u32,
         /// Whether V is brought into L2 early.
         pub prefetches: bool,
-        /// The halves of the next block's scores that the second adder waits for.
+        /// The adders that wait for the next block's scores.
         pub hold: u32,
+        /// Whether one warp loads it all.
+        pub together: bool,
         /// The inner loop.
         pub scores: Scores,
     }
@@ -178,7 +180,7 @@ impl Wide {
 impl fmt::Display for Wide {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write_dims(f, self.dim_qk, self.dim_v)?;
-        if self.hold != 2 {
+        if self.hold != 1 {
             write!(f, "_h{}", self.hold)?;
         }
         let is_cluster = self.cluster_blocks == 2;
@@ -187,6 +189,7 @@ impl fmt::Display for Wide {
             &[
                 (self.latent, "latent"),
                 (self.fp8_cache, "kv8"),
+                (self.together, "t"),
                 (is_cluster, "c2"),
                 (self.prefetches, "pf"),
                 self.scores.flag(),

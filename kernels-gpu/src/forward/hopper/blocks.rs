@@ -125,6 +125,11 @@ impl Block {
         self.copy_columns(0, tile, done, cluster);
     }
 
+    /// The same rows of another `map`.
+    pub fn of(&self, map: Map) -> Self {
+        Self { map, ..*self }
+    }
+
     /// Starts bringing the same rows of another `map` into L2, for a tile of this shape.
     pub fn prefetch<E: Stored, R: Extent, D: Extent>(&self, map: Map, cluster: Cluster) {
         let [row, head, entry] = self.source;

@@ -27,8 +27,8 @@ pub fn run<C: Config>(params: &Forward, mut shared: Shared<C>, warp: u32) {
             if warp_vote_any(shrink != [1.0; 2]) {
                 out.scale_rows(shrink);
             }
-            if C::TILE.hold != 0 && half == 1 && !blocks.is_over() {
-                SCORES_ARE_IN.wait();
+            if half + C::TILE.hold >= 2 && !blocks.is_over() {
+                SCORES_ARE_IN(half).wait();
             }
             out = InFlight::add_product_in_pieces::<C::Piece>(out, &weights, values.receive())
                 .finish();

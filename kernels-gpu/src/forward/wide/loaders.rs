@@ -107,9 +107,25 @@ fn load_keys<C: Config, E: Stored>(
             });
         });
     }
+    let mut patch = shared.v_patches[0];
     producer::for_each_work(shared.work, |work| {
         let mut started = producer::ask_for_more();
         blocks::for_each::<Loads<C>>(&params.forward, work, k_map, |block, left| {
+            if C::TILE.together {
+                let (rows, cluster) = producer::rows_and_copiers::<Loads<C>>(problem, work, &block);
+                let values = block.of(if work.reads_keys_once(&params.forward.schedule) {
+                    v_map.streaming()
+                } else {
+                    v_map
+                });
+                let [first, second] = &mut rings.v;
+                first.acquire().fill_rows(rows, &mut patch, |tile, done| {
+                    values.copy_columns(0, tile, done, cluster)
+                });
+                second.acquire().fill_rows(rows, &mut patch, |tile, done| {
+                    values.copy_columns(C::HalfDim::LEN, tile, done, cluster)
+                });
+            }
             if C::TILE.prefetches {
                 // A stage of V is free too briefly for a trip to memory, and this warp is ahead.
                 block.prefetch::<E, Side, C::DimV>(v_map, C::CLUSTER);
@@ -150,6 +166,9 @@ fn load_values<C: Config, E: Stored>(
                 rows.fill(ring.acquire(), first_column);
             });
         });
+    }
+    if C::TILE.together {
+        return producer::for_each_work(shared.work, |_| {});
     }
     let mut patch = if half == 0 { shared.v_patches[0] } else { shared.v_patches[1] };
     producer::for_each_work(shared.work, |work| {
@@ -196,7 +215,10 @@ struct Scattered {
 
 impl Source for Scattered {
     fn fill<E: Stored, D: Extent>(&self, stage: Empty<SharedTile<E, Side, D>>, first_column: u32) {
-        // SAFETY: `ChosenKeys::locate` gives rows of the tensor, or none.
-        unsafe { stage.gather_rows(self.addresses, first_column..self.columns) }
+        let skipped_bytes = (first_column * E::BYTES) as u64;
+        let locate = |group: u32| self.addresses[group as usize] + skipped_bytes;
+        let columns = self.columns.saturating_sub(first_column);
+        // SAFETY: `ChosenKeys::locate` gives rows of the tensor, or 0.
+        unsafe { stage.gather_where(columns, true, locate, |start| start != skipped_bytes) }
     }
 }

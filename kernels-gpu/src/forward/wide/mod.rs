@@ -50,7 +50,7 @@ type ExtraTile<E> = SharedTile<E, Side, Blocks<4>>;
 
 /// The second adder holds a block's product back until the next block's scores are in. The tensor
 /// cores then have work during that block's softmax.
-const SCORES_ARE_IN: Barrier = Barrier::Turn(0);
+const SCORES_ARE_IN: fn(u32) -> Barrier = Barrier::Turn;
 
 /// The kernel.
 ///

@@ -71,21 +71,14 @@ impl<C: Config> Queries<C> {
             None => InFlight::product_transposed(&*self.halves[0], keys(0)),
         };
         let halves = first.plus_transposed(&*self.halves[1], keys(1));
-        let tell_adder = |at| {
-            if C::TILE.hold == at && adder_waits {
-                SCORES_ARE_IN.arrive();
-            }
-        };
-        tell_adder(1);
-        if let Some(extra) = &self.extra {
-            // This last part takes about as long as the adder does to start.
-            let all = halves.plus_transposed(&**extra, shared.blocks.extra.receive());
-            tell_adder(2);
-            return all.finish();
+        if adder_waits {
+            // What is left takes about as long as an adder does to start.
+            (2 - C::TILE.hold..2).for_each(|half| SCORES_ARE_IN(half).arrive());
         }
-        let scores = halves.finish();
-        tell_adder(2);
-        scores
+        match &self.extra {
+            Some(extra) => halves.plus_transposed(&**extra, shared.blocks.extra.receive()).finish(),
+            None => halves.finish(),
+        }
     }
 
     /// # Safety
