@@ -31,6 +31,12 @@ def folder(tmp_path_factory):
     return str(out)
 
 
+def test_the_page_shows_the_source_as_it_is(folder):
+    source = (CHECKOUT / "kernels-gpu/src/attention/functions/example.rs").read_text()
+    page = (CHECKOUT / "docs/score-functions.md").read_text()
+    assert source[source.index("pub struct") :] in page
+
+
 def unfused(q, k, v):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
