@@ -183,7 +183,7 @@ impl Needs {
                     "its score function is only for a call whose `kernel` has it too, and that has no score modifiers"
                 }
                 _ => {
-                    "it is only for calls with the one score modifier in its name, and an ordinary positive scale"
+                    "it is only for calls with the one score modifier in its name, and factors of ordinary size"
                 }
             })
         } else if !self.machine.arch.runs(&kernel.variant) {

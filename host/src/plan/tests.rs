@@ -190,6 +190,7 @@ fn a_modifier_alone_gets_its_own_loop_where_one_is_as_narrow() {
         (call(&x).alibi_slopes(&slopes), Alibi),
         (call(&narrow).dropout(0.1, 0, 0), Dropout),
         (call(&wide).alibi_slopes(&slopes), General),
+        (call(&x).softcap(1e30), General),
         (call(&x).alibi_slopes(&slopes).softcap(30.0), General),
         (call(&narrow).dropout(0.1, 0, 0).scale(-1.0), General),
     ] {

@@ -52,7 +52,10 @@ pub(crate) fn scores_of(problem: &Problem) -> Scores {
         (Scores::Dropout, Modifiers { dropout, ..none }),
     ];
     let found = alone.iter().find(|(_, modifiers)| *modifiers == problem.modifiers);
-    let found = found.filter(|_| Scores::PLAIN_SCALES.contains(&problem.scale));
+    // A softcap's kernels leave it to the softmax, as plain ones do the scale.
+    let is_ordinary = |factor| Scores::PLAIN_SCALES.contains(&factor);
+    let found =
+        found.filter(|_| is_ordinary(problem.scale) && (softcap == 0.0 || is_ordinary(softcap)));
     found.map_or(Scores::General, |&(scores, _)| scores)
 }
 

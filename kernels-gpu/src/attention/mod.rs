@@ -84,7 +84,7 @@ impl<'a> Attention<'a> {
             visible: VisibleColumns::new(&problem.window, work, rows),
             queries: per_row(|row| rows[row].query),
             modifiers: RowModifiers::new(problem, work, rows),
-            softmax: OnlineSoftmax::new(scores, problem.scale),
+            softmax: OnlineSoftmax::new(scores, problem),
             dropout: RowDropout::new(problem, work, rows),
         }
     }

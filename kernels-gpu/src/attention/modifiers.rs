@@ -107,6 +107,7 @@ impl<'a> RowModifiers<'a> {
             scores.scale_rows([*scale; 2]);
         } else {
             self.function::<Softcap>(0).score(scores);
+            scores.scale_rows([Softcap::unit(self.problem); 2]);
         }
     }
 

@@ -10,6 +10,8 @@
 
 use core::f32::consts::{LN_2, LOG2_E};
 
+use super::functions::{ScoreFunction, with_function};
+use crate::abi::Problem;
 use crate::isa::Half;
 use crate::isa::math::{exp2, fma, log2, max, neg, recip};
 use crate::isa::warp::warp_vote_any;
@@ -44,10 +46,10 @@ impl OnlineSoftmax {
     const DOMINANT: f32 = 64.0;
 
     /// Starts with no scores.
-    pub fn new(kind: Scores, scale: f32) -> Self {
+    pub fn new(kind: Scores, problem: &Problem) -> Self {
         // A bias can make a score the lowest float, and a guess then gives it weight 1.
         let lowest = if kind.are_unbounded() { f32::MIN } else { f32::NEG_INFINITY };
-        let unit = kind.unit(scale);
+        let unit = with_function!(kind, F => F::unit(problem), kind.unit(problem.scale));
         let (reference, offset, limit) = ([lowest; 2], [f32::MIN; 2], [Self::DOMINANT; 2]);
         Self { kind, unit, reference, rate: [1.0; 2], offset, sum: [0.0; 2], limit }
     }
@@ -257,8 +259,13 @@ impl OnlineSoftmax {
                 true => 0.0,
             };
             // The floor and the 1 are for a row that saw no key, whose zeros must not become NaN.
-            let total =
-                RowTotal { reference, sum: sum * exp2(-max(rounding, -64.0)), unit: self.unit };
+            let sum_of_total = sum * exp2(-max(rounding, -64.0));
+            // The kernel that combines split keys knows no function's unit.
+            let (reference, unit) = match with_function!(self.kind, _F => true, false) {
+                true => (reference * self.unit, 1.0),
+                false => (reference, self.unit),
+            };
+            let total = RowTotal { reference, sum: sum_of_total, unit };
             (recip(if sum == 0.0 { 1.0 } else { sum }), total)
         })
     }

@@ -26,7 +26,7 @@ pub struct StripAttention<'a, const M: usize> {
 impl<'a, const M: usize> StripAttention<'a, M> {
     /// Starts on the rows of `work` from `first_row` on.
     pub fn new(params: &'a Forward, scores: Scores, work: &'a Work, first_row: u32) -> Self {
-        let softmax = unrolled(|_| OnlineSoftmax::new(scores, params.problem.scale));
+        let softmax = unrolled(|_| OnlineSoftmax::new(scores, &params.problem));
         Self { params, scores, work, first_row, softmax }
     }
 

@@ -49,7 +49,7 @@ impl Scores {
         self == wanted || (self == Self::General && !wanted.is_custom())
     }
 
-    /// What the softmax must multiply them by, in a call with this `scale`.
+    /// What a row's reference score must be multiplied by, in a call with this `scale`.
     pub const fn unit(self, scale: f32) -> f32 {
         if matches!(self, Self::Plain | Self::Dropout) { scale } else { 1.0 }
     }

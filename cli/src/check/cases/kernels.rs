@@ -53,7 +53,8 @@ fn with_own_modifier(scores: Scores, workload: Workload) -> Workload {
     match scores {
         Scores::Softcap => workload.softcap(20.0),
         Scores::Alibi => workload.alibi(Slopes::PerSequenceAndHead),
-        Scores::Dropout => workload.dropout(0.3),
+        // A value row times 2 is exact. Any other factor meets a known limit where one key dominates.
+        Scores::Dropout => workload.dropout(0.5),
         _ => workload,
     }
 }

@@ -3,7 +3,7 @@
 use super::{Pair, ScoreFunction};
 use crate::abi::Problem;
 use crate::isa::global::Word;
-use crate::isa::math::{abs, fma, neg};
+use crate::isa::math::{abs, fma, neg, recip};
 
 /// `scaled - slope * |distance|`.
 pub struct Alibi {
@@ -25,5 +25,13 @@ impl ScoreFunction for Alibi {
 
     fn derivative(&self, _: f32, _: f32, _: Pair) -> f32 {
         1.0
+    }
+
+    fn unit(problem: &Problem) -> f32 {
+        problem.scale
+    }
+
+    fn in_units(&self, product: f32, scale: f32, pair: Pair) -> f32 {
+        Self { slope: self.slope * recip(scale) }.score(product, pair)
     }
 }

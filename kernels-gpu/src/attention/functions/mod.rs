@@ -48,8 +48,13 @@ pub trait ScoreFunction {
         true
     }
 
-    /// The [score](Self::score) of `scale * product`, for a function that can save the multiplication.
-    fn score_of_product(&self, product: f32, scale: f32, pair: Pair) -> f32 {
+    /// A positive factor that [`in_units`](Self::in_units) leaves to the softmax, where it is free.
+    fn unit(_: &Problem) -> f32 {
+        1.0
+    }
+
+    /// The [score](Self::score) of `scale * product`, divided by the [unit](Self::unit).
+    fn in_units(&self, product: f32, scale: f32, pair: Pair) -> f32 {
         self.score(product * scale, pair)
     }
 }

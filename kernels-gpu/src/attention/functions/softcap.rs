@@ -16,7 +16,7 @@ impl ScoreFunction for Softcap {
     }
 
     fn score(&self, scaled: f32, pair: Pair) -> f32 {
-        self.score_of_product(scaled, 1.0, pair)
+        self.cap * self.in_units(scaled, 1.0, pair)
     }
 
     fn derivative(&self, _: f32, score: f32, _: Pair) -> f32 {
@@ -24,7 +24,11 @@ impl ScoreFunction for Softcap {
         fma(neg(tanh), tanh, 1.0)
     }
 
-    fn score_of_product(&self, product: f32, scale: f32, _: Pair) -> f32 {
-        self.cap * tanh(product * (scale * self.inverse))
+    fn unit(problem: &Problem) -> f32 {
+        problem.modifiers.softcap
+    }
+
+    fn in_units(&self, product: f32, scale: f32, _: Pair) -> f32 {
+        tanh(product * (scale * self.inverse))
     }
 }

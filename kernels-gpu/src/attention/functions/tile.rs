@@ -18,14 +18,14 @@ pub struct TileFunction<F> {
 }
 
 impl<F: ScoreFunction> TileFunction<F> {
-    /// Turns products into scores.
+    /// Turns products into scores, in the function's units.
     pub fn score<N: Extent>(&self, products: &mut Accumulator<N>) {
         products.for_each(|at, product| {
-            *product = self.functions[at.row].score_of_product(*product, self.scale, self.pair(at));
+            *product = self.functions[at.row].in_units(*product, self.scale, self.pair(at));
         });
     }
 
-    /// The same for products that are scaled already.
+    /// Turns scaled products into scores.
     pub fn rescore<N: Extent>(&self, scores: &mut Accumulator<N>) {
         scores.for_each(|at, score| *score = self.functions[at.row].score(*score, self.pair(at)));
     }
@@ -37,7 +37,7 @@ impl<F: ScoreFunction> TileFunction<F> {
         });
     }
 
-    /// The derivative of the `score` that came of a `product`.
+    /// The derivative of the `score`, in natural units, that came of a `product`.
     pub fn derivative(&self, product: f32, score: f32, at: Place) -> f32 {
         self.functions[at.row].derivative(product * self.scale, score, self.pair(at))
     }
