@@ -59,3 +59,16 @@ fn terms_are_cut_off_13_bits_below_the_largest() {
     assert_eq!(dot(16384.0, &[(ONE | MINUS, ONE); 32]), 16384.0);
     assert_eq!(dot(16385.0, &[]), 16384.0);
 }
+
+/// Each of these results from an H100 rules out a likely other way to round.
+#[test]
+fn sums_have_the_bits_that_a_card_gives() {
+    // A product is aligned by its factors' exponents, even if its significand passes 2.
+    assert_eq!(dot(0.005948711, &[(0x0e, 0xb6)]), -0.01797676);
+    // A subnormal factor counts with the least normal exponent.
+    assert_eq!(dot(0.0035301186, &[(0x81, 0xbf)]), 0.0071907043);
+    // Terms are cut towards zero.
+    assert_eq!(dot(-5.9887676, &[]), -5.9882812);
+    // A sum that carries is cut again.
+    assert_eq!(dot(498.18494, &[(0x35, 0x62)]), 530.625);
+}
