@@ -4,6 +4,7 @@ use std::fmt;
 
 use rayon::prelude::*;
 
+use crate::forward::Visible;
 use crate::{Element, Expected, GradientRow, Problem, Row, Serving};
 
 /// A rule for how far a result may be from float64.
@@ -88,8 +89,6 @@ impl Problem {
     /// products keep fewer bits than `f32`.
     fn fp8_slack(&self, serving: &Serving, exact: &Expected) -> Slack {
         const FAINT: f64 = 1.0 / 65_536.0;
-        /// What a score loses for each of its terms, if they all have one sign.
-        const CUT: f64 = 1.0 / 65_536.0;
         let (keys, v_descale) = self.descaled_keys(serving, exact.row);
         let (weights, _) = self.weights(exact.row, &keys, |exact| exact);
         let faint = FAINT * weights.iter().take(keys.len()).copied().fold(0.0, f64::max);
@@ -103,7 +102,24 @@ impl Problem {
             f64::sqrt(squares) / 4.0 + steady
         };
         let out = (0..exact.out.len()).map(of_column).collect();
-        Slack { out, lse: CUT * self.q.shape()[3] as f64 * exact.largest_product }
+        Slack { out, lse: self.fp8_score_slack(serving, exact.row, &keys) }
+    }
+
+    /// Each term of a score is cut off 13 bits below the largest term or sum before it, which costs
+    /// it about an eighth of such a step.
+    fn fp8_score_slack(&self, serving: &Serving, row: Row, keys: &[Visible]) -> f64 {
+        const CUT: f64 = 1.0 / 65_536.0;
+        let query = self.q.row(self.query_index(row));
+        let peak = |key: &Visible| {
+            let terms = query.iter().zip(key.vector).map(|(&q, &k)| f64::from(q * k));
+            let add = |(sum, peak): (f64, f64), term: f64| {
+                (sum + term, peak.max(term.abs()).max((sum + term).abs()))
+            };
+            terms.fold((0.0, 0.0), add).1
+        };
+        let [descale, _] = self.descales(serving.fp8.as_ref(), row);
+        let largest = keys.iter().map(peak).fold(0.0, f64::max);
+        CUT * query.len() as f64 * largest * (descale * self.scale()).abs()
     }
 
     /// `slack` has an entry for each row, or none at all.

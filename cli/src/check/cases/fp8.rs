@@ -100,6 +100,7 @@ fn accuracy() -> Vec<Case> {
         case("all/mean-of-131072-dim-128", row(LONG).dim(128)).edit(mean_of_positive_values).trial(ON_POSITIVE).tier(Tier::Huge),
         case("all/mean-of-131072-dim-256", row(LONG).dim(256)).edit(mean_of_positive_values).trial(ON_POSITIVE).tier(Tier::Huge),
         case("all/weighted-mean-of-131072", row(LONG).dim(128)).edit(|p| p.v = p.v.map(f32::abs)).trial(ON_POSITIVE).tier(Tier::Huge),
+        case("all/tail-behind-a-sink", row(16_384).values(Sink(13.0))).edit(|p| p.v = p.v.map(f32::abs)).trial(ON_POSITIVE).only(Element::Bf16),
         case("all/needle-first-of-131072", needle(Place::First)).trial(ON_POSITIVE).tier(Tier::Huge),
         case("all/needle-amid-131072", needle(Place::Middle).dim(128)).trial(ON_POSITIVE).tier(Tier::Huge),
         case("all/needle-last-of-131072", needle(Place::Last).splits(7)).trial(ON_POSITIVE).tier(Tier::Huge),
