@@ -113,9 +113,7 @@ impl<'a> Argument<'a> {
 
     /// The shape, with outer dimensions of 1 added.
     pub fn padded_shape(self) -> [usize; MAX_RANK] {
-        let (shape, mut sizes) = (self.tensor.shape(), [1; MAX_RANK]);
-        sizes[MAX_RANK - shape.len()..].copy_from_slice(shape);
-        sizes
+        padded(self.tensor.shape())
     }
 
     /// The tensor as `[batch, heads, queries, keys]`.
@@ -184,4 +182,11 @@ impl<'a> Argument<'a> {
         let view = View { address: self.tensor.address(), batch_stride, row_stride, head_stride };
         Ok(Rows { view, entries, rows, heads, dim })
     }
+}
+
+/// `shape`, with outer dimensions of 1 added.
+pub(super) fn padded(shape: &[usize]) -> [usize; MAX_RANK] {
+    let mut sizes = [1; MAX_RANK];
+    sizes[MAX_RANK - shape.len()..].copy_from_slice(shape);
+    sizes
 }

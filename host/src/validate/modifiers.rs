@@ -5,6 +5,7 @@ use flashcore_kernels::abi::{
 };
 use flashcore_kernels::variants::Scores;
 
+use super::argument::padded;
 use super::block_mask::MaskLayout;
 use super::{Argument, Call};
 use crate::error::require;
@@ -31,7 +32,7 @@ pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Resul
     }
     if let Some(storage) = call.optional.block_mask {
         let shape = call.settings.block_mask_shape;
-        cover("block_mask", shape, false, call, problem)?;
+        cover("block_mask", &shape, false, call, problem)?;
         problem.block_mask = MaskLayout::new("block_mask", shape)?.of_storage(storage)?;
     }
     if let Some(mask) = call.optional.tree_mask {
@@ -115,7 +116,7 @@ fn slope_view(slopes: &RawTensor, problem: &Problem) -> Result<View> {
 }
 
 fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<ScoreView> {
-    cover(argument.name, argument.padded_shape(), true, call, problem)?;
+    cover(argument.name, argument.tensor.shape(), true, call, problem)?;
     Ok(argument.by_scores())
 }
 
@@ -123,12 +124,13 @@ fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<
 /// broadcast, and with `repeats_rows` so do its queries and keys.
 fn cover(
     name: &'static str,
-    shape: [usize; 4],
+    shape: &[usize],
     repeats_rows: bool,
     call: &Call,
     problem: &mut Problem,
 ) -> Result<()> {
-    let broadcasts = |axis: usize| shape[axis] == 1 && (axis < 2 || repeats_rows);
+    let sizes = padded(shape);
+    let broadcasts = |axis: usize| sizes[axis] == 1 && (axis < 2 || repeats_rows);
     let (given, settings) = (&call.optional, &call.settings);
     let is_ragged_k = given.cu_seqlens_k.is_some() || given.block_table.is_some();
     let seq_q =
@@ -136,7 +138,7 @@ fn cover(
     let seq_k = Extent::new(is_ragged_k, problem.keys.rows, settings.max_seqlen_k);
     let needed = [Extent::Exactly(problem.batch), Extent::Exactly(problem.heads), seq_q, seq_k];
     require!(
-        (0..4).all(|axis| broadcasts(axis) || needed[axis].admits(shape[axis])),
+        (0..4).all(|axis| broadcasts(axis) || needed[axis].admits(sizes[axis])),
         name,
         "has shape {shape:?}, which does not broadcast to [batch, heads, seq_q, seq_k] = [{}]",
         needed.map(|extent| extent.to_string()).join(", ")
@@ -144,7 +146,7 @@ fn cover(
 
     for (sequences, axis) in [(&mut problem.queries, 2), (&mut problem.keys, 3)] {
         if !broadcasts(axis) {
-            sequences.longest = shape[axis].min(sequences.longest as usize) as u32;
+            sequences.longest = sizes[axis].min(sequences.longest as usize) as u32;
         }
     }
     Ok(())
