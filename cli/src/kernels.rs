@@ -9,7 +9,7 @@ use flashcore_kernels::variants::{
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
 
-use crate::workload::Fp8Use;
+use crate::workload::{Fp8Use, Slopes, Workload};
 
 /// What `check` needs to know to aim at a kernel's edges.
 pub struct KernelInfo {
@@ -73,6 +73,18 @@ impl KernelInfo {
             pages_and_splits,
             takes_chunks,
         })
+    }
+
+    /// Adds the score modifier that the kernel is made for, unless the workload has it.
+    pub fn with_own_modifier(&self, mut workload: Workload) -> Workload {
+        match self.scores {
+            Scores::Softcap => workload.softcap = workload.softcap.or(Some(20.0)),
+            Scores::Alibi => workload.alibi = workload.alibi.or(Some(Slopes::PerSequenceAndHead)),
+            // A value row times 2 is exact. Any other factor meets a known limit where one key dominates.
+            Scores::Dropout => workload.dropout = workload.dropout.or(Some(0.5)),
+            _ => {}
+        }
+        workload
     }
 }
 

@@ -124,9 +124,8 @@ fn a_forced_kernel_must_fit() {
         match Attention::new(&x, &x, &x).softcap(1.0).kernel(name).plan(&device) {
             Ok(plan) => {
                 assert_eq!(plan.kernel_name(), Some(name));
-                assert!(
-                    name.contains("_f16_") && name.contains("general") && !name.contains("_d64")
-                );
+                assert!(name.contains("general") || name.ends_with("softcap"), "{name}");
+                assert!(name.contains("_f16_") && !name.contains("_d64"), "{name}");
                 fitting += 1;
             }
             Err(Error::UnsuitableKernel { .. }) => unsuitable += 1,

@@ -71,7 +71,11 @@ pub fn bench(args: &Args, options: &device::Options) -> Result<bool> {
     let infos: Vec<_> = forced.iter().map(|name| KernelInfo::new(&device, name)).try_collect()?;
     let agree = infos.iter().map(|kernel| (kernel.element, kernel.dim, kernel.dim_v)).all_equal();
     let mut workloads = args.shapes.workloads(infos.first().filter(|_| agree))?;
+    let same_scores = infos.first().filter(|_| infos.iter().map(|info| info.scores).all_equal());
     for workload in &mut workloads {
+        if let Some(kernel) = same_scores {
+            *workload = kernel.with_own_modifier(workload.clone());
+        }
         (workload.backward, workload.deterministic) = (backward, args.deterministic);
     }
 

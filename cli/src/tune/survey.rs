@@ -6,7 +6,7 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use flashcore::Device;
 use flashcore::unstable::TunedShape;
-use flashcore_kernels::variants::{Element, Variant};
+use flashcore_kernels::variants::{Element, Scores, Variant};
 use itertools::{Itertools, iproduct};
 use serde::Serialize;
 
@@ -120,7 +120,7 @@ fn contenders<'a>(device: &'a Device, shape: &Shape) -> Vec<&'a str> {
         Ok(fits
             && variant.element == shape.dtype
             && variant.is_dispatchable()
-            && !kernel.modifies_scores)
+            && kernel.scores == Scores::Plain)
     };
     device.kernel_names().filter(|name| competes(name).unwrap_or(false)).collect()
 }

@@ -19,7 +19,8 @@ impl Mutant {
     /// Edits the first plain f16 kernel of dim 64 in `family`.
     fn new(family: &str, edit: impl FnOnce(&str) -> String) -> Self {
         let prefix = format!("{family}_f16_d64");
-        Self::of_first(|name| name.starts_with(&prefix) && !name.contains("general"), edit)
+        let is_plain = |name: &str| !name.contains("general") && !name.contains("dropout");
+        Self::of_first(|name| name.starts_with(&prefix) && is_plain(name), edit)
     }
 
     fn of_first(suits: impl Fn(&str) -> bool, edit: impl FnOnce(&str) -> String) -> Self {

@@ -177,8 +177,7 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         let weigh = || {
             let (mut weights, offsets) = (scores.clone(), self.statistics.offsets());
             function.hide(&mut weights);
-            weights
-                .for_each(|at, score| *score = exp2(fma(*score, LOG2_E, offsets.get(at))));
+            weights.for_each(|at, score| *score = exp2(fma(*score, LOG2_E, offsets.get(at))));
             weights.pin();
             self.fill_hidden(&mut weights, 0.0);
             weights
@@ -186,8 +185,8 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
         let early = F::IS_LINEAR.then(weigh);
         let (mut ds, deltas) = (dp(), self.statistics.deltas());
         ds.for_each(|at, dp| {
-            *dp = (*dp - deltas.get(at))
-                * function.derivative(products.get(at), scores.get(at), at);
+            *dp =
+                (*dp - deltas.get(at)) * function.derivative(products.get(at), scores.get(at), at);
         });
         if !F::IS_LINEAR {
             ds.pin();

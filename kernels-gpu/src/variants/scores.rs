@@ -71,11 +71,13 @@ impl Scores {
 }
 
 impl Variant {
-    /// Its scores, if they are [custom](Scores::is_custom) and it is a forward kernel.
+    /// Its scores, if they are [custom](Scores::is_custom).
     pub fn custom_scores(&self) -> Option<Scores> {
         let scores = match self.kernel {
             Kernel::Hopper(config) => config.scores,
             Kernel::Ampere(config) => config.scores,
+            Kernel::HopperBackward(tile) => tile.0.scores,
+            Kernel::AmpereBackward(tile) => tile.0.scores,
             _ => Scores::Plain,
         };
         scores.is_custom().then_some(scores)

@@ -95,8 +95,7 @@ impl Inspector {
             ptx_loop: LoopMix::of(&Listing::parse(&kernel.ptx)),
             sass_loop: LoopMix::of(&sass),
             simulated: flashcore
-                // `bench` runs only kernels that compute attention or its gradients.
-                .filter(|_| resources.shared_bytes > 0 && variant.kernel != Family::Balance)
+                .filter(|_| resources.shared_bytes > 0 && can_bench(&variant))
                 .map(|binary| self.simulate(kernel, binary))
                 .transpose()?,
         })
@@ -164,6 +163,13 @@ fn assembler_name(target: Target, sm: &Sm) -> Result<&'static str> {
         Target::Sm90a if sm.name == Sm::SM_90.name => Ok(target.name()),
         Target::Sm90a => anyhow::bail!("PTX for {} does not run on {}", target.name(), sm.name),
     }
+}
+
+/// Whether `bench` runs a kernel that has shared memory. It takes those that compute attention, or
+/// the gradients of Q, K and V, as the reference does.
+fn can_bench(variant: &Variant) -> bool {
+    !matches!(variant.kernel, Family::Balance | Family::BlockMask | Family::BiasGradient)
+        && variant.custom_scores().is_none()
 }
 
 /// Where a block's shared memory goes.

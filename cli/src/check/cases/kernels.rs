@@ -36,7 +36,7 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
                 workload.layout = Layout::Transposed;
             }
         }
-        let workload = with_own_modifier(kernel.scores, workload);
+        let workload = kernel.with_own_modifier(workload);
         let backward = kernel.is_backward || workload.backward;
         Case {
             name: format!("kernels/{}/{}", kernel.name, case.name),
@@ -46,17 +46,6 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
         }
     };
     cases.into_iter().enumerate().map(force).collect()
-}
-
-/// A kernel that is made for one score modifier takes no call without it.
-fn with_own_modifier(scores: Scores, workload: Workload) -> Workload {
-    match scores {
-        Scores::Softcap => workload.softcap(20.0),
-        Scores::Alibi => workload.alibi(Slopes::PerSequenceAndHead),
-        // A value row times 2 is exact. Any other factor meets a known limit where one key dominates.
-        Scores::Dropout => workload.dropout(0.5),
-        _ => workload,
-    }
 }
 
 /// Lengths around the tile's edges. The two element types share the product of query and key
