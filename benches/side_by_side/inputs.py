@@ -73,7 +73,9 @@ def _draw(problem: Problem, generator: torch.Generator) -> Inputs:
     dout = normal(*q.shape[:3], problem.value_dim) if problem.training else None
     pages = _in_pages(problem, k, v, problem.page_rows) if problem.page_rows else None
     if problem.cache_slots:
-        pages = Pages(*(_at_start_of(problem.cache_slots, x) for x in (k, v)), table=None)
+        pages = Pages(
+            _at_start_of(problem.cache_slots, k), _at_start_of(problem.cache_slots, v), None
+        )
     steps = torch.arange(1, problem.heads + 1, device=device)
     slopes = torch.exp2(-8 * steps / problem.heads) if problem.alibi else None
     if problem.fp8 in ("cache", "all"):

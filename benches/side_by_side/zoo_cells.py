@@ -4,6 +4,7 @@ A model gives the heads and the head dim. Where it does not fix the batch and th
 drawn with its name as the seed. Every second model of a field is held out of all tuning.
 """
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -37,7 +38,7 @@ class Layer:
 class Draw(random.Random):
     def between(self, least: int, most: int) -> int:
         """Each doubling is equally likely."""
-        return round(least * (most / least) ** self.random())
+        return round(least * math.pow(most / least, self.random()))
 
     def lengths(self, count: int, most: int) -> list[int]:
         return [self.between(16, most) for _ in range(count)]
