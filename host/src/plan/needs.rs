@@ -83,13 +83,7 @@ impl Needs {
             batch: _,
             heads: _,
             unused: _,
-            room_for_block_mask: _,
-
-            room_for_scores: _,
-
             descales: _,
-            room_for_scales: _,
-
             qv,
             key_lists,
         } = *problem;

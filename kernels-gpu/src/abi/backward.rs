@@ -32,17 +32,8 @@ pub struct Backward {
     /// Under a block mask, the query heads of a work item: the head ratio, or 1 if heads differ in
     /// their lists. Each block of keys then has a [share](KeyShares) for each head.
     pub heads_per_item: Divisor,
-    /// Not read.
-    pub room_for_block_mask: [u32; 13],
-
-    /// Not read.
-    pub room_for_dbias: [u64; 12],
-
-    /// Not read.
-    pub room_for_wide: [u64; 4],
-
-    /// Not read.
-    pub room_for_shares: [u64; 8],
+    /// Fills the struct to a multiple of 16 bytes.
+    pub unused: u32,
 }
 
 /// Rows whose elements are aligned only to their own size, and need not be adjacent.

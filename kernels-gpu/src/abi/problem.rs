@@ -38,20 +38,11 @@ pub struct Problem {
     /// What each product of a query and a key is multiplied by.
     pub scale: f32,
     /// Fills the struct to a multiple of 16 bytes.
-    pub unused: [u32; 3],
+    pub unused: u32,
     /// What only a [listed](crate::variants::Variant::is_listed) kernel applies.
     pub block_mask: BlockMask,
-    /// Not read.
-    pub room_for_block_mask: [u64; 1],
-
-    /// Not read.
-    pub room_for_scores: [u64; 4],
-
     /// The scales of e4m3 inputs.
     pub descales: Descales,
-    /// Not read.
-    pub room_for_scales: [u64; 2],
-
     /// Queries whose products with the values are added to those of `q` with the keys, or address 0.
     pub qv: View,
     /// The keys that each query sees, if they are listed.

@@ -103,12 +103,11 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
     pub unsafe fn widen_from(self, narrow: SharedTile<E4m3, R, C>, nth: u32) {
         /// How many loads are under way while a piece is converted.
         const AHEAD: usize = 3;
-        const {
-            assert!(
-                C::BLOCKS % 4 == 0 && R::BLOCKS * C::BLOCKS / 4 >= AHEAD,
-                "a warp takes whole panels"
-            )
-        };
+        // No `const` block, which would also fail kernels that never get here. The build refuses a panic path.
+        assert!(
+            C::BLOCKS % 4 == 0 && R::BLOCKS * C::BLOCKS / 4 >= AHEAD,
+            "a warp takes whole panels"
+        );
         // Eight lanes have a piece in each of eight rows, which the swizzle puts in different banks.
         let (row, column) = (8 * nth + lane_id() % 8, lane_id() / 8 * 16);
         let from = narrow.in_each_block(row, column);
