@@ -12,8 +12,6 @@ use crate::Result;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{self, MaskRequest, Request};
 
-/// Reading a byte for each score costs about as much, over this many tiles, as the summary's launches.
-const TILES_PER_SM: u64 = 8;
 /// The summary reads the whole mask, however little of it a window lets attention visit.
 const MOST_TILES_PER_VISIT: u64 = 2;
 
@@ -22,6 +20,17 @@ const MOST_TILES_PER_VISIT: u64 = 2;
 pub(super) enum Pass {
     Forward,
     Backward,
+}
+
+impl Pass {
+    /// Over this many tiles, reading a byte for each score costs an SM about as much as the
+    /// summary's launches.
+    fn break_even_tiles(self) -> u64 {
+        match self {
+            Self::Forward => 6,
+            Self::Backward => 3,
+        }
+    }
 }
 
 pub(super) struct Summary<'d> {
@@ -51,7 +60,7 @@ impl<'d> Summary<'d> {
             Some(Err(error)) if forced.is_some() => return Err(error),
             Some(Err(_)) | None => return Ok(None),
         };
-        if forced.is_none() && !is_large_enough(request, &mask, machine) {
+        if forced.is_none() && !is_large_enough(request, &mask, pass, machine) {
             return Ok(None);
         }
         let summary = Self { plan: MaskPlan::new(mask, machine, kernels)?, pass };
@@ -92,12 +101,12 @@ impl<'d> Summary<'d> {
     }
 }
 
-fn is_large_enough(request: &Request, mask: &MaskRequest, machine: Machine) -> bool {
+fn is_large_enough(request: &Request, mask: &MaskRequest, pass: Pass, machine: Machine) -> bool {
     let (load, tile) = (Workload::of(request), BlockMask::TILE);
     let (keys, _) = load.keys_visited(tile);
     let visits = load.tiles(tile, 1).saturating_mul(keys.div_ceil(tile).into());
     load.queries.min(load.keys) >= tile
-        && visits >= TILES_PER_SM * u64::from(machine.sm_count)
+        && visits >= pass.break_even_tiles() * u64::from(machine.sm_count)
         && visits >= mask.layout.tiles() / MOST_TILES_PER_VISIT
 }
 

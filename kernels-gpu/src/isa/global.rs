@@ -18,6 +18,19 @@ pub unsafe fn fetch_add(address: u64, amount: u32) -> u32 {
     before
 }
 
+/// Loads a `u32` from L2, whatever L1 holds.
+///
+/// # Safety
+/// `address` must be readable.
+pub unsafe fn load_from_l2(address: u64) -> u32 {
+    let value;
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("ld.global.cg.u32 {}, [{}];", lateout(reg32) value, in(reg64) address, options(pure, readonly, nostack));
+    }
+    value
+}
+
 /// Starts bringing the cache line at `address` into L2.
 ///
 /// # Safety

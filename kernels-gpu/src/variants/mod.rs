@@ -218,7 +218,7 @@ impl Variant {
             },
             Kernel::BlockMask => Resources {
                 shared_bytes: crate::abi::MaskBuild::SHARED_BYTES,
-                min_blocks_per_sm: 6,
+                min_blocks_per_sm: 9,
                 ..Resources::SWEEP
             },
             // A small decode's whole grid then fits the few SMs that its attention leaves free, and

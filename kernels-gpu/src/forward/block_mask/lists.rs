@@ -1,7 +1,10 @@
 //! From the kinds of the tiles to each line's list, and from the lists' lengths to their order.
+//!
+//! No load goes through L1, where a kernel that ran beside this one's start may have left its own
+//! workspace.
 
 use crate::abi::{BlockMask, Divisor, MaskBuild, MaskPhase, Sweep, TileLists};
-use crate::isa::global::Word;
+use crate::isa::global::{Word, load_from_l2};
 use crate::isa::warp::{lane_id, sync_warp, warp_vote_bits};
 use crate::tile::warp_sum;
 
@@ -50,7 +53,7 @@ fn kind_at(params: &MaskBuild, (entry, head): (u32, u32), [row, column]: [u32; 2
         let address =
             params.tiles.rows.at(entry, row, head) + column as u64 * params.tiles.key_stride;
         // SAFETY: the table has every tile.
-        unsafe { u32::load(address) }
+        unsafe { load_from_l2(address) }
     } else if *count == 0 {
         BlockMask::FULL
     } else {
@@ -60,7 +63,7 @@ fn kind_at(params: &MaskBuild, (entry, head): (u32, u32), [row, column]: [u32; 2
     };
     if number < *count {
         // SAFETY: each tile of the source has a kind.
-        unsafe { u32::load(params.kinds + 4 * number as u64) }
+        unsafe { load_from_l2(params.kinds + 4 * number as u64) }
     } else if number == BlockMask::FULL {
         BlockMask::FULL
     } else {
@@ -72,7 +75,8 @@ fn kind_at(params: &MaskBuild, (entry, head): (u32, u32), [row, column]: [u32; 2
 /// Equal lines keep their order, so that neighbours, which mostly read the same data, run together.
 fn rank(lists: &TileLists, first_line: u32, index: u32) {
     // SAFETY: each line has a count.
-    let count = |index: u32| unsafe { u32::load(lists.counts + 4 * (first_line + index) as u64) };
+    let count =
+        |index: u32| unsafe { load_from_l2(lists.counts + 4 * (first_line + index) as u64) };
     let (own, mut other, mut ahead) = (count(index), lane_id(), 0);
     while other < lists.lines {
         ahead += (count(other) + (other < index) as u32 > own) as u32;

@@ -22,8 +22,6 @@ pub unsafe fn run(params: &MaskBuild) {
         MaskPhase::Reset => {}
         MaskPhase::Pack => pack::run(params),
         MaskPhase::List | MaskPhase::Rank => {
-            // A kernel that ran beside this one's start may have left its own workspace in L1.
-            thread::device_fence();
             let (line, of_queries) =
                 (sweep_number() / 32, lines_of(params, &params.mask.by_queries));
             if line < of_queries {

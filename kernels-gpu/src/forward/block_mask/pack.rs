@@ -17,7 +17,9 @@ const _: () = assert!(Resources::SWEEP.threads == TILE, "each thread has a row")
 /// What a thread loads at once: 16 bools, or the bits of a row.
 type Piece = [u32; 4];
 /// The pieces of bools in a row, and so the rows in which each thread has one.
-const PIECES: usize = TILE as usize / 16;
+const PIECES_PER_ROW: u32 = TILE / 16;
+/// The pieces that a thread has in flight.
+const AT_ONCE: usize = 4;
 
 /// The whole block must call it.
 pub fn run(params: &MaskBuild) {
@@ -55,43 +57,57 @@ fn row_at(query: u32) -> u32 {
 /// Queries and keys past the source's end repeat its last, so that they make no tile partial.
 fn read_bools(params: &MaskBuild, [entry, row, head, column]: [u32; 4]) {
     let (source, [queries, keys]) = (&params.source, params.source_lengths);
-    let (own_row, piece) = (thread::thread_idx_x() / 8, thread::thread_idx_x() % 8);
+    let piece = thread::thread_idx_x() % PIECES_PER_ROW;
     let first_key = (column * TILE + 16 * piece).min(keys - 1);
     let last = (keys - 1 - first_key).min(15);
-    let address = |nth: usize| {
-        let query = (row * TILE + 16 * nth as u32 + own_row).min(queries - 1);
-        source.rows.at(entry, query, head) + first_key as u64 * source.key_stride
-    };
-    // SAFETY: these 16 bits are this thread's.
-    let store = |nth: usize, bits: u32| unsafe {
-        shared::store(row_at(16 * nth as u32 + own_row) + 2 * piece, bits as u16);
-    };
-    let is_inside = address(0) / 16 * 16 >= source.rows.address
-        && (address(PIECES - 1) + 16).next_multiple_of(16) <= params.source_end;
-    if !warp_vote_any(source.key_stride != 1 || !is_inside) {
-        // SAFETY: the aligned pieces around each 16 bools lie within the source's span.
-        let around = |address: u64| true_bits(unsafe { Piece::load(address / 16 * 16) });
-        let mut bits: [u32; PIECES] = unrolled(|nth| around(address(nth)));
-        if warp_vote_any(!(address(0) | source.rows.row_stride).is_multiple_of(16)) {
-            bits = unrolled(|nth| {
-                (bits[nth] | around(address(nth) + 15) << 16) >> (address(nth) % 16)
-            });
-        }
-        for nth in 0..PIECES {
-            store(nth, ((bits[nth] << (31 - last)) as i32 >> (31 - last)) as u32);
-        }
-    } else {
-        for nth in 0..opaque(PIECES as u32) as usize {
-            keep_rolled();
-            let bit = |key: u32| {
-                // SAFETY: the query and the key are within the source.
-                let byte =
-                    unsafe { u8::load(address(nth) + key.min(last) as u64 * source.key_stride) };
-                ((byte != 0) as u32) << key
-            };
-            store(nth, (0..16).fold(0, |bits, key| bits | bit(key)));
+    let start = source.rows.at(entry, 0, head) + first_key as u64 * source.key_stride;
+    for round in 0..opaque(PIECES_PER_ROW / AT_ONCE as u32) {
+        keep_rolled();
+        let own_row = |nth: usize| {
+            TILE / PIECES_PER_ROW * (round * AT_ONCE as u32 + nth as u32)
+                + thread::thread_idx_x() / PIECES_PER_ROW
+        };
+        let query = |nth| (row * TILE + own_row(nth)).min(queries - 1);
+        let addresses = unrolled(|nth| start + query(nth) as u64 * source.rows.row_stride);
+        let bits = in_vectors(params, addresses)
+            .unwrap_or_else(|| one_by_one(addresses, source.key_stride, last));
+        for nth in 0..AT_ONCE {
+            let repeating = (bits[nth] << (31 - last)) as i32 >> (31 - last);
+            // SAFETY: these 16 bits are this thread's.
+            unsafe { shared::store(row_at(own_row(nth)) + 2 * piece, repeating as u16) }
         }
     }
+}
+
+/// The 16 bools from each of some rising `addresses` on, if the whole warp can load them as pieces.
+#[inline(always)]
+fn in_vectors(params: &MaskBuild, addresses: [u64; AT_ONCE]) -> Option<[u32; AT_ONCE]> {
+    let source = &params.source;
+    let is_inside = addresses[0] / 16 * 16 >= source.rows.address
+        && (addresses[AT_ONCE - 1] + 16).next_multiple_of(16) <= params.source_end;
+    if warp_vote_any(source.key_stride != 1 || !is_inside) {
+        return None;
+    }
+    // SAFETY: the aligned pieces around each 16 bools lie within the source's span.
+    let around = |address: u64| true_bits(unsafe { Piece::load(address / 16 * 16) });
+    let bits = unrolled(|nth| around(addresses[nth]));
+    if !warp_vote_any(!(addresses[0] | source.rows.row_stride).is_multiple_of(16)) {
+        return Some(bits);
+    }
+    Some(unrolled(|nth| (bits[nth] | around(addresses[nth] + 15) << 16) >> (addresses[nth] % 16)))
+}
+
+/// The same in any layout. It reads up to the `last` of the 16.
+#[inline(always)]
+fn one_by_one(addresses: [u64; AT_ONCE], stride: u64, last: u32) -> [u32; AT_ONCE] {
+    let mut bits = [0; AT_ONCE];
+    for key in 0..opaque(16) {
+        keep_rolled();
+        // SAFETY: the query and the key are within the source.
+        let byte = |nth: usize| unsafe { u8::load(addresses[nth] + key.min(last) as u64 * stride) };
+        bits = unrolled(|nth| bits[nth] | ((byte(nth) != 0) as u32) << key);
+    }
+    bits
 }
 
 /// A bit for each of 16 bytes: whether it is not 0.
