@@ -9,9 +9,8 @@ use core::ops::Range;
 use crate::abi::{BlockMask, TileLists};
 use crate::isa::global::Word;
 use crate::isa::loops::{keep_rolled, opaque};
-use crate::isa::shared;
 use crate::isa::warp::{lane_id, sync_warp, warp_vote_any};
-use crate::tile::{Accumulator, Buffer, Extent, Rows, per_row, uniform, warp_sum};
+use crate::tile::{Accumulator, Extent, Rows, per_row, uniform, warp_sum};
 
 const TILE: u32 = BlockMask::TILE;
 
@@ -28,44 +27,6 @@ pub struct Columns {
 impl From<u32> for Columns {
     fn from(first: u32) -> Self {
         Self { first, slot: None }
-    }
-}
-
-/// [`Columns`] in shared memory, where a loader leaves them for warps that have no registers to
-/// look them up.
-#[derive(Clone, Copy)]
-pub struct Note(u32);
-
-impl Buffer for Note {
-    const BYTES: u32 = 8;
-    const ALIGN: u32 = 8;
-
-    unsafe fn at(address: u32) -> Self {
-        Self(address)
-    }
-}
-
-impl Note {
-    /// Stores lane 0's `columns`.
-    ///
-    /// # Safety
-    /// No other warp may be accessing the note.
-    pub unsafe fn write(self, Columns { first, slot }: Columns) {
-        if lane_id() == 0 {
-            // SAFETY: the caller vouches for the note.
-            unsafe { shared::store(self.0, [first, slot.unwrap_or(BlockMask::FULL)]) }
-        }
-        sync_warp();
-    }
-
-    /// What was stored.
-    ///
-    /// # Safety
-    /// No other warp may be writing the note.
-    pub unsafe fn read(self) -> Columns {
-        // SAFETY: the caller vouches for the note.
-        let [first, slot] = unsafe { shared::load(self.0) };
-        Columns { first, slot: Some(slot) }
     }
 }
 

@@ -16,10 +16,11 @@ use super::mask::VisibleColumns;
 use super::modifiers::RowModifiers;
 use super::softmax::exp;
 use super::statistics::PerColumn;
-use super::{Columns, KeyWork, QueryStatistics, QueryWork, Statistics, Step};
+use super::{KeyWork, Note, QueryStatistics, QueryWork, Statistics, Step};
 use crate::abi::Problem;
 use crate::isa::Half;
 use crate::isa::math::{exp2, fma, neg};
+use crate::isa::warp::warp_vote_any;
 use crate::tile::{Accumulator, Extent, Operand, Place, Rows, per_row};
 use crate::variants::Scores;
 
@@ -31,6 +32,8 @@ pub struct ScoreTile<'a, N: Extent> {
     /// The step, from the tile's first query on.
     step: Step,
     first_key: u32,
+    /// Whether any score is hidden, if a [`Note`] says.
+    hides_any: Option<bool>,
     statistics: Statistics<N>,
     /// Those of plain scores. Others have no registers to load them early.
     offsets: Option<PerColumn<N>>,
@@ -62,15 +65,17 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
             work,
             first_key: work.first_key + key_row,
             step: Step { first_query: step.first_query + query_row, ..step },
+            hides_any: None,
             statistics,
             offsets: (scores == Scores::Plain).then(|| statistics.offsets()),
         }
     }
 
-    /// The same tile, with its `queries` as a loader has noted them. The step's own are then never
+    /// The same tile, as a loader's `note` describes it. The step's own queries are then never
     /// looked up.
-    pub fn with_noted(self, queries: Columns) -> Self {
-        Self { step: Step { first_query: queries.first, slot: queries.slot, ..self.step }, ..self }
+    pub fn with_note(self, note: Note) -> Self {
+        let step = Step { first_query: note.first_query, slot: Some(note.slot), ..self.step };
+        Self { step, hides_any: Some(note.hides_any != 0), ..self }
     }
 
     /// Goes from the tile's `products` `K Qᵀ`, and from its `dPᵀ = V dOᵀ`, to its gradients. It asks
@@ -118,13 +123,13 @@ impl<'a, N: Extent> ScoreTile<'a, N> {
     /// Replaces what a block mask or the positions hide by `filler`.
     #[inline(always)]
     fn fill_hidden(&self, tile: &mut Accumulator<N>, filler: f32) {
-        VisibleColumns::transposed(&self.problem.window, &self.work, self.keys()).fill_others(
-            tile,
-            self.step.first_query,
-            filler,
-        );
+        if self.hides_any.is_some_and(|hides_any| !warp_vote_any(hides_any)) {
+            return;
+        }
+        let visible = VisibleColumns::transposed(&self.problem.window, &self.work, self.keys());
+        visible.fill_others(tile, self.step.first_query, filler);
         let lists = &self.problem.block_mask.by_keys;
-        lists.fill_hidden(tile, || self.keys(), self.step.columns(0), filler);
+        lists.fill_hidden(tile, || self.keys(), self.step.columns(), filler);
     }
 
     #[inline(always)]

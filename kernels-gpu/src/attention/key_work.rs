@@ -63,9 +63,9 @@ pub struct Step {
 }
 
 impl Step {
-    /// Its queries from `row` on.
-    pub fn columns(&self, row: u32) -> Columns {
-        Columns { first: self.first_query + row, slot: self.slot }
+    /// Its queries.
+    pub(super) fn columns(&self) -> Columns {
+        Columns { first: self.first_query, slot: self.slot }
     }
 }
 

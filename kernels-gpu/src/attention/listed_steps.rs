@@ -4,8 +4,27 @@
 use core::ops::Range;
 
 use super::{KeyWork, Step};
-use crate::abi::{Backward, Divisor};
+use crate::abi::{Backward, BlockMask, Divisor, Window};
+use crate::tile::WorkItem;
 use crate::variants::BackwardTile;
+
+/// What a loader says of a step's queries, to warps that have no registers to look them up.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Note {
+    pub(super) first_query: u32,
+    pub(super) slot: u32,
+    /// 1 if the block mask or the positions hide any of their scores.
+    pub(super) hides_any: u32,
+    unused: u32,
+}
+
+// SAFETY: `Note` is four `u32`.
+unsafe impl WorkItem for Note {
+    fn size(&self) -> u32 {
+        self.slot | self.hides_any
+    }
+}
 
 impl KeyWork {
     /// The work of a `share` of a `block`, if it has any. The whole warp must call it.
@@ -63,6 +82,18 @@ impl KeyWork {
             }
         }
         Step { slot: queries.slot, ..self.step_at(params, tile, [head, first_query], turn) }
+    }
+
+    /// The note on the part of a `step` that starts at its `row`.
+    pub fn note(&self, window: &Window, tile: &BackwardTile, step: Step, row: u32) -> Note {
+        let (first_query, slot) = (step.first_query + row, step.slot.unwrap_or(BlockMask::FULL));
+        let last_key = self.first_key + tile.block_n - 1;
+        let hides_any = (slot != BlockMask::FULL)
+            | (last_key >= self.keys.len)
+            | (self.queries_seeing(window, last_key).start > first_query as i32)
+            | (self.queries_seeing(window, self.first_key).end
+                < (first_query + tile.part_m) as i32);
+        Note { first_query, slot, hides_any: hides_any as u32, unused: 0 }
     }
 
     fn line(&self, params: &Backward) -> u32 {

@@ -33,7 +33,7 @@ mod strips;
 mod tree;
 
 pub use bias_gradient::{BiasTerm, BiasTile};
-pub use block_mask::{Columns, Note};
+pub use block_mask::Columns;
 pub use chosen::ChosenKeys;
 pub use descales::Descale;
 pub use epilogue::Epilogue;
@@ -42,6 +42,7 @@ pub use gradient::{QueryTile, ScoreGradients, ScoreTile, score_gradients};
 pub use item::{Item, Items};
 pub use key_blocks::KeyBlocks;
 pub use key_work::{KeyWork, Slot, Step};
+pub use listed_steps::Note;
 pub use partial::Partial;
 pub use query_work::QueryWork;
 pub use schedule::{QueryRow, Work, sweep_number};

@@ -27,7 +27,7 @@ pub mod wide;
 use crate::abi::PANEL_COLUMNS;
 use crate::attention::{Note, Statistics};
 use crate::isa::Half;
-use crate::tile::{Accumulator, Blocks, Buffer, Extent, RowBuffer, SharedTile};
+use crate::tile::{Accumulator, Blocks, Buffer, Extent, Mailbox, RowBuffer, SharedTile};
 use crate::variants::BackwardTile;
 
 /// A tile configuration, with its sizes as types.
@@ -90,7 +90,7 @@ struct QueryPart<C: Config> {
     dout: SharedTile<C::Element, C::Part, C::DimV>,
     statistics: Statistics<C::Part>,
     /// Its queries, in a listed `hopper` kernel. It lies in the padding.
-    note: Note,
+    note: Mailbox<Note>,
 }
 
 impl<C: Config> Buffer for KeyBlock<C> {

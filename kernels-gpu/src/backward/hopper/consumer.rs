@@ -146,9 +146,15 @@ impl<'a, C: Config> Item<'a, C> {
         let (scores, dp) = unsafe { scores.followed_by(dp) }.finish_first();
         // SAFETY: the stage stays filled until it is released.
         let tile =
-            if C::TILE.listed { tile.with_noted(unsafe { queries.note.read() }) } else { tile };
+            if C::TILE.listed { tile.with_note(unsafe { queries.note.read() }) } else { tile };
         let ScoreGradients { weights, ds } = tile.differentiate(scores, || dp.finish());
 
+        // SAFETY: the stage is ours to fill.
+        let store_ds = || unsafe { Share::<C>::own().store_ds(**ds_tile, corner[1], &ds) };
+        // ptxas would otherwise finish dS behind the start of dQ, and a listed kernel would spill.
+        if C::TILE.listed {
+            store_ds();
+        }
         let (q, dout) = (queries.q.columns(group.dk_column), queries.dout.columns(group.dv_column));
         let earlier = owes_dq.then(|| rings.ds_to_read.receive());
         let own_earlier = earlier.as_ref().map(|ds| ds.columns(group.query_row));
@@ -156,8 +162,9 @@ impl<'a, C: Config> Item<'a, C> {
         let dq = own_earlier.as_ref().map(|ds| InFlight::transposed_product(ds, &k));
         let dv = InFlight::add_product(dv, &weights, &dout);
         let dk = InFlight::add_product(dk, &ds, &q);
-        // SAFETY: the stage is ours to fill.
-        unsafe { Share::<C>::own().store_ds(**ds_tile, corner[1], &ds) }
+        if !C::TILE.listed {
+            store_ds();
+        }
         if part == C::TILE.parts() - 1 {
             // The tensor cores would otherwise not see the stores.
             fence_async_proxy();

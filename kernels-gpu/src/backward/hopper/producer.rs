@@ -49,11 +49,13 @@ fn load_part<C: Config>(
             }
         }
     };
+    let note = work.note(&problem.window, &C::TILE, step, row);
     let stage = shared.queries.acquire();
     if C::TILE.listed {
         const { assert!(!C::TILE.listed || QueryPart::<C>::COPIED_BYTES < QueryPart::<C>::BYTES) };
         // SAFETY: the stage is ours to fill.
-        unsafe { stage.note.write(step.columns(row)) }
+        unsafe { stage.note.write(Some(note)) }
+        sync_warp();
     }
     stage.fill_rows(rows.left_in(&problem.queries), &mut shared.query_patch, copy);
 }
