@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashcore
 from flashcore import _hooks
@@ -66,6 +67,7 @@ def _row(label: str, runs: Mapping[str, Callable[[], object]]) -> Record:
 
 
 def continuous_batching() -> list[Record]:
+    """By default `sdpa` has cuDNN plan for each step's new shape, so it races without cuDNN."""
     config = transformers.LlamaConfig(**LLAMA_3_8B_LAYERS)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -84,7 +86,9 @@ def continuous_batching() -> list[Record]:
             raise RuntimeError(f"{model.config._attn_implementation} did not serve every request")
 
     runs = {name: partial(generate, _on(f"paged|{name}", model)) for name in (OURS, "sdpa")}
-    row = _row(f"generate_batch, {REQUESTS} requests, {sum(lengths)} prompt tokens", runs)
+    label = f"generate_batch, {REQUESTS} requests, {sum(lengths)} prompt tokens"
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        row = _row(f"{label}, sdpa without cuDNN", runs)
     rates = {name: REQUESTS * NEW_TOKENS * 1e3 / ms for name, ms in row["ms"].items()}
     return [row | {"new_tokens": REQUESTS * NEW_TOKENS, "new_tokens_per_second": rates}]
 
