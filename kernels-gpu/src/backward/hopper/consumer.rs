@@ -145,8 +145,8 @@ impl<'a, C: Config> Item<'a, C> {
         // SAFETY: they were started in this order.
         let (scores, dp) = unsafe { scores.followed_by(dp) }.finish_first();
         // SAFETY: the stage stays filled until it is released.
-        let tile =
-            if C::TILE.listed { tile.with_note(unsafe { queries.note.read() }) } else { tile };
+        let note = || unsafe { queries.note.read() };
+        let tile = if C::TILE.listed { tile.with_note(note()) } else { tile };
         let ScoreGradients { weights, ds } = tile.differentiate(scores, || dp.finish());
 
         // SAFETY: the stage is ours to fill.
