@@ -21,6 +21,7 @@ macro_rules! entry {
             const TILE: Hopper = $config;
             type Given = E;
             type Element = <E as forward::hopper::Multiplied<{ Self::TILE.has_fp8_cache() }>>::As;
+            type Narrow = $crate::isa::E4m3<{ Self::TILE.narrow_panel_bytes() }>;
             type Keys = Blocks<{ Self::TILE.block_n as usize / 16 }>;
             type DimQk = Blocks<{ Self::TILE.dim_qk as usize / 16 }>;
             type DimV = Blocks<{ Self::TILE.dim_v as usize / 16 }>;

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+
+import flashcore
+from flashcore import fa3
 from oracle import (
     DEVICE,
     assert_attention,
@@ -12,9 +15,6 @@ from oracle import (
     rotated,
     unfused,
 )
-
-import flashcore
-from flashcore import fa3
 
 E4M3 = torch.float8_e4m3fn
 needs_fp8_products = pytest.mark.skipif(

@@ -82,7 +82,7 @@ impl State {
 fn encode_tensor_map(layout: &TensorMapLayout) -> Result<[u8; 128]> {
     let map = sim::TensorMap {
         element: match layout.element {
-            MapElement::Byte => sim::Element::U8,
+            MapElement::Byte | MapElement::NarrowByte => sim::Element::U8,
             MapElement::Half(Element::F16) => sim::Element::F16,
             MapElement::Half(Element::Bf16) => sim::Element::Bf16,
         },
@@ -90,7 +90,10 @@ fn encode_tensor_map(layout: &TensorMapLayout) -> Result<[u8; 128]> {
         dims: layout.dims(),
         strides_bytes: layout.strides_bytes(),
         box_dims: layout.box_dims(),
-        swizzle: sim::Swizzle::Bytes128,
+        swizzle: match layout.element {
+            MapElement::NarrowByte => sim::Swizzle::Bytes64,
+            MapElement::Byte | MapElement::Half(_) => sim::Swizzle::Bytes128,
+        },
     };
     map.encode().map_err(refusal)
 }

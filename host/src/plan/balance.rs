@@ -63,7 +63,7 @@ impl BalancePlan {
             heads.min(machine.sm_count * (room / (4 * problem.dim_v + Partials::TOTAL_BYTES)));
         let all_queries = problem.queries.entries.saturating_mul(problem.queries.rows);
         let partial_rows = (heads / problem.heads).min(all_queries.saturating_mul(MAX_SPLITS));
-        let keys_in_l2 = (SECTION_BYTES / key_bytes(problem)) as u32;
+        let keys_in_l2 = (SECTION_BYTES / key_bytes(request)) as u32;
         Some(Self { block_n: tile.block_n, slots, partial_rows, keys_in_l2 })
     }
 

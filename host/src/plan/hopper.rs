@@ -1,7 +1,7 @@
 //! What is particular to the `hopper` family: its speed and its tensor maps.
 
 use flashcore_kernels::abi::{
-    Backward, Divisor, Forward, PANEL_COLUMNS, Pages, Problem, Sequences, View,
+    Backward, Divisor, Forward, PANEL_COLUMNS, PANEL_ROW_BYTES, Pages, Problem, Sequences, View,
 };
 use flashcore_kernels::variants::{BackwardTile, Element, Hopper};
 
@@ -76,7 +76,11 @@ impl Family for Hopper {
     }
 
     fn parameters(&self, element: Element, forward: Forward) -> Parameters {
-        let cache = if self.has_fp8_cache() { MapElement::Byte } else { element.into() };
+        let cache = match self.narrow_panel_bytes() {
+            _ if !self.has_fp8_cache() => element.into(),
+            PANEL_ROW_BYTES => MapElement::Byte,
+            _ => MapElement::NarrowByte,
+        };
         forward_parameters(element.into(), cache, forward)
     }
 }

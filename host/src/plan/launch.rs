@@ -106,6 +106,8 @@ pub(super) struct Axis {
 pub(crate) enum MapElement {
     Half(Element),
     Byte,
+    /// Bytes, in panels of half the usual width.
+    NarrowByte,
 }
 
 impl From<Element> for MapElement {
@@ -117,15 +119,16 @@ impl From<Element> for MapElement {
 impl MapElement {
     /// The innermost axis, of which one copy covers a panel.
     pub(super) fn columns(self, size: u32) -> Axis {
-        let bytes = match self {
-            Self::Half(_) => 2,
-            Self::Byte => 1,
+        let (stride_bytes, copied) = match self {
+            Self::Half(_) => (2, PANEL_ROW_BYTES / 2),
+            Self::Byte => (1, PANEL_ROW_BYTES),
+            Self::NarrowByte => (1, PANEL_ROW_BYTES / 2),
         };
-        Axis { size, stride_bytes: bytes.into(), copied: PANEL_ROW_BYTES / bytes }
+        Axis { size, stride_bytes, copied }
     }
 }
 
-/// A tensor map with 128-byte swizzle and zeros out of bounds. Dimensions go innermost first.
+/// A tensor map swizzled over the width of a panel, with zeros out of bounds. Dimensions go innermost first.
 #[derive(Debug)]
 pub(crate) struct TensorMapLayout {
     pub element: MapElement,

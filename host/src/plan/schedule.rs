@@ -1,6 +1,6 @@
 //! The order in which a persistent grid works through its items.
 
-use flashcore_kernels::abi::{BlockMask, Divisor, Order, Problem, Schedule};
+use flashcore_kernels::abi::{BlockMask, Divisor, Order, Schedule};
 use flashcore_kernels::variants::ROW_GROUP;
 
 use super::dispatch::Choice;
@@ -59,13 +59,13 @@ pub(super) fn number_items(
 
 /// The columns of a section: whole KV heads.
 fn columns_in_l2(request: &Request, columns_per_kv_head: u32, columns: u32) -> u32 {
-    let kv_head_bytes = u64::from(request.max_keys) * key_bytes(&request.problem);
+    let kv_head_bytes = u64::from(request.max_keys) * key_bytes(request);
     fitting_l2(columns / columns_per_kv_head, kv_head_bytes) * columns_per_kv_head
 }
 
 /// The size of a key and its value in one head.
-pub(super) fn key_bytes(problem: &Problem) -> u64 {
-    2 * u64::from(problem.dim_qk + problem.dim_v)
+pub(super) fn key_bytes(Request { problem, storage, .. }: &Request) -> u64 {
+    u64::from(storage.cache_bytes() * (problem.dim_qk + problem.dim_v))
 }
 
 /// How many of `count` things of this size a section holds, shared out evenly among the fewest.

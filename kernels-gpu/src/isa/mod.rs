@@ -28,6 +28,8 @@ pub trait Stored: Copy {
     const BYTES: u32 = if matches!(Self::FORMAT, Format::E4m3) { 1 } else { 2 };
     /// The terms of each sum in one matrix instruction.
     const DEPTH: usize = 32 / Self::BYTES as usize;
+    /// The width of its panels in shared memory, and of their swizzle.
+    const PANEL_ROW_BYTES: u32 = crate::abi::PANEL_ROW_BYTES;
 }
 
 /// A [`Stored`] type, as a value.
@@ -54,9 +56,10 @@ pub struct F16;
 #[derive(Clone, Copy)]
 pub struct Bf16;
 
-/// 8-bit floating point, with four bits of exponent and three of mantissa.
+/// 8-bit floating point, with four bits of exponent and three of mantissa. Its panels may be 64
+/// bytes wide, in tiles that only the widening reads.
 #[derive(Clone, Copy)]
-pub struct E4m3;
+pub struct E4m3<const PANEL_ROW_BYTES: u32 = { crate::abi::PANEL_ROW_BYTES }>;
 
 impl Stored for F16 {
     const FORMAT: Format = Format::F16;
@@ -66,8 +69,9 @@ impl Stored for Bf16 {
     const FORMAT: Format = Format::Bf16;
 }
 
-impl Stored for E4m3 {
+impl<const PANEL_ROW_BYTES: u32> Stored for E4m3<PANEL_ROW_BYTES> {
     const FORMAT: Format = Format::E4m3;
+    const PANEL_ROW_BYTES: u32 = PANEL_ROW_BYTES;
 }
 
 impl Half for F16 {

@@ -79,11 +79,11 @@ impl<E: Stored, R: Extent, C: Extent> Buffer for SharedTile<E, R, C> {
 
 impl<E: Stored, R: Extent, C: Extent> SharedTile<E, R, C> {
     /// The columns of a panel.
-    pub const PANEL_COLUMNS: u32 = PANEL_ROW_BYTES / E::BYTES;
+    pub const PANEL_COLUMNS: u32 = Self::ROW_BYTES / E::BYTES;
     /// The number of panels.
     pub const PANELS: u32 = C::LEN.div_ceil(Self::PANEL_COLUMNS);
     /// The size of one row of one panel.
-    pub const ROW_BYTES: u32 = PANEL_ROW_BYTES;
+    pub const ROW_BYTES: u32 = E::PANEL_ROW_BYTES;
     const PANEL_BYTES: u32 = R::LEN * Self::ROW_BYTES;
 
     /// Where an element would be without the swizzle.
@@ -91,6 +91,11 @@ impl<E: Stored, R: Extent, C: Extent> SharedTile<E, R, C> {
         column / Self::PANEL_COLUMNS * Self::PANEL_BYTES
             + row * Self::ROW_BYTES
             + column % Self::PANEL_COLUMNS * E::BYTES
+    }
+
+    /// The bits of an offset that are flipped in this `row`. Narrow panels put two rows in a line of banks.
+    pub(super) fn swizzle(row: u32) -> u32 {
+        row / (PANEL_ROW_BYTES / Self::ROW_BYTES) % (Self::ROW_BYTES / 16) * 16
     }
 
     /// Where a panel's `row` starts.
@@ -105,13 +110,13 @@ impl<E: Stored, R: Extent, C: Extent> SharedTile<E, R, C> {
 
     /// Where an element is.
     pub fn element(self, row: u32, column: u32) -> u32 {
-        self.address + (Self::offset(row, column) ^ (row % 8 * 16))
+        self.address + (Self::offset(row, column) ^ Self::swizzle(row))
     }
 
     /// Where the element at `row` and `column` is, when moved on by a number of row and column
     /// blocks whose bits `column` has clear. The swizzle repeats, so all of them are constants added to four registers.
     pub fn in_each_block(self, row: u32, column: u32) -> impl Fn(usize, usize) -> u32 {
-        let first = Self::offset(row, column) ^ (row % 8 * 16);
+        let first = Self::offset(row, column) ^ Self::swizzle(row);
         move |row_block, column_block| {
             let column = 16 * column_block as u32;
             let in_panel = column % Self::PANEL_COLUMNS;
@@ -124,6 +129,7 @@ impl<E: Stored, R: Extent, C: Extent> SharedTile<E, R, C> {
     /// How the tensor cores address the tile, from the corner of a row and a column block on. Row
     /// blocks count from `first_row`, a multiple of 8.
     pub(super) fn descriptors(self, first_row: u32) -> impl Fn(usize, usize) -> Descriptor {
+        const { assert!(Self::ROW_BYTES == PANEL_ROW_BYTES, "a descriptor states this swizzle") };
         let origin = Descriptor::new(self.panel_row(0, first_row), Self::PANEL_BYTES);
         move |row, column| origin.advance(Self::offset(16 * row as u32, 16 * column as u32))
     }

@@ -5,7 +5,7 @@ use crate::abi::round_to_e4m3;
 use crate::isa::fp8::{pack_e4m3, widen_e4m3};
 use crate::isa::math::{fma_pairs, max, pack, permute_bytes, unpack};
 use crate::isa::warp::lane_id;
-use crate::isa::{Bf16, E4m3, F16, Half, shared};
+use crate::isa::{Bf16, F16, Half, Stored, shared};
 use crate::variants::Element;
 
 /// Eight numbers, given as pairs of `E`, after `scale`, as the nearest e4m3. Saturates.
@@ -100,9 +100,10 @@ impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
     ///
     /// # Safety
     /// No other warp may be accessing these rows, or writing `narrow`.
-    pub unsafe fn widen_from(self, narrow: SharedTile<E4m3, R, C>, nth: u32) {
+    pub unsafe fn widen_from<N: Stored>(self, narrow: SharedTile<N, R, C>, nth: u32) {
         /// How many loads are under way while a piece is converted.
         const AHEAD: usize = 3;
+        const { assert!(N::BYTES == 1, "the numbers are e4m3") };
         // No `const` block, which would also fail kernels that never get here. The build refuses a panic path.
         assert!(
             C::BLOCKS % 4 == 0 && R::BLOCKS * C::BLOCKS / 4 >= AHEAD,

@@ -4,6 +4,7 @@ use core::fmt;
 
 use super::budget::{Registers, broken_tile_rule};
 use super::{ROW_GROUP, Resources, Scores, Target, shared_tile_bytes, write_dims, write_flags};
+use crate::abi::PANEL_ROW_BYTES;
 
 configuration! {
     /// The tile shape and pipeline of a `hopper` forward kernel.
@@ -48,6 +49,12 @@ impl Hopper {
     /// Whether K and V are e4m3.
     pub const fn has_fp8_cache(&self) -> bool {
         self.fp8_stages != 0
+    }
+
+    /// The width of the panels that an e4m3 cache arrives in. TMA is slow to fill half of one with zeros.
+    pub const fn narrow_panel_bytes(&self) -> u32 {
+        let are_whole = (self.dim_qk | self.dim_v).is_multiple_of(PANEL_ROW_BYTES);
+        if are_whole { PANEL_ROW_BYTES } else { PANEL_ROW_BYTES / 2 }
     }
 
     /// The row groups of a thread block.
@@ -149,10 +156,9 @@ impl Hopper {
         ]
     }
 
-    /// A row of e4m3 is as long as one of half as many 16-bit elements.
     const fn ring_bytes(&self, dim: u32) -> u32 {
         shared_tile_bytes(self.block_n, dim) * self.stages
-            + shared_tile_bytes(self.block_n, dim / 2) * self.fp8_stages
+            + self.block_n * dim.next_multiple_of(self.narrow_panel_bytes()) * self.fp8_stages
     }
 
     const fn shared_bytes(&self, q_stages: u32) -> u32 {

@@ -119,13 +119,15 @@ fn compile(kernel: &Kernel, ptx: &CStr) -> Result<sys::CUmodule> {
 
 fn encode_tensor_map(layout: &TensorMapLayout) -> Result<[u8; 128]> {
     const NOT_INTERLEAVED: u32 = 0;
+    const SWIZZLE_64_BYTES: u32 = 2;
     const SWIZZLE_128_BYTES: u32 = 3;
     const L2_PROMOTION_128_BYTES: u32 = 2;
     const FILL_WITH_ZEROS: u32 = 0;
-    let element = match layout.element {
-        MapElement::Byte => 0,
-        MapElement::Half(Element::F16) => 6,
-        MapElement::Half(Element::Bf16) => 9,
+    let (element, swizzle) = match layout.element {
+        MapElement::Byte => (0, SWIZZLE_128_BYTES),
+        MapElement::NarrowByte => (0, SWIZZLE_64_BYTES),
+        MapElement::Half(Element::F16) => (6, SWIZZLE_128_BYTES),
+        MapElement::Half(Element::Bf16) => (9, SWIZZLE_128_BYTES),
     };
     let element_strides = [1; TensorMapLayout::MAX_RANK];
     let mut map = EncodedTensorMap([0; 128]);
@@ -141,7 +143,7 @@ fn encode_tensor_map(layout: &TensorMapLayout) -> Result<[u8; 128]> {
             layout.box_dims().as_ptr(),
             element_strides.as_ptr(),
             NOT_INTERLEAVED,
-            SWIZZLE_128_BYTES,
+            swizzle,
             L2_PROMOTION_128_BYTES,
             FILL_WITH_ZEROS,
         ))

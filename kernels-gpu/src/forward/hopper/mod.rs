@@ -20,7 +20,7 @@ use core::mem::offset_of;
 use crate::abi::{Forward, HopperForward};
 use crate::attention::Work;
 use crate::isa::tma::Map;
-use crate::isa::{E4m3, F16, Half, barrier, thread};
+use crate::isa::{F16, Half, Stored, barrier, thread};
 use crate::tile::{
     Announcer, Arena, Blocks, Cluster, Extent, Handover, Mailbox, Patch, Ring, SharedTile,
     warp_index,
@@ -35,6 +35,8 @@ pub trait Config {
     type Given: Half;
     /// The type that is multiplied. It differs only with an e4m3 cache: see [`Multiplied`].
     type Element: Half;
+    /// How an e4m3 cache arrives.
+    type Narrow: Stored;
     /// `block_n`.
     type Keys: Extent;
     /// `dim_qk`.
@@ -100,7 +102,9 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
             (0, false) => {
                 producer::schedule::<C, C::Element>(params, work, announcer, [k_map, v_map])
             }
-            (0, true) => producer::schedule::<C, E4m3>(params, work, announcer, [k_map, v_map]),
+            (0, true) => {
+                producer::schedule::<C, C::Narrow>(params, work, announcer, [k_map, v_map])
+            }
             (1, false) => producer::load_keys::<C, _>(params, work, k, k_map),
             (1, true) => producer::load_keys::<C, _>(params, work, narrow_k, k_map),
             (2, false) => producer::load_values::<C, _>(params, work, (v, v_patch), v_map),
@@ -148,8 +152,8 @@ struct Shared<C: Config> {
     k: Ring<KTile<C>>,
     v: Ring<VTile<C>>,
     /// Where an e4m3 cache arrives.
-    narrow_k: Ring<KTile<C, E4m3>>,
-    narrow_v: Ring<VTile<C, E4m3>>,
+    narrow_k: Ring<KTile<C, C::Narrow>>,
+    narrow_v: Ring<VTile<C, C::Narrow>>,
     v_patch: Patch,
     /// What the first of two key groups has computed.
     result: Ring<Handover<C::DimV>>,

@@ -2,7 +2,6 @@
 //! who thus multiply the same 16-bit tiles as ever. K and V have two warps each.
 
 use super::{Config, KTile, Shared, WorkBox, producer};
-use crate::isa::E4m3;
 use crate::tile::{Extent, Ring, SharedTile};
 
 /// The main loop of its `warp`, counted from 0.
@@ -16,7 +15,7 @@ pub fn run<C: Config>(shared: Shared<C>, warp: u32) {
 
 fn widen_blocks<C: Config, D: Extent>(
     messages: Ring<WorkBox>,
-    mut from: Ring<SharedTile<E4m3, C::Keys, D>>,
+    mut from: Ring<SharedTile<C::Narrow, C::Keys, D>>,
     mut to: Ring<SharedTile<C::Element, C::Keys, D>>,
     nth: u32,
 ) {

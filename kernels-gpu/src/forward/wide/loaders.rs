@@ -11,7 +11,7 @@ use crate::forward::hopper::blocks::{self, Block};
 use crate::forward::hopper::{self, producer};
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
-use crate::isa::{Half, Stored, thread};
+use crate::isa::{E4m3, Half, Stored, thread};
 use crate::tile::{Cluster, Empty, Extent, SharedTile};
 use crate::variants::{Hopper, ROW_GROUP};
 
@@ -20,6 +20,7 @@ struct Loads<C>(PhantomData<C>);
 
 impl<C: Config> hopper::Config for Loads<C> {
     const TILE: Hopper = C::TILE.loads();
+    type Narrow = E4m3;
     type Given = C::Element;
     type Element = C::Element;
     type Keys = Side;
