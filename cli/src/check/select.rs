@@ -45,9 +45,12 @@ pub fn select(args: &Args, options: &device::Options, device: &Device) -> Result
 
 fn every_case(args: &Args, options: &device::Options, device: &Device) -> Result<Vec<Case>> {
     let is_forced = !args.kernel.is_empty();
+    let has_reference = |name: &&str| {
+        kernels::compiled(device, name).is_ok_and(|kernel| kernel.variant.custom_scores().is_none())
+    };
     let names = match is_forced {
         true => kernels::matching(device, kernels::names(device), &args.kernel)?,
-        false => kernels::names(device).map(str::to_owned).collect(),
+        false => kernels::names(device).filter(has_reference).map(str::to_owned).collect(),
     };
     let kernels =
         names.iter().map(|name| KernelInfo::new(device, name)).collect::<Result<Vec<_>>>()?;
