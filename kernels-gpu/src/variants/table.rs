@@ -108,7 +108,7 @@ const HOPPER: &[Hopper] = &[
     Hopper { fp8_stages: 3, scores: Scores::General, ..hopper(128, 128, 64, 0) },
     Hopper { fp8_stages: 2, scores: Scores::General, ..hopper(256, 64, 48, 0) },
     // One score modifier alone.
-    Hopper { scores: Scores::Softcap, ..hopper(128, 128, 128, 64) },
+    Hopper { stages: 3, scores: Scores::Softcap, ..hopper(128, 192, 64, 0) },
     Hopper { scores: Scores::Softcap, ..hopper(256, 128, 64, 32) },
     Hopper { scores: Scores::Alibi, ..hopper(128, 128, 128, 64) },
     Hopper { scores: Scores::Dropout, ..hopper(64, 128, 128, 32) },
