@@ -2,7 +2,7 @@
 //! shape near it, or else whatever a small [model](Model) of their cost expects to finish first.
 
 use arrayvec::ArrayVec;
-use flashcore_kernels::variants::{Scores, Storage, Variant};
+use flashcore_kernels::variants::{ROW_GROUP, Scores, Storage, Variant};
 
 use super::cost::Model;
 use super::family::{Family, Grid, Tile, family_of};
@@ -61,6 +61,7 @@ pub(super) fn settle_fp8(
     let needs = Needs::of(request, machine);
     let runs = match forced {
         Some(kernel) => request.quantize || kernel.variant.storage() != Storage::Fp8Cache,
+        None if is_faster_widened(request) => false,
         None => defaults(&needs, kernels).any(|kernel| fit(kernel, &needs).is_ok()),
     };
     require!(
@@ -71,6 +72,16 @@ pub(super) fn settle_fp8(
         lack(&needs, kernels)
     );
     if runs { Ok(()) } else { request.widen_queries() }
+}
+
+/// Whether it is a decode whose rows end in the middle of a panel. The FP8 tensor cores' kernels have
+/// TMA fill the rest with zeros, which is slower than the memory. With fixed splits, the choice must
+/// not depend on the batch.
+fn is_faster_widened(Request { problem, quantize, splits, max_queries, .. }: &Request) -> bool {
+    let reads_cache = problem.pages.table | problem.keys.used != 0;
+    let is_decode = max_queries.saturating_mul(problem.head_ratio.get()) <= 2 * ROW_GROUP;
+    let has_half_panel = matches!(problem.dim_qk.max(problem.dim_v), 0..=64 | 129..=192);
+    reads_cache && is_decode && has_half_panel && !quantize && splits.is_none()
 }
 
 /// Why no default kernel can run the call.

@@ -20,6 +20,10 @@ fn f16(shape: &[usize]) -> RawTensor {
     RawTensor::contiguous(ADDRESS, DType::F16, shape).unwrap()
 }
 
+fn e4m3(shape: &[usize]) -> RawTensor {
+    RawTensor::contiguous(ADDRESS, DType::E4m3, shape).unwrap()
+}
+
 fn i32(shape: &[usize]) -> RawTensor {
     RawTensor::contiguous(ADDRESS, DType::I32, shape).unwrap()
 }
@@ -219,7 +223,6 @@ fn every_pair_of_dims_has_a_kernel_that_fits_each_card() {
 
 #[test]
 fn every_dim_has_a_kernel_for_an_fp8_cache_under_either_type_of_query() {
-    let e4m3 = |shape: &[usize]| RawTensor::contiguous(ADDRESS, DType::E4m3, shape).unwrap();
     for shape in (1..=16).map(|n| [4, 999, 8, 16 * n]) {
         let (wide, narrow) = (f16(&shape), e4m3(&shape));
         for machine in [H100, A100, A10, L4] {
@@ -231,6 +234,17 @@ fn every_dim_has_a_kernel_for_an_fp8_cache_under_either_type_of_query() {
             }
         }
     }
+}
+
+#[test]
+fn fp8_queries_are_widened_to_decode_at_dim_64_unless_the_splits_are_fixed() {
+    let storage = |queries, dim, splits: Option<usize>| {
+        let (q, k, used) = (e4m3(&[4, queries, 8, dim]), e4m3(&[4, 999, 2, dim]), i32(&[4]));
+        choice(&Attention::new(&q, &k, &k).seqused_k(&used).splits(splits)).kernel.variant.storage()
+    };
+    assert_eq!(storage(1, 64, None), Storage::Fp8Cache);
+    let others = [storage(99, 64, None), storage(1, 128, None), storage(1, 64, Some(2))];
+    assert_eq!(others, [Storage::Fp8; 3]);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod parcel;
 mod pipeline;
 mod product;
 mod registers;
+mod rescale;
 mod shared;
 mod team;
 mod turns;

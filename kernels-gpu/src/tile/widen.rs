@@ -1,11 +1,11 @@
 //! Between e4m3 and the 16-bit types, which hold every e4m3 number exactly.
 
-use super::{Blocks, Extent, Rows, SharedTile, per_row, quad_reduce, unrolled};
+use super::{Extent, SharedTile, unrolled};
 use crate::abi::round_to_e4m3;
 use crate::isa::fp8::{pack_e4m3, widen_e4m3};
-use crate::isa::math::{fma_pairs, max, pack, permute_bytes, unpack};
+use crate::isa::math::{fma_pairs, pack, permute_bytes, unpack};
 use crate::isa::warp::lane_id;
-use crate::isa::{Bf16, F16, Half, Stored, shared};
+use crate::isa::{F16, Half, Stored, shared};
 use crate::variants::Element;
 
 /// Eight numbers, given as pairs of `E`, after `scale`, as the nearest e4m3. Saturates.
@@ -59,42 +59,6 @@ fn widen_by_bits<E: Half>(pair: u32) -> u32 {
 impl<E: Half, R: Extent, C: Extent> SharedTile<E, R, C> {
     /// The warps that [widen](Self::widen_from) a tile together.
     pub const WIDENING_WARPS: u32 = 2;
-
-    /// Turns 16 rows that hold bf16 into f16, where they are, and returns what each of this thread's
-    /// rows must then be multiplied by. The whole warp must call it.
-    ///
-    /// Each row is moved to the top of f16's range by a power of two. Its elements then stay exact,
-    /// down to 2⁻³¹ of the largest.
-    ///
-    /// # Safety
-    /// No other warp may be accessing these rows.
-    pub unsafe fn bf16_to_f16(self, first_row: u32) -> Rows<f32> {
-        /// The exponent that a row's largest element gets.
-        const TOP: u32 = 14;
-        /// That of the exponents of `f32`.
-        const BIAS: u32 = 127;
-        let panel = |nth| self.columns::<Blocks<4>>(nth * Self::PANEL_COLUMNS);
-        let mut largest = [0.0; 2];
-        for nth in 0..Self::PANELS {
-            panel(nth).load_rows(first_row).for_each_pair(|row, pair| {
-                let [first, second] = unpack::<Bf16>(*pair);
-                largest[row] = max(largest[row], max(first.abs(), second.abs()));
-            });
-        }
-        let undo =
-            per_row(|row| (quad_reduce(largest[row], max).to_bits() >> 23).max(TOP + 1) - TOP);
-        let scale = per_row(|row| f32::from_bits((2 * BIAS - undo[row]) << 23));
-        for nth in 0..Self::PANELS {
-            let mut rows = panel(nth).load_rows(first_row);
-            rows.for_each_pair(|row, pair| {
-                let [first, second] = unpack::<Bf16>(*pair);
-                *pair = pack::<F16>([first * scale[row], second * scale[row]]);
-            });
-            // SAFETY: the caller vouches for the rows.
-            unsafe { panel(nth).store_rows(first_row, 0, &rows) };
-        }
-        per_row(|row| f32::from_bits(undo[row] << 23))
-    }
 
     /// Fills the `nth` 8 of every 16 rows with the numbers of `narrow`. The whole warp must call it.
     ///

@@ -103,10 +103,10 @@ impl Hopper {
             Some("block_m / 64 * key_groups must be from 1 to 4")
         } else if !matches!((self.cluster_blocks, self.key_groups), (1, _) | (2, 1)) {
             Some("cluster_blocks must be 1, or 2 with one key group")
-        } else if self.has_fp8_cache()
-            && (self.row_groups() > 2 || self.key_groups * self.cluster_blocks != 1)
-        {
-            Some("with fp8_stages, block_m is at most 128, and key_groups and cluster_blocks are 1")
+        } else if self.has_fp8_cache() && (self.consumers() > 2 || self.cluster_blocks != 1) {
+            Some("with fp8_stages, at most two warpgroups compute, and there is no cluster")
+        } else if self.has_fp8_cache() && self.key_groups != 1 && !self.q_in_registers {
+            Some("with fp8_stages, key groups need q_in_registers")
         } else {
             None
         }

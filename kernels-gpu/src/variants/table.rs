@@ -101,9 +101,9 @@ const HOPPER: &[Hopper] = &[
     // An e4m3 cache: for prefill, for decode, and for general scores.
     Hopper { fp8_stages: 8, ..hopper(64, 128, 128, 32) },
     Hopper { fp8_stages: 2, ..hopper(128, 128, 128, 32) },
-    Hopper { fp8_stages: 8, q_in_registers: true, ..hopper(64, 64, 128, 64) },
+    Hopper { fp8_stages: 7, stages: 4, key_groups: 2, q_in_registers: true, ..hopper(64, 64, 96, 48) },
     Hopper { fp8_stages: 4, q_in_registers: true, ..hopper(128, 64, 96, 48) },
-    Hopper { fp8_stages: 4, ..hopper(192, 64, 64, 48) },
+    Hopper { fp8_stages: 2, ..hopper(192, 64, 80, 48) },
     Hopper { fp8_stages: 2, ..hopper(256, 64, 64, 48) },
     Hopper { fp8_stages: 3, scores: Scores::General, ..hopper(128, 128, 64, 0) },
     Hopper { fp8_stages: 2, scores: Scores::General, ..hopper(256, 64, 48, 0) },

@@ -94,6 +94,7 @@ fn accuracy() -> Vec<Case> {
     });
     let others = [
         case("cache/queries-beyond-f16", dense(1, 70, 150).heads(2, 1).fp8(Cache)).edit(queries_beyond_f16).only(Element::Bf16),
+        case("cache/queries-beyond-f16-dim-256", dense(1, 70, 70).heads(1, 1).dim(256).fp8(Cache)).edit(queries_beyond_f16).only(Element::Bf16).tier(Tier::Full),
         case("all/rms-131072-keys", dense(1, 64, LONG).heads(1, 1).dim(128).splits(1).fp8(All)).trial(ON_NORMAL).tier(Tier::Huge),
         mean("all/mean-of-16384", 16_384).only(Element::F16),
         mean("all/mean-of-131072", LONG).tier(Tier::Huge),
@@ -137,7 +138,7 @@ fn sizes_far_apart(problem: &mut Problem) {
     for (tensor, sign) in [(&mut problem.q, -1), (&mut problem.k, 1)] {
         let heads = tensor.shape()[2];
         *tensor = Tensor::from_fn(tensor.shape(), |at @ [sequence, _, head, _]| {
-            let size = if (sequence + head * kv_heads / heads) % 2 == 0 { 9 } else { -9 };
+            let size = if (sequence + head * kv_heads / heads).is_multiple_of(2) { 9 } else { -9 };
             tensor.at(at) * 2f32.powi(sign * size)
         });
     }

@@ -106,10 +106,14 @@ impl<'a, C: Config> Consumer<'a, C> {
         thread::wait_for_earlier_kernels();
         let mut descale = Descale::new(C::TILE.has_fp8_cache(), &self.params.problem, &work);
         let queries = self.shared.q.receive();
+        let mut query_registers =
+            C::TILE.q_in_registers.then(|| queries.load_rows(self.warp % 4 * 16));
         if C::Given::ELEMENT != C::Element::ELEMENT {
-            descale = descale.with_rows(self.make_f16(&queries));
+            descale = descale.with_rows(match &mut query_registers {
+                Some(registers) => registers.bf16_to_f16(),
+                None => self.make_f16(&queries),
+            });
         }
-        let query_registers = C::TILE.q_in_registers.then(|| queries.load_rows(self.warp % 4 * 16));
         if C::TILE.q_in_registers {
             // TMA could otherwise refill the stage before those loads have read it.
             barrier::fence_async_proxy();
@@ -122,7 +126,7 @@ impl<'a, C: Config> Consumer<'a, C> {
 
     /// Turns bf16 queries into f16, and returns what their rows must now be multiplied by.
     fn make_f16(&self, queries: &Full<QTile<C>>) -> Rows<f32> {
-        // SAFETY: with an e4m3 cache there is one key group, so these rows are this warp's alone.
+        // SAFETY: key groups keep such queries in registers, so these rows are this warp's alone.
         let factors = unsafe { queries.bf16_to_f16(self.warp % 4 * 16) };
         barrier::fence_async_proxy();
         Barrier::Warpgroup(self.warp / 4).wait();
