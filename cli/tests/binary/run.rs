@@ -1,7 +1,7 @@
 //! `flashcore run` on good input: every flag and every tensor reaches the kernel.
 
 use flashcore_reference::Element::{Bf16, F16};
-use flashcore_reference::{Accuracy, Alignment, Dropout, Problem, Tensor};
+use flashcore_reference::{Accuracy, Alignment, Dropout, Problem, Serving, Tensor};
 use safetensors::Dtype;
 
 use crate::files::{Folder, Input, normal};
@@ -110,6 +110,27 @@ fn heads_first_files_give_the_same_bits_in_their_own_order() {
     let out = swap(&Tensor::new(problem.q.shape(), F16.decode(&usual.result("out").1)));
     assert_eq!(folder.result("out"), (out.shape().into(), F16.encode(out.period())));
     assert_eq!(folder.result("lse"), usual.result("lse"));
+}
+
+#[test]
+fn qv_and_key_indices_apply() {
+    let mut problem = normal(F16, [1, 2, 3, 48], [1, 9, 1, 48]);
+    problem.v = Tensor::from_fn([1, 9, 1, 32], |at| problem.k.at(at));
+    let lists = [8, -1, 2, 0, 9, 5];
+    let mut input = Input::of(&problem).integers("key_indices", &[1, 2, 3], &lists);
+    for (name, whole, columns) in
+        [("qv", &problem.q, 0..32), ("q", &problem.q, 32..48), ("k", &problem.k, 32..48)]
+    {
+        let [batch, rows, heads, _] = whole.shape();
+        let part = whole.row_indices().flat_map(|row| whole.row(row)[columns.clone()].to_vec());
+        let part: Vec<f32> = part.collect();
+        input = input.halves(name, F16, &[batch, rows, heads, columns.len()], &part);
+    }
+    let mut serving = Serving::default();
+    serving.key_indices = Some(Tensor::new([1, 2, 1, 3], lists.map(|key| key as f32).into()));
+    let folder = Folder::new(&input.bytes());
+    folder.run("--device sim").exits_with(0);
+    folder.assert_solves_in(&serving, &problem);
 }
 
 #[test]

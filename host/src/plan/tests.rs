@@ -514,3 +514,15 @@ fn a_choice_does_not_depend_on_the_one_before() {
     }
     assert_ne!(choose(&KERNELS, H100, &call(&x)), choose(&short_tiles(), H100, &call(&x)));
 }
+
+#[test]
+fn a_latent_decode_gets_a_cluster_once_its_heads_fill_one() {
+    let (k, used) = (f16(&[96, 6144, 1, 576]), i32(&[96]));
+    let v = RawTensor::new(ADDRESS, DType::F16, &[96, 6144, 1, 512], k.strides()).unwrap();
+    for (tokens, heads, sms) in [(1, 16, 1), (4, 16, 1), (1, 128, 2), (2, 128, 2)] {
+        let q = f16(&[96, tokens, heads, 576]);
+        let Choice { kernel, tile, .. } = choice(&Attention::new(&q, &k, &v).seqused_k(&used));
+        assert!(kernel.name.contains("latent"), "{}", kernel.name);
+        assert_eq!(tile.sms_per_item, sms, "{tokens} tokens of {heads} heads");
+    }
+}
