@@ -7,7 +7,7 @@ use super::dispatch::Choice;
 use super::family::Grid;
 use super::schedule::{SECTION_BYTES, key_bytes};
 use super::workload::Workload;
-use crate::validate::Request;
+use crate::validate::{NARROW_DIM, Request};
 
 /// An item that takes less time than this cannot hold a call up by much more than balancing would.
 const SHORT_ITEM_CYCLES: u64 = 16_000;
@@ -58,7 +58,7 @@ impl BalancePlan {
         let rows_of_tile = request.max_queries.max(1).saturating_mul(choice.heads_per_tile);
         let heads = rows_of_tile.saturating_mul(2 * PIECES_PER_SLOT * slots);
         // A tile of wide heads has that many more bytes to a split.
-        let room = PARTIAL_BYTES_PER_SM * if problem.dim_v > 256 { 4 } else { 1 };
+        let room = PARTIAL_BYTES_PER_SM * if problem.dim_v > NARROW_DIM { 4 } else { 1 };
         let heads =
             heads.min(machine.sm_count * (room / (4 * problem.dim_v + Partials::TOTAL_BYTES)));
         let all_queries = problem.queries.entries.saturating_mul(problem.queries.rows);

@@ -8,7 +8,7 @@ use super::launch::{Launch, Parameters};
 use crate::Result;
 use crate::error::require;
 use crate::kernels::Kernel;
-use crate::validate::{ALIGNMENT, Request, sweep};
+use crate::validate::{ALIGNMENT, NARROW_DIM, Request, sweep};
 
 const WARP_LANES: u64 = 32;
 const MAX_PARTIAL_HEADS: u32 = 1 << 31;
@@ -16,6 +16,8 @@ const MAX_PARTIAL_HEADS: u32 = 1 << 31;
 /// which is seldom full. A larger one would keep the next kernel off the SMs.
 const HEADS_PER_WARP: u64 = 4;
 const MOST_WARPS_PER_SM: u64 = 24;
+/// A `wide` kernel shares its SM with nothing, so after one the grid is all that fits at once.
+const MOST_WARPS_PER_SM_IF_WIDE: u64 = 36;
 
 pub(super) struct CombinePlan<'d> {
     kernel: &'d Kernel,
@@ -45,8 +47,9 @@ impl<'d> CombinePlan<'d> {
         machine: Machine,
     ) -> Result<Self> {
         let heads = u64::from(partial_rows) * u64::from(request.problem.heads);
-        let warps =
-            (heads / HEADS_PER_WARP).clamp(1, MOST_WARPS_PER_SM * u64::from(machine.sm_count));
+        let is_wide = request.problem.dim_v > NARROW_DIM;
+        let most = if is_wide { MOST_WARPS_PER_SM_IF_WIDE } else { MOST_WARPS_PER_SM };
+        let warps = (heads / HEADS_PER_WARP).clamp(1, most * u64::from(machine.sm_count));
         Ok(Self { kernel, sweep: vectors(request)?, partial_rows, warps })
     }
 

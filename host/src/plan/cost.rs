@@ -34,8 +34,8 @@ impl Model {
             // Its row groups end on different blocks, which leaves a gap between tiles.
             tile.cycles_per_item += tile.cycles_per_block / 2;
         }
-        if tile.sms_per_item > 1 && load.is_ragged && heads_per_tile <= tile.block_m / 2 {
-            // Half the columns end on a tile that half the cluster sits out, unless one query fills it.
+        if tile.sms_per_item > 1 && load.is_ragged {
+            // Half the columns end on a tile that half the cluster sits out.
             tiles = tiles.saturating_add(load.columns(heads_per_tile) / 4);
         }
         Self {

@@ -516,13 +516,13 @@ fn a_choice_does_not_depend_on_the_one_before() {
 }
 
 #[test]
-fn a_latent_decode_gets_a_cluster_once_its_heads_fill_one() {
-    let (k, used) = (f16(&[96, 6144, 1, 576]), i32(&[96]));
-    let v = RawTensor::new(ADDRESS, DType::F16, &[96, 6144, 1, 512], k.strides()).unwrap();
-    for (tokens, heads, sms) in [(1, 16, 1), (4, 16, 1), (1, 128, 2), (2, 128, 2)] {
-        let q = f16(&[96, tokens, heads, 576]);
-        let Choice { kernel, tile, .. } = choice(&Attention::new(&q, &k, &v).seqused_k(&used));
-        assert!(kernel.name.contains("latent"), "{}", kernel.name);
-        assert_eq!(tile.sms_per_item, sms, "{tokens} tokens of {heads} heads");
+fn values_that_are_a_view_of_wide_keys_get_a_latent_kernel_of_their_dim() {
+    for (dim, kernel) in [(576, "wide_f16_d576v512_latent"), (512, "wide_f16_d512_latent")] {
+        let (q, k) = (f16(&[96, 1, 128, dim]), f16(&[96, 6144, 1, dim]));
+        let [view, apart] = [ADDRESS, WORKSPACE].map(|address| {
+            RawTensor::new(address, DType::F16, &[96, 6144, 1, 512], k.strides()).unwrap()
+        });
+        assert_eq!(choice(&Attention::new(&q, &k, &view)).kernel.name, kernel);
+        assert!(!choice(&Attention::new(&q, &k, &apart)).kernel.name.contains("latent"));
     }
 }

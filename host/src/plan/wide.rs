@@ -66,6 +66,8 @@ impl Family for Wide {
             Some("it needs `qv`, or a `v` that is all of `k` but at most its last 64 columns")
         } else if qv && !self.latent {
             Some("only latent kernels take `qv`")
+        } else if self.own_dim() == 0 && (qv || needs.dim_qk > needs.dim_v) {
+            Some("it needs keys that are their own values")
         } else if key_indices && self.cluster_blocks > 1 {
             Some("a cluster cannot share the loads of `key_indices`")
         } else {

@@ -50,8 +50,11 @@ pub unsafe fn run(params: &Balance) {
             let sequence = first + team.sort(Demand::of(params, first + own).blocks, count);
             let demand = Demand::of(params, sequence);
             let [decodes, chunks] = demand.in_own_queue(demand.work());
-            let [decodes, chunks, ..] = work.before(&team, [decodes, chunks, 0.0, 0.0]);
-            let splits = batch.splits(params, &demand, [decodes, chunks]);
+            let [decodes, chunks, tiles, _] =
+                work.before(&team, [decodes, chunks, demand.all_tiles, 0.0]);
+            let is_whole = tiles + demand.all_tiles <= batch.whole_tiles;
+            let splits =
+                if is_whole { 1 } else { batch.splits(params, &demand, [decodes, chunks]) };
             let share = demand.share(params, splits, |amounts| counts.before(&team, amounts));
 
             if replace(&mut is_early, false) {
@@ -205,6 +208,8 @@ struct Batch {
     fair_share: f32,
     /// A length of items that fills whole waves, as in a batch of equal sequences; otherwise 0.
     even_blocks: f32,
+    /// In such a batch, the tiles of the waves that are full without splits. They come first.
+    whole_tiles: f32,
 }
 
 impl Batch {
@@ -232,7 +237,10 @@ impl Batch {
                 even_blocks = blocks;
             }
         }
-        (Self { work: [decodes, chunks], fair_share, even_blocks }, demand)
+        // Two queues would mix whole tiles among the parts of others.
+        let is_even = even_blocks > 0.0 && (decodes == 0.0 || chunks == 0.0);
+        let whole_tiles = if is_even { (tiles / slots * slots) as f32 } else { 0.0 };
+        (Self { work: [decodes, chunks], fair_share, even_blocks, whole_tiles }, demand)
     }
 
     /// The splits of a sequence that has this much work before it in each queue.

@@ -1,5 +1,6 @@
 //! How warps hand buffers to one another.
 
+use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 use core::ops::Deref;
 
@@ -51,6 +52,15 @@ impl<B: Buffer> Ring<B> {
     /// stages must be a multiple of theirs.
     pub fn dealt_to(self, nth: u32, groups: u32) -> Self {
         Self { next: nth, stride: groups, ..self }
+    }
+
+    /// This ring, or `other` if `condition` holds. Neither may have been used. A plain choice
+    /// between two rings can leave both in a stack frame.
+    pub fn or_if(self, condition: bool, other: Self) -> Self {
+        let pick = |own, others| select_unpredictable(condition, others, own);
+        let (buffers, barriers) =
+            (pick(self.buffers, other.buffers), pick(self.barriers, other.barriers));
+        Self { buffers, barriers, stages: pick(self.stages, other.stages), ..self }
     }
 
     /// How many stages it has.

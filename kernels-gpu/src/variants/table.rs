@@ -156,9 +156,6 @@ const fn wide(dim_qk: u32, dim_v: u32) -> Wide {
         latent: false,
         fp8_cache: false,
         cluster_blocks: 1,
-        prefetches: false,
-        hold: 1,
-        together: false,
         scores: Scores::Plain,
     }
 }
@@ -170,11 +167,11 @@ const WIDE: &[Wide] = &[
     // Enough rows for a cluster. A lone block would wait for L2.
     Wide { cluster_blocks: 2, ..wide(384, 384) },
     Wide { cluster_blocks: 2, ..wide(512, 512) },
-    Wide { cluster_blocks: 2, ..LATENT },
-    // Decode, small pages and chosen keys.
+    // Decode, small pages and chosen keys. Latent attention loads half as much, and needs no cluster.
     wide(256, 256),
     wide(512, 512),
     LATENT,
+    Wide { dim_qk: 512, ..LATENT },
     Wide { fp8_cache: true, ..LATENT },
     // Score modifiers and unusual scales.
     Wide { scores: Scores::General, ..wide(576, 512) },

@@ -21,12 +21,6 @@ configuration! {
         pub fp8_cache: bool,
         /// The thread blocks that share a tile, and each load of its K and V: 1 or 2.
         pub cluster_blocks: u32,
-        /// Whether V is brought into L2 early.
-        pub prefetches: bool,
-        /// The adders that wait for the next block's scores.
-        pub hold: u32,
-        /// Whether one warp loads it all.
-        pub together: bool,
         /// The inner loop.
         pub scores: Scores,
     }
@@ -84,12 +78,18 @@ impl Wide {
         matches!(self.scores, Scores::Plain)
     }
 
+    /// The adders that hold a product back until the next block's scores are nearly in, so that it runs
+    /// during their softmax. A latent kernel lacks the buffers to do that with both halves.
+    pub const fn waiting_adders(&self) -> u32 {
+        if self.latent { 1 } else { 2 }
+    }
+
     /// The buffers for halves of Q.
     pub const fn q_stages(&self) -> u32 {
         2 - self.has_q_in_registers() as u32
     }
 
-    /// The buffers for K and V as they are multiplied: as many as fit. Second halves of V are held
+    /// The buffers for K and V as they are multiplied: as many as fit. First halves of V are held
     /// longer, and get any that is left over.
     pub const fn stages(&self) -> WideStages {
         let others = 3 * self.extra_bytes() + Self::PARCEL_BYTES + Self::CONTROL_BYTES;
@@ -98,7 +98,7 @@ impl Wide {
         let halves = halves - self.q_stages() - self.fp8_cache as u32;
         let extra = 2 * self.has_extra() as u32 - self.fp8_stages().extra;
         if self.latent {
-            WideStages { k: 0, extra, v: [halves / 2, halves - halves / 2] }
+            WideStages { k: 0, extra, v: [halves - halves / 2, halves / 2] }
         } else {
             WideStages { k: halves - halves / 4 * 2, extra, v: [halves / 4; 2] }
         }
@@ -148,13 +148,12 @@ impl Wide {
     pub const fn broken_rule(&self) -> Option<&'static str> {
         if !matches!(self.dim_v, 256 | 384 | 512) {
             Some("dim_v must be 256, 384 or 512")
-        } else if self.dim_qk != self.dim_v + PANEL_COLUMNS
-            && (self.latent || self.dim_qk != self.dim_v)
+        } else if self.dim_qk != self.dim_v && self.dim_qk != self.dim_v + PANEL_COLUMNS {
+            Some("dim_qk must be dim_v, or 64 more")
+        } else if self.fp8_cache
+            && !(self.latent && self.dim_qk == 576 && self.has_q_in_registers())
         {
-            Some("dim_qk must be dim_v + 64, or dim_v unless the kernel is latent")
-        } else if self.fp8_cache && !(self.latent && self.dim_v == 512 && self.has_q_in_registers())
-        {
-            Some("fp8_cache needs a latent kernel with a dim_v of 512 and plain scores")
+            Some("fp8_cache needs a latent kernel with a dim_qk of 576 and plain scores")
         } else if !matches!(self.cluster_blocks, 1 | 2) {
             Some("cluster_blocks must be 1 or 2")
         } else {
@@ -180,18 +179,13 @@ impl Wide {
 impl fmt::Display for Wide {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write_dims(f, self.dim_qk, self.dim_v)?;
-        if self.hold != 1 {
-            write!(f, "_h{}", self.hold)?;
-        }
         let is_cluster = self.cluster_blocks == 2;
         write_flags(
             f,
             &[
                 (self.latent, "latent"),
                 (self.fp8_cache, "kv8"),
-                (self.together, "t"),
                 (is_cluster, "c2"),
-                (self.prefetches, "pf"),
                 self.scores.flag(),
             ],
         )

@@ -12,7 +12,7 @@ use crate::attention::{KeyBlocks, Span, Work};
 use crate::isa::barrier::MBarrier;
 use crate::isa::loops::opaque;
 use crate::isa::tma::Map;
-use crate::isa::warp::{lane_id, sync_warp};
+use crate::isa::warp::lane_id;
 use crate::isa::{Stored, thread};
 use crate::tile::{Cluster, Extent, Ring, SharedTile};
 
@@ -123,22 +123,6 @@ impl Block {
         cluster: Cluster,
     ) {
         self.copy_columns(0, tile, done, cluster);
-    }
-
-    /// The same rows of another `map`.
-    pub fn of(&self, map: Map) -> Self {
-        Self { map, ..*self }
-    }
-
-    /// Starts bringing the same rows of another `map` into L2, for a tile of this shape.
-    pub fn prefetch<E: Stored, R: Extent, D: Extent>(&self, map: Map, cluster: Cluster) {
-        let [row, head, entry] = self.source;
-        if self.row_in_block < R::LEN && cluster.is_dealt(lane_id()) {
-            for panel in 0..SharedTile::<E, R, D>::PANELS {
-                map.prefetch_4d([panel * SharedTile::<E, R, D>::PANEL_COLUMNS, row, head, entry]);
-            }
-        }
-        sync_warp();
     }
 
     /// [`copy_to`](Self::copy_to), from `first_column` on.

@@ -1,7 +1,7 @@
 //! The two warpgroups that add up weights times values, each for half of the columns.
 
 use super::widen::Widener;
-use super::{Config, SCORES_ARE_IN, Shared, Side};
+use super::{Config, Shared, Side, turn_of_adder};
 use crate::abi::Forward;
 use crate::attention::Epilogue;
 use crate::isa::thread;
@@ -27,8 +27,8 @@ pub fn run<C: Config>(params: &Forward, mut shared: Shared<C>, warp: u32) {
             if warp_vote_any(shrink != [1.0; 2]) {
                 out.scale_rows(shrink);
             }
-            if half + C::TILE.hold >= 2 && !blocks.is_over() {
-                SCORES_ARE_IN(half).wait();
+            if half < C::TILE.waiting_adders() && !blocks.is_over() {
+                turn_of_adder(half).wait();
             }
             out = InFlight::add_product_in_pieces::<C::Piece>(out, &weights, values.receive())
                 .finish();

@@ -38,7 +38,8 @@ pub fn run<C: Config, E: Stored>(
 ) {
     match warp {
         0 => schedule::<C, E>(params, shared, maps),
-        1 => load_keys(params, shared, KeyRings { ..*rings }, [k_map, v_map]),
+        1 if C::TILE.own_dim() == 0 => producer::for_each_work(shared.work, |_| {}),
+        1 => load_keys(params, shared, KeyRings { ..*rings }, k_map),
         _ => load_values(params, shared, rings, warp - 2, v_map),
     }
 }
@@ -96,43 +97,19 @@ fn load_keys<C: Config, E: Stored>(
     params: &WideForward,
     shared: &Shared<C>,
     mut rings: KeyRings<C, E>,
-    [k_map, v_map]: [Map; 2],
+    map: Map,
 ) {
     let problem = &params.forward.problem;
     if problem.pages.are_gathered() {
         return producer::for_each_work(shared.work, |work| {
-            let mut started = producer::ask_for_more();
-            for_each_gathered(params, work, (&problem.k, problem.dim_qk), |rows, left| {
+            for_each_gathered(params, work, (&problem.k, problem.dim_qk), |rows, _| {
                 fill_keys(params, &mut rings, &rows);
-                started(left);
             });
         });
     }
-    let mut patch = shared.v_patches[0];
     producer::for_each_work(shared.work, |work| {
-        let mut started = producer::ask_for_more();
-        blocks::for_each::<Loads<C>>(&params.forward, work, k_map, |block, left| {
-            if C::TILE.together {
-                let (rows, cluster) = producer::rows_and_copiers::<Loads<C>>(problem, work, &block);
-                let values = block.of(if work.reads_keys_once(&params.forward.schedule) {
-                    v_map.streaming()
-                } else {
-                    v_map
-                });
-                let [first, second] = &mut rings.v;
-                first.acquire().fill_rows(rows, &mut patch, |tile, done| {
-                    values.copy_columns(0, tile, done, cluster)
-                });
-                second.acquire().fill_rows(rows, &mut patch, |tile, done| {
-                    values.copy_columns(C::HalfDim::LEN, tile, done, cluster)
-                });
-            }
-            if C::TILE.prefetches {
-                // A stage of V is free too briefly for a trip to memory, and this warp is ahead.
-                block.prefetch::<E, Side, C::DimV>(v_map, C::CLUSTER);
-            }
+        blocks::for_each::<Loads<C>>(&params.forward, work, map, |block, _| {
             fill_keys(params, &mut rings, &(block, C::CLUSTER));
-            started(left);
         });
     });
 }
@@ -151,7 +128,7 @@ fn fill_keys<C: Config, E: Stored>(
     }
 }
 
-/// Loads the first or the second `half` of V.
+/// Loads the first or the second `half` of V. The first also asks the scheduler for more work.
 fn load_values<C: Config, E: Stored>(
     params: &WideForward,
     shared: &Shared<C>,
@@ -161,22 +138,31 @@ fn load_values<C: Config, E: Stored>(
 ) {
     let (problem, first_column) = (&params.forward.problem, half * C::HalfDim::LEN);
     let mut ring = rings.values(half);
+    let ask_for_more = || {
+        let mut started = producer::ask_for_more();
+        move |left: &KeyBlocks| {
+            if half == 0 {
+                started(left)
+            }
+        }
+    };
     if problem.pages.are_gathered() {
         return producer::for_each_work(shared.work, |work| {
-            for_each_gathered(params, work, (&problem.v, problem.dim_v), |rows, _| {
+            let mut started = ask_for_more();
+            for_each_gathered(params, work, (&problem.v, problem.dim_v), |rows, left| {
                 rows.fill(ring.acquire(), first_column);
+                started(left);
             });
         });
     }
-    if C::TILE.together {
-        return producer::for_each_work(shared.work, |_| {});
-    }
     let mut patch = if half == 0 { shared.v_patches[0] } else { shared.v_patches[1] };
     producer::for_each_work(shared.work, |work| {
-        blocks::for_each::<Loads<C>>(&params.forward, work, map, |block, _| {
+        let mut started = ask_for_more();
+        blocks::for_each::<Loads<C>>(&params.forward, work, map, |block, left| {
             let (rows, cluster) = producer::rows_and_copiers::<Loads<C>>(problem, work, &block);
             let copy = |tile, done| block.copy_columns(first_column, tile, done, cluster);
             ring.acquire().fill_rows(rows, &mut patch, copy);
+            started(left);
         });
     });
 }

@@ -48,9 +48,10 @@ type Side = Blocks<4>;
 type HalfTile<C, E = <C as Config>::Element> = SharedTile<E, Side, <C as Config>::HalfDim>;
 type ExtraTile<E> = SharedTile<E, Side, Blocks<4>>;
 
-/// The second adder holds a block's product back until the next block's scores are in. The tensor
-/// cores then have work during that block's softmax.
-const SCORES_ARE_IN: fn(u32) -> Barrier = Barrier::Turn;
+/// Where the scorer lets a [waiting](Wide::waiting_adders) adder go on.
+fn turn_of_adder(half: u32) -> Barrier {
+    Barrier::Turn(half)
+}
 
 /// The kernel.
 ///
@@ -173,6 +174,6 @@ impl<C: Config, E: Stored> KeyRings<C, E> {
 
     /// The ring for the first or the second `half` of V.
     fn values(&self, half: u32) -> Ring<HalfTile<C, E>> {
-        if half == 0 { self.v[0] } else { self.v[1] }
+        self.v[0].or_if(half == 1, self.v[1])
     }
 }

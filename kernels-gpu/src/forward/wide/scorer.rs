@@ -1,6 +1,6 @@
 //! The warpgroup that computes `Q Kᵀ` and the softmax. It holds no output.
 
-use super::{Config, ExtraTile, HalfTile, SCORES_ARE_IN, Shared, Side};
+use super::{Config, ExtraTile, HalfTile, KeyRings, Shared, Side, turn_of_adder};
 use crate::abi::WideForward;
 use crate::attention::{Attention, ChosenKeys, Descale};
 use crate::isa::warp::sync_warp;
@@ -21,7 +21,7 @@ pub fn run<C: Config>(params: &WideForward, mut shared: Shared<C>, warp: u32) {
         let mut is_first = true;
         while let Some(first_key) = blocks.next() {
             let choices = chosen.start_reading(first_key);
-            let mut scores = queries.multiply(&mut shared, !is_first);
+            let mut scores = queries.multiply(&mut shared.blocks, !is_first);
             // SAFETY: after the last block there are no more products.
             unsafe { queries.release_if(blocks.is_over()) };
             descale.products(&mut scores);
@@ -61,24 +61,31 @@ impl<C: Config> Queries<C> {
     }
 
     /// Their products with the next block of keys. Each part of that is released once it is read.
-    fn multiply(&self, shared: &mut Shared<C>, adder_waits: bool) -> Accumulator<Side> {
+    /// The second half has the fewest buffers, so it comes last, and has the longest to arrive.
+    fn multiply(
+        &self,
+        rings: &mut KeyRings<C, C::Element>,
+        adders_wait: bool,
+    ) -> Accumulator<Side> {
+        let KeyRings { k, v, extra: extra_keys } = rings;
         let mut keys = |half: usize| match C::TILE.latent {
-            true => shared.blocks.v[half].receive(),
-            false => shared.blocks.k.receive(),
+            true => v[half].receive(),
+            false => k.receive(),
         };
         let first = match &self.registers {
             Some(registers) => InFlight::product_transposed(registers, keys(0)),
             None => InFlight::product_transposed(&*self.halves[0], keys(0)),
         };
-        let halves = first.plus_transposed(&*self.halves[1], keys(1));
-        if adder_waits {
-            // What is left takes about as long as an adder does to start.
-            (2 - C::TILE.hold..2).for_each(|half| SCORES_ARE_IN(half).arrive());
+        let all = match &self.extra {
+            Some(extra) => first
+                .plus_transposed(&**extra, extra_keys.receive())
+                .plus_transposed(&*self.halves[1], keys(1)),
+            None => first.plus_transposed(&*self.halves[1], keys(1)),
+        };
+        if adders_wait {
+            (0..C::TILE.waiting_adders()).for_each(|half| turn_of_adder(half).arrive());
         }
-        match &self.extra {
-            Some(extra) => halves.plus_transposed(&**extra, shared.blocks.extra.receive()).finish(),
-            None => halves.finish(),
-        }
+        all.finish()
     }
 
     /// # Safety

@@ -1,13 +1,16 @@
 //! Widening an e4m3 cache. The adders do it, since their products leave them idle half the time.
 
-use super::{Config, ExtraTile, HalfTile, Shared, Side};
+use super::{Config, ExtraTile, Shared, Side};
 use crate::isa::{E4m3, Half};
 use crate::tile::{Blocks, Extent, Ring, SharedTile};
 
+/// Where some columns arrive, and where they go.
+type Rings<E, D> = (Ring<SharedTile<E4m3, Side, D>>, Ring<SharedTile<E, Side, D>>);
+
 /// One warp's part in it: an adder widens its own half, and two warps of the first the extra columns.
 pub struct Widener<C: Config> {
-    half: (Ring<HalfTile<C, E4m3>>, Ring<HalfTile<C>>),
-    extra: (Ring<ExtraTile<E4m3>>, Ring<ExtraTile<C::Element>>),
+    half: Rings<C::Element, C::HalfDim>,
+    extra: Rings<C::Element, Blocks<4>>,
     /// Counted over both adders.
     warp: u32,
 }
@@ -33,11 +36,7 @@ impl<C: Config> Widener<C> {
 }
 
 /// The `nth` warp's part of `N` columns in the next stage.
-fn widen<E: Half, D: Extent, N: Extent>(
-    (from, to): &mut (Ring<SharedTile<E4m3, Side, D>>, Ring<SharedTile<E, Side, D>>),
-    first_column: u32,
-    nth: u32,
-) {
+fn widen<E: Half, D: Extent, N: Extent>((from, to): &mut Rings<E, D>, first_column: u32, nth: u32) {
     let (narrow, wide) = (from.receive(), to.acquire());
     // SAFETY: the one stage is filled, and these columns of the other are the team's to fill.
     unsafe { wide.columns::<N>(first_column).widen_from(narrow.columns(first_column), nth) };
