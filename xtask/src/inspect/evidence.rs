@@ -15,7 +15,7 @@ pub fn record(kernels: &[Kernel], reports: &[Report]) -> Result<()> {
     let tables = format!(
         "# What each kernel uses\n\n\
          Written by `cargo xtask inspect`, with no GPU; \
-         [docs/inspecting.md](../docs/inspecting.md) explains the columns.\n\
+         [docs/contributing/inspecting.md](../docs/contributing/inspecting.md) explains the columns.\n\
          Registers, spills, loads and SASS are for sm_90. Bank conflicts are the simulator's, \
          among all wavefronts, on `{SIMULATED_SHAPE}`.\n\n\
          ## Resources and theoretical occupancy\n\n{}\n## Main loops\n\n{}\n## Memory\n\n{}\n",
