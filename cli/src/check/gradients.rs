@@ -44,7 +44,8 @@ pub fn attempt(
     };
     match case.trial {
         Trial::Repeated => {
-            let repeats = if is_simulated(device) { SIMULATED_REPEATS } else { REPEATS_ON_A_GPU };
+            let usual = if is_simulated(device) { SIMULATED_REPEATS } else { REPEATS_ON_A_GPU };
+            let repeats = case.repeats.unwrap_or(usual);
             let values: usize = [&problem.q, &problem.k]
                 .map(|input| input.shape().iter().product::<usize>())
                 .iter()

@@ -47,6 +47,9 @@ pub struct Args {
     /// Changes the inputs' values, and the order of warps in the simulator
     #[arg(long, default_value = "0")]
     seed: u32,
+    /// How often a deterministic backward pass is repeated at most [default: 200, and 2 in the simulator]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
+    repeats: Option<u64>,
     /// Also run each case in the simulator, and report how closely the GPU agrees with it
     #[arg(long)]
     compare_sim: bool,
@@ -74,7 +77,8 @@ pub fn check(args: &Args, options: &device::Options) -> Result<bool> {
         !(args.compare_sim && is_simulated(&device)),
         "--compare-sim needs a GPU to compare the simulator with"
     );
-    let cases = select::select(args, options, &device)?;
+    let mut cases = select::select(args, options, &device)?;
+    cases.iter_mut().for_each(|case| case.repeats = args.repeats);
     if args.list {
         let rows: Vec<_> =
             cases.iter().map(|c| vec![c.name.clone(), c.workload.to_string()]).collect();

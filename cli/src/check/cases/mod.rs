@@ -33,6 +33,8 @@ pub struct Case {
     /// Replaces some of the seeded inputs.
     pub edit: fn(&mut Problem),
     pub trial: Trial,
+    /// The most runs that a repeated backward pass gets after its first; otherwise the device's default.
+    pub repeats: Option<u64>,
     /// The kernel to force, of either pass; otherwise dispatch picks.
     pub kernel: Option<String>,
     /// The architecture to plan for; otherwise the device's own.
@@ -99,6 +101,7 @@ fn case(name: impl Into<String>, workload: Workload) -> Case {
         workload,
         edit: |_| {},
         trial: Trial::Once,
+        repeats: None,
         kernel: None,
         arch: None,
         sms: None,
