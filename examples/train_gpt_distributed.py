@@ -97,6 +97,8 @@ def main() -> int:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group(options.backend)
     passed = compare(Config(steps=options.steps), "cuda", options.out)
+    # A process that ends just after a collective on tensors can abort in gloo's threads.
+    dist.barrier()
     dist.destroy_process_group()
     return 0 if passed else 1
 

@@ -33,4 +33,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     with _hooks.simulating() if device == "cpu" else nullcontext():
         example.compare(config, device, Path(sys.argv[1]))
+    dist.barrier()
     dist.destroy_process_group()
