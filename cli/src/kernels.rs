@@ -92,9 +92,7 @@ impl KernelInfo {
 pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
     Some(match variant.kernel {
         Kernel::Hopper(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), c.block_n], c.scores),
-        Kernel::HopperFp8(c) => {
-            ([c.dim_qk, c.dim_v, c.loaders().tile_rows(), c.block_n], Scores::Plain)
-        }
+        Kernel::HopperFp8(c) => ([c.dim_qk, c.dim_v, c.block_m, c.block_n], Scores::Plain),
         Kernel::Ampere(c) => ([c.dim_qk, c.widest_value(), c.block_m, c.block_n], c.scores),
         Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
         Kernel::Wide(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), Wide::BLOCK_N], c.scores),

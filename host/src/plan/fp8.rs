@@ -10,19 +10,20 @@ use super::needs::{Needs, Uses};
 
 /// Multiply-adds of e4m3 that an SM's tensor cores do in a cycle.
 const PRODUCTS_PER_CYCLE: u32 = 4096;
-/// What a step costs beyond its products, for its waits and for the part of its softmax that the
-/// other warpgroups do not hide: a fixed part, and a part for every key.
-const STEP_CYCLES: u32 = 240;
-const CYCLES_PER_KEY: u32 = 5;
+/// What a step costs for each key beyond its products, for its waits and its softmax: a fixed part,
+/// and a part for each warpgroup that computes.
+const CYCLES_PER_KEY: u32 = 3;
+const CYCLES_PER_KEY_AND_GROUP: u32 = 4;
 
 impl Family for HopperFp8 {
     fn tile(&self, needs: &Needs, registers: u32) -> Tile {
         let &HopperFp8 { dim_qk, dim_v, block_m, block_n, .. } = self;
         let products = block_m * block_n * (dim_qk + dim_v) / PRODUCTS_PER_CYCLE;
+        let per_key = CYCLES_PER_KEY + self.consumers() * CYCLES_PER_KEY_AND_GROUP;
         Tile {
             // It scales the scores itself, whatever the scale.
             scores: Scores::General,
-            cycles_per_block: products + STEP_CYCLES + block_n * CYCLES_PER_KEY,
+            cycles_per_block: products + block_n * per_key,
             ..self.loaders().tile(needs, registers)
         }
     }

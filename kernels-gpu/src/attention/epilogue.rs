@@ -116,10 +116,13 @@ impl<'a> Epilogue<'a> {
     /// [`store`](Self::store), for a product of e4m3, whose columns are interleaved.
     pub fn store_interleaved<E: Half, N: Extent>(self, out: Accumulator<N>) {
         let columns = per_row(|row| if self.is_live[row] { self.params.problem.dim_v } else { 0 });
-        let scale = |row: usize, mut four: [f32; 4]| -> [f32; 4] {
-            // Scaled ahead of the stores, the output would need twice the registers.
+        // Scaled ahead of the stores, the output would need twice the registers. Scaled only where it
+        // is stored, it would need a branch for each store.
+        let scale = |row: usize, mut four: [f32; 4]| {
             four.iter_mut().for_each(pin);
-            unrolled(|i| four[i] * self.factors[row])
+            four = unrolled(|i| four[i] * self.factors[row]);
+            four.iter_mut().for_each(pin);
+            four
         };
         let round = |[a, b, c, d]: [f32; 4]| [pack::<E>([a, b]), pack::<E>([c, d])];
         // SAFETY: a live row lies within the output, and belongs to this quad alone.

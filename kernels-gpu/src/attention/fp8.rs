@@ -5,6 +5,7 @@
 //! row's sums, which are `f32` and have the range, follow that reference both up and down.
 
 use core::f32::consts::{LN_2, LOG2_E};
+use core::ops::Range;
 
 use super::mask::VisibleColumns;
 use super::{Epilogue, RowTotal, Work, query_rows};
@@ -25,6 +26,8 @@ const COARSE: f32 = (1 << 23) as f32;
 pub struct Fp8Attention<'a> {
     params: &'a Forward,
     visible: VisibleColumns,
+    /// The keys whose products need neither a mask nor scaling before they are searched.
+    plain_keys: Range<i32>,
     /// What turns a product of the stored Q and K into a base-2 exponent, before any softcap.
     rate: f32,
     /// Whether the largest product is the largest score, and the rate can wait until that is found.
@@ -40,8 +43,20 @@ pub struct Fp8Attention<'a> {
 /// A block's scores, with the largest of each row.
 pub struct Searched<N: Extent> {
     scores: Accumulator<N>,
-    /// The largest of each row.
-    pub largest: Rows<f32>,
+    largest: Rows<f32>,
+}
+
+/// The base-2 exponents of a block's weights.
+pub struct Exponents<N: Extent> {
+    exponents: Accumulator<N>,
+    factors: Rows<f32>,
+}
+
+impl<N: Extent> Exponents<N> {
+    /// As [`Accumulator::pin`].
+    pub fn pin(&mut self) {
+        self.exponents.pin();
+    }
 }
 
 /// A block's weights.
@@ -50,6 +65,8 @@ pub struct Weighed<N: Extent> {
     pub weights: Rounded<N>,
     /// What each row's output so far must be multiplied by, before those are added to it.
     pub factors: Rows<f32>,
+    /// A number that is known once the weights have been added up.
+    pub progress: f32,
 }
 
 impl<'a> Fp8Attention<'a> {
@@ -60,13 +77,16 @@ impl<'a> Fp8Attention<'a> {
         let [q_descale, k_descale, _] = problem.descales.of(work.sequence, work.kv_head(problem));
         let rate = problem.scale * LOG2_E * q_descale * k_descale;
         let largest_exponent = rate * (E4M3_MAX * E4M3_MAX) * problem.dim_qk as f32;
+        let is_plain =
+            (rate > 0.0) & (largest_exponent < COARSE) & (problem.modifiers.softcap == 0.0);
+        let visible = VisibleColumns::new(&problem.window, work, rows);
+        let seen = visible.seen_by_all();
         Self {
             params,
-            visible: VisibleColumns::new(&problem.window, work, rows),
+            visible,
+            plain_keys: seen.start..if is_plain { seen.end } else { 0 },
             rate,
-            is_plain: (rate > 0.0)
-                & (largest_exponent < COARSE)
-                & (problem.modifiers.softcap == 0.0),
+            is_plain,
             reference: [f32::MIN; 2],
             floor: [f32::MIN; 2],
             sum: [0.0; 2],
@@ -75,18 +95,21 @@ impl<'a> Fp8Attention<'a> {
 
     /// Masks the products of the rows with the keys from `first_key` on, and finds the largest.
     pub fn search<N: Extent>(&self, mut products: Accumulator<N>, first_key: u32) -> Searched<N> {
-        if !self.is_plain {
-            self.scale_and_cap(&mut products);
+        let Range { start, end } = self.plain_keys;
+        if (start > first_key as i32) | (end < (first_key + N::LEN) as i32) {
+            if !self.is_plain {
+                self.scale_and_cap(&mut products);
+            }
+            self.visible.hide_others(&mut products, first_key);
         }
-        self.visible.hide_others(&mut products, first_key);
         Searched { largest: products.row_max_by_bits(), scores: products }
     }
 
-    /// Turns a block's scores into weights.
-    pub fn weigh<N: Extent>(
+    /// Gives a block its reference, and subtracts that from its scores.
+    pub fn refer<N: Extent>(
         &mut self,
         Searched { mut scores, largest }: Searched<N>,
-    ) -> Weighed<N> {
+    ) -> Exponents<N> {
         let (rate, earlier) = (if self.is_plain { self.rate } else { 1.0 }, self.reference);
         self.reference = per_row(|row| {
             let top = largest[row] * rate;
@@ -94,12 +117,22 @@ impl<'a> Fp8Attention<'a> {
         });
         self.floor = per_row(|row| max(self.floor[row], self.reference[row] - DEEPEST_FALL));
         let factors = per_row(|row| exp2(earlier[row] - self.reference[row]));
-        scores.for_each(|at, score| *score = exp2(fma(*score, rate, neg(self.reference[at.row]))));
-        let sums = scores.own_sums(Accumulator::<N>::OCTETS);
+        scores.for_each(|at, score| *score = fma(*score, rate, neg(self.reference[at.row])));
+        Exponents { exponents: scores, factors }
+    }
+
+    /// Turns a block's exponents into weights, and counts them in.
+    pub fn weigh<N: Extent>(&mut self, block: Exponents<N>) -> Weighed<N> {
+        let Exponents { exponents: mut weights, factors } = block;
+        weights.for_each(|_, weight| *weight = exp2(*weight));
+        let sums = weights.own_sums(Accumulator::<N>::OCTETS);
         self.sum = per_row(|row| fma(self.sum[row], factors[row], sums[row]));
         // Left free, the compiler puts the additions off, and keeps all the weights in registers.
         self.sum.iter_mut().for_each(pin);
-        Weighed { weights: scores.to_e4m3(), factors }
+        let mut weights = weights.to_e4m3();
+        // Likewise the rounding, which costs nothing between the exponentials.
+        weights.pin();
+        Weighed { weights, factors, progress: self.sum[0] + self.sum[1] }
     }
 
     /// Ends the softmax, and writes the LSE. `work` and `first_row` are those given to

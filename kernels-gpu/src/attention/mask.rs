@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use super::{KeyWork, QueryRow, Work};
 use crate::abi::Window;
-use crate::isa::warp::warp_vote_any;
+use crate::isa::warp::{warp_shuffle_idx, warp_vote_any};
 use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
 
 impl Window {
@@ -65,6 +65,12 @@ impl VisibleColumns {
             ),
             end: per_row(|row| seeing[row].end),
         }
+    }
+
+    /// The columns that all of the warp's rows see. The whole warp must call it.
+    pub fn seen_by_all(&self) -> Range<i32> {
+        let of_lane = |column: i32, lane| warp_shuffle_idx(column as u32, lane) as i32;
+        of_lane(self.begin[1], 31)..of_lane(self.end[0], 0)
     }
 
     /// Sets the scores of all other columns to -∞, in the block from `first_column` on. Most blocks have

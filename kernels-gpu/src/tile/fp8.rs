@@ -7,7 +7,13 @@
 //! It also sorts every 16 columns into the even and the odd ones, as is cheapest. The product is then
 //! *interleaved*: each thread has four adjacent columns, which it can store without a shuffle.
 
-use super::{Accumulator, Empty, Extent, LeftOperand, Rows, SharedTile, per_row, quad_reduce};
+use core::marker::PhantomData;
+use core::ops::Deref;
+
+use super::{
+    Accumulator, Buffer, Empty, Extent, Full, Lease, LeftOperand, Rows, SharedTile, per_row,
+    quad_reduce,
+};
 use crate::abi::PANEL_ROW_BYTES;
 use crate::isa::fp8::pack_e4m3;
 use crate::isa::global::Word;
@@ -19,6 +25,15 @@ use crate::isa::{E4m3, barrier, shared};
 
 /// 16 rows by `N` columns of e4m3, in the order of an accumulator.
 pub struct Rounded<N: Extent>(N::Array<Rows<u32>>);
+
+impl<N: Extent> Rounded<N> {
+    /// As [`Accumulator::pin`].
+    pub fn pin(&mut self) {
+        for block in 0..N::BLOCKS {
+            self.0[block] = per_row(|row| opaque(self.0[block][row]));
+        }
+    }
+}
 
 impl<N: Extent> LeftOperand<E4m3, N> for Rounded<N> {
     fn blocks(&self) -> impl Fn(usize) -> Left {
@@ -47,12 +62,15 @@ impl<N: Extent> Accumulator<N> {
     /// Hopper compares three integers in one instruction, but only two floats. The largest bits, as
     /// signed numbers, are the largest float unless all are negative; then the least bits are.
     pub fn row_max_by_bits(&self) -> Rows<f32> {
-        let mut bits = per_row(|row| self.reduce_bits(row, i32::max));
-        if warp_vote_any((bits[0] | bits[1]) < 0) {
-            let least = per_row(|row| self.reduce_bits(row, i32::min));
-            bits = per_row(|row| if bits[row] < 0 { least[row] } else { bits[row] });
+        let of_quads =
+            |bits: Rows<i32>| per_row(|row| quad_reduce(f32::from_bits(bits[row] as u32), max));
+        let bits = per_row(|row| self.reduce_bits(row, i32::max));
+        let (largest, is_negative) = (of_quads(bits), warp_vote_any((bits[0] | bits[1]) < 0));
+        if !is_negative {
+            return largest;
         }
-        per_row(|row| quad_reduce(f32::from_bits(bits[row] as u32), max))
+        let least = per_row(|row| self.reduce_bits(row, i32::min));
+        of_quads(per_row(|row| if bits[row] < 0 { least[row] } else { bits[row] }))
     }
 
     /// Combines the bits of this thread's elements in a row.
@@ -82,9 +100,10 @@ impl<N: Extent> Accumulator<N> {
             let first = addresses[row] + bytes * (lane_id() % 4) as u64;
             for block in 0..N::BLOCKS {
                 let ([a, c], [b, d]) = (self.pair(row, 2 * block), self.pair(row, 2 * block + 1));
+                let word = pack(row, [a, b, c, d]);
                 if 16 * (block as u32) < columns[row] {
                     // SAFETY: these 4 columns are within the row, and no other lane has them.
-                    unsafe { pack(row, [a, b, c, d]).store(first + 4 * bytes * block as u64) }
+                    unsafe { word.store(first + 4 * bytes * block as u64) }
                 }
             }
         }
@@ -108,28 +127,58 @@ impl<N: Extent> Accumulator<N> {
     }
 }
 
+/// Some rows of a stage, for one of the products that share it.
+pub struct Part<'a, R, C> {
+    rows: SharedTile<E4m3, R, C>,
+    stage: PhantomData<&'a ()>,
+}
+
+impl<R, C> Deref for Part<'_, R, C> {
+    type Target = SharedTile<E4m3, R, C>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.rows
+    }
+}
+
+impl<R, C> Lease for Part<'_, R, C> {
+    fn end(self) {}
+}
+
+impl<R: Extent, C: Extent> Full<SharedTile<E4m3, R, C>> {
+    /// The `nth` group of `P` rows.
+    pub fn part<P: Extent>(&self, nth: usize) -> Part<'_, P, C> {
+        const { assert!(C::LEN <= PANEL_ROW_BYTES, "the rows lie in one panel") }
+        assert!(nth < R::BLOCKS / P::BLOCKS);
+        // SAFETY: the rows are within the stage, and start on a whole period of the swizzle.
+        Part {
+            rows: unsafe { Buffer::at(self.panel_row(0, nth as u32 * P::LEN)) },
+            stage: PhantomData,
+        }
+    }
+}
+
 impl<R: Extent, C: Extent> Empty<SharedTile<E4m3, C, R>> {
-    /// Fills the stage with the transpose of the `part`th group of `C` columns of `from`, to be
-    /// multiplied by a [`Rounded`]. Four warps share the work, each with its own `nth`, below 4.
-    /// Afterwards the warp may release `from`.
-    pub fn transpose<D: Extent>(self, from: &SharedTile<E4m3, R, D>, part: u32, nth: u32) {
+    /// Fills the stage with the transpose of `from`, to be multiplied by a [`Rounded`]. Four warps
+    /// share the work, each with its own `nth`, below 4. Afterwards the warp may release `from`.
+    pub fn transpose(self, from: &SharedTile<E4m3, R, C>, nth: u32) {
         // A matrix load transposes 16-bit elements, so a lane gets two adjacent columns of two rows.
         // It sorts those of two such loads into an even and an odd column.
         const EVEN: u32 = 0x6420;
         const ODD: u32 = 0x7531;
         // Addresses that were kept would take more registers than the warp has.
         let lane = opaque(lane_id());
-        let source = from.element(lane, part * C::LEN + 16 * nth);
+        let source = from.element(lane, 16 * nth);
         let target = self.element(16 * nth + lane % 16, lane / 16 * 16);
         // A piece is 32 rows by 16 columns. Tiles are aligned, so the swizzle is an exclusive or.
         let moved = |address: u32, offset: u32| {
-            (address ^ offset % PANEL_ROW_BYTES) + offset / PANEL_ROW_BYTES * PANEL_ROW_BYTES
+            (address ^ (offset % PANEL_ROW_BYTES)) + offset / PANEL_ROW_BYTES * PANEL_ROW_BYTES
         };
         let (across, pieces) = (C::LEN / 64, R::LEN / 32 * C::LEN / 64);
         let corner = |piece: u32| (piece / across * 32, piece % across * 64);
         let load = |piece| {
             let (row, column) = corner(piece);
-            let offset = SharedTile::<E4m3, R, D>::offset(row, column);
+            let offset = SharedTile::<E4m3, R, C>::offset(row, column);
             // SAFETY: the piece is within a stage that may be read.
             unsafe { shared::load_matrices_transposed(moved(source, offset)) }
         };

@@ -123,9 +123,16 @@ impl<N: Extent, B> InFlight<'_, N, Full<B>> {
     /// [`finish`](Self::finish), but no sooner than `progress` has been computed. Left alone, ptxas
     /// waits as early as it can, and the work that could have run meanwhile does not.
     pub fn finish_after(self, progress: f32) -> Accumulator<N> {
-        // SAFETY: this never holds. ptxas does not see that, and keeps the wait behind it.
-        unsafe { self.right.release_if(math::abs(progress) == -1.0) };
+        self.right.use_after(progress);
         self.finish()
+    }
+}
+
+impl<B> Full<B> {
+    /// Keeps ptxas from going on to a wait or a barrier until `progress` has been computed.
+    pub fn use_after(&self, progress: f32) {
+        // SAFETY: this never holds. ptxas does not see that, and keeps what follows behind it.
+        unsafe { self.release_if(math::abs(progress) == -1.0) };
     }
 }
 

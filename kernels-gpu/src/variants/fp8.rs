@@ -15,26 +15,27 @@ configuration! {
         pub dim_v: u32,
         /// Query rows in a thread block: one row group for each consumer warpgroup.
         pub block_m: u32,
-        /// Keys in a block; a multiple of 32. The tensor cores add up no more than these.
+        /// Keys in a block; a multiple of 32, up to 128. The tensor cores add up no more than these.
         pub block_n: u32,
         /// Buffers for K, and as many for V.
         pub stages: u32,
-        /// Buffers for the transposes of parts of V.
+        /// Buffers for the transposes of V.
         pub transposed_stages: u32,
-        /// The thread blocks that share a tile, and each load of its K and V: 1 or 2.
-        pub cluster_blocks: u32,
         /// The columns of V in one product: a multiple of 64 that divides `dim_v`.
         pub part_v: u32,
-        /// Whether a block's scores are computed together with the values of the block before it.
-        pub overlaps_blocks: bool,
+        /// Whether the next block's scores are computed behind a block's exponentials, which takes
+        /// registers for both.
+        pub looks_ahead: bool,
+        /// Whether the warpgroups take turns at the exponentials, so that one multiplies meanwhile.
+        pub takes_turns: bool,
     }
 }
 
 impl HopperFp8 {
     /// The `hopper` kernel whose loaders it uses.
     pub const fn loaders(&self) -> Hopper {
-        let &Self { dim_qk, dim_v, block_m, block_n, stages, cluster_blocks, .. } = self;
-        Hopper { dim_v, stages, cluster_blocks, ..table::hopper(dim_qk, block_m, block_n, 0) }
+        let &Self { dim_qk, dim_v, block_m, block_n, stages, .. } = self;
+        Hopper { dim_v, stages, ..table::hopper(dim_qk, block_m, block_n, 0) }
     }
 
     /// The warpgroups that compute; one more loads, and another transposes V.
@@ -62,10 +63,12 @@ impl HopperFp8 {
         let &Self { dim_qk, dim_v, block_n, part_v, .. } = self;
         if dim_qk % 32 != 0 || block_n % 32 != 0 || dim_v % 64 != 0 {
             Some("dim_qk and block_n must be multiples of 32, and dim_v of 64")
+        } else if block_n > 128 {
+            Some("block_n must be at most 128, or the tensor cores lose too much of a sum")
         } else if !dim_v.is_multiple_of(part_v) || part_v % 64 != 0 {
             Some("part_v must be a multiple of 64 that divides dim_v")
-        } else if part_v < dim_v && self.overlaps_blocks {
-            Some("V can be multiplied in parts only if blocks do not overlap")
+        } else if self.looks_ahead && (part_v < dim_v || self.takes_turns) {
+            Some("a kernel that looks ahead multiplies by all of V at once, and takes no turns")
         } else if !matches!(self.transposed_stages, 2..=8) {
             Some("transposed_stages must be from 2 to 8")
         } else {
@@ -96,7 +99,12 @@ impl HopperFp8 {
         let &Self { dim_qk, dim_v, block_m, block_n, stages, part_v, .. } = self;
         let broken = broken_tile_rule(block_m, [block_n, dim_qk, dim_v], stages);
         broken.or_else(|| self.broken_rule()).map_or(Ok(()), Err)?;
-        let for_tiles = (dim_v + block_n.max(part_v + block_n / 4)) / 2;
+        let sums = part_v * self.parts().min(2);
+        let beside_output = match self.looks_ahead {
+            true => block_n + block_n.max(sums),
+            false => block_n.max(sums),
+        };
+        let for_tiles = (dim_v + beside_output) / 2 + block_n / 8;
         Ok(Registers { for_tiles, per_thread: Some(self.registers()[1]) })
     }
 
@@ -108,7 +116,7 @@ impl HopperFp8 {
             bytes(self.block_m, self.dim_qk) * q_stages,
             bytes(self.block_n, self.dim_qk) * self.stages,
             bytes(self.block_n, self.dim_v) * self.stages,
-            bytes(self.part_v, self.block_n) * self.transposed_stages,
+            bytes(self.dim_v, self.block_n) * self.transposed_stages,
         ]
     }
 
@@ -126,9 +134,6 @@ impl fmt::Display for HopperFp8 {
         if self.part_v != self.dim_v {
             write!(f, "_p{}", self.part_v)?;
         }
-        if self.cluster_blocks != 1 {
-            write!(f, "_c{}", self.cluster_blocks)?;
-        }
-        write_flags(f, &[(self.overlaps_blocks, "overlap")])
+        write_flags(f, &[(self.looks_ahead, "ahead"), (self.takes_turns, "turns")])
     }
 }

@@ -123,29 +123,29 @@ const HOPPER: &[Hopper] = &[
     Hopper { listed: true, scores: Scores::General, stages: 4, ..hopper(128, 128, 64, 0) },
 ];
 
-/// A kernel for e4m3 that multiplies by all of V at once.
-const fn fp8(dim: u32, block_m: u32, stages: u32) -> HopperFp8 {
+/// A kernel for e4m3 that multiplies by all of V at once, one step after another.
+const fn fp8(dim: u32, block_m: u32, block_n: u32, stages: u32) -> HopperFp8 {
     HopperFp8 {
         dim_qk: dim,
         dim_v: dim,
         block_m,
-        block_n: 128,
+        block_n,
         stages,
         transposed_stages: 3,
-        cluster_blocks: 1,
         part_v: dim,
-        overlaps_blocks: true,
+        looks_ahead: false,
+        takes_turns: false,
     }
 }
 
 #[rustfmt::skip]
 const HOPPER_FP8: &[HopperFp8] = &[
     // Enough queries to fill the card.
-    HopperFp8 { overlaps_blocks: false, ..fp8(64, 192, 3) },
-    fp8(128, 128, 3),
-    HopperFp8 { transposed_stages: 4, part_v: 128, overlaps_blocks: false, ..fp8(256, 128, 2) },
+    fp8(64, 256, 96, 3),
+    HopperFp8 { looks_ahead: true, ..fp8(128, 128, 128, 3) },
+    HopperFp8 { transposed_stages: 2, part_v: 64, takes_turns: true, ..fp8(256, 128, 128, 2) },
     // Small problems and decode.
-    fp8(128, 64, 4),
+    HopperFp8 { looks_ahead: true, ..fp8(128, 64, 128, 4) },
 ];
 
 /// A plain kernel for a lone block, with keys apart from the values.

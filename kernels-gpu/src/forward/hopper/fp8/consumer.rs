@@ -4,35 +4,28 @@
 //! their accumulator: each block's weights times V start from zero, and are added to it in `f32`.
 
 use super::super::{KTile, QTile, WorkBox};
-use super::{Config, Shared, TransposedTile};
+use super::{Config, Shared};
 use crate::abi::Forward;
-use crate::attention::{Fp8Attention, KeyBlocks, Searched, Weighed};
+use crate::attention::{Fp8Attention, KeyBlocks, Searched, Weighed, Work};
 use crate::isa::loops::opaque;
 use crate::isa::{E4m3, thread};
 use crate::tile::{Accumulator, Extent, Full, InFlight, Turns, uniform};
 use crate::variants::ROW_GROUP;
 
 type Keys<C> = <C as super::super::Config>::Keys;
-type Products<C> = Accumulator<Keys<C>>;
 type Output<C> = Accumulator<<C as super::super::Config>::DimV>;
 type PendingProducts<'q, C> = InFlight<'q, Keys<C>, Full<KTile<C, E4m3>>>;
-type PendingValues<'w, C> = InFlight<'w, <C as Config>::Part, Full<TransposedTile<C>>>;
 
 /// The main loop of consumer warp `warp`, counted from 0.
 pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
     let mut consumer = Consumer::new(params, shared, warp);
-    let Some((_, message)) = consumer.shared.work.next_work() else { return };
-    let (mut tile, mut products) = consumer.begin(message, || {});
-    loop {
-        let out = match C::FP8.overlaps_blocks {
-            true => consumer.attend_overlapped(&mut tile, products),
-            false => consumer.attend(&mut tile, products),
+    while let Some(work) = consumer.shared.work.next_work() {
+        let mut tile = consumer.begin(work);
+        let out = match C::FP8.looks_ahead {
+            false => consumer.attend(&mut tile),
+            true => consumer.attend_looking_ahead(&mut tile),
         };
-        consumer.skip(tile.keys.clone());
-        let first_row = consumer.first_row();
-        let finish = || tile.finish(first_row, out);
-        let Some((_, message)) = consumer.shared.work.next_work() else { return finish() };
-        (tile, products) = consumer.begin(message, finish);
+        consumer.finish(tile, out);
     }
 }
 
@@ -47,103 +40,110 @@ struct Consumer<'a, C: Config> {
 impl<'a, C: Config> Consumer<'a, C> {
     fn new(params: &'a Forward, mut shared: Shared<C>, warp: u32) -> Self {
         shared.q = shared.q.dealt_to(warp / 4, C::FP8.consumers());
-        let groups = if C::FP8.overlaps_blocks { C::FP8.consumers() } else { 1 };
+        let groups = if C::FP8.takes_turns { C::FP8.consumers() } else { 1 };
         Self { params, shared, warp, turns: Turns::join(warp / 4, groups) }
     }
 
     /// Goes through a tile's keys, one step after another. Other warpgroups fill the gaps.
-    fn attend(&mut self, tile: &mut Tile<C>, mut products: Products<C>) -> Output<C> {
+    fn attend(&mut self, tile: &mut Tile<C>) -> Output<C> {
         let mut out = Output::<C>::zero();
         loop {
+            let products = self.start_products(tile).finish();
             let scores = tile.search(products);
-            self.add_values(&mut out, &tile.attention.weigh(scores));
+            self.turns.take();
+            let exponents = tile.attention.refer(scores);
+            let block = tile.attention.weigh(exponents);
+            if C::FP8.takes_turns {
+                tile.queries.use_after(block.progress);
+                self.turns.pass();
+            }
+            self.add_values(&mut out, &block);
             if !tile.has_more_keys() {
                 return out;
             }
-            products = self.start_products(&tile.queries).finish();
         }
     }
 
-    /// The same, but a block's values are multiplied while the next block's scores are searched.
-    fn attend_overlapped(&mut self, tile: &mut Tile<C>, products: Products<C>) -> Output<C> {
+    /// The same, but the next block's `Q Kᵀ` runs behind a block's exponentials, and that block's
+    /// weights times V behind the search of the next.
+    fn attend_looking_ahead(&mut self, tile: &mut Tile<C>) -> Output<C> {
         let mut out = Output::<C>::zero();
+        let products = self.start_products(tile).finish();
         let scores = tile.search(products);
-        let mut block = tile.attention.weigh(scores);
+        let mut exponents = tile.attention.refer(scores);
         while tile.has_more_keys() {
-            let keys = self.shared.k.receive();
-            self.turns.take();
-            let products = InFlight::product_transposed(&*tile.queries, keys);
-            let values = self.start_values(&block);
-            self.turns.pass();
+            // The exponents must have left the registers that the products go to.
+            exponents.pin();
+            let products = InFlight::product_transposed(&*tile.queries, self.shared.k.receive());
+            exponents.pin();
+            let block = tile.attention.weigh(exponents);
+            let sums =
+                InFlight::product_transposed(&block.weights, self.shared.transposed.receive());
             // SAFETY: they were started in this order.
-            let (products, values) = unsafe { products.followed_by(values) }.finish_first();
+            let (products, sums) = unsafe { products.followed_by(sums) }.finish_first();
             let scores = tile.search(products);
-            let progress = scores.largest[0] + scores.largest[1];
-            out.scale_and_add(0, block.factors, values.finish_after(progress));
-            block = tile.attention.weigh(scores);
+            out.scale_and_add(0, block.factors, sums.finish());
+            exponents = tile.attention.refer(scores);
         }
-        self.add_values(&mut out, &block);
+        self.add_values(&mut out, &tile.attention.weigh(exponents));
         out
     }
 
-    fn row_group(&self) -> u32 {
-        C::CLUSTER.dealt(self.warp / 4)
+    /// Adds a block's weights times its values to `out`, in as many parts as the registers require.
+    /// One part is multiplied while the one before it is added.
+    fn add_values(&mut self, out: &mut Output<C>, block: &Weighed<Keys<C>>) {
+        let before = self.shared.transposed;
+        let values = self.shared.transposed.receive();
+        let start =
+            |part| InFlight::product_transposed(&block.weights, values.part::<C::Part>(part));
+        let last = C::FP8.parts() as usize - 1;
+        let mut pending = start(0);
+        for part in 0..last {
+            if part > 0 {
+                // This ends at once. Without it, ptxas starts the part early, in a third accumulator.
+                before.look_at_next();
+            }
+            let sums;
+            // SAFETY: they were started in this order.
+            (sums, pending) = unsafe { pending.followed_by(start(part + 1)) }.finish_first();
+            out.scale_and_add(part, block.factors, sums);
+        }
+        let sums = pending.finish();
+        values.release();
+        out.scale_and_add(last, block.factors, sums);
+    }
+
+    /// Starts the products of `tile`'s queries with its next block of keys.
+    fn start_products<'q>(&mut self, tile: &'q Tile<C>) -> PendingProducts<'q, C> {
+        InFlight::product_transposed(&*tile.queries, self.shared.k.receive())
     }
 
     /// The first of this warp's rows in a tile.
     fn first_row(&self) -> u32 {
-        opaque(self.row_group()) * ROW_GROUP + self.warp % 4 * 16
+        // What follows from the group is found anew for each tile, since no register is free for it.
+        opaque(self.warp / 4) * ROW_GROUP + self.warp % 4 * 16
     }
 
-    /// Starts on a tile, and returns it with its first block's products. `meanwhile` runs behind those.
-    fn begin(
-        &mut self,
-        message: Full<WorkBox>,
-        meanwhile: impl FnOnce(),
-    ) -> (Tile<'a, C>, Products<C>) {
+    /// Starts on a tile, and waits for its queries.
+    fn begin(&mut self, (work, message): (Work, Full<WorkBox>)) -> Tile<'a, C> {
         thread::wait_for_earlier_kernels();
-        let queries = self.shared.q.receive();
-        let products = self.start_products(&queries);
-        meanwhile();
-        let work = message.work();
         let attention = Fp8Attention::new(self.params, &work, self.first_row());
         let keys = work.key_blocks(C::Keys::LEN).dealt_to(0, 1);
-        let seen_end = uniform(work.key_end_of_group(self.params, self.row_group()));
-        let products = products.finish();
-        (Tile { message, queries, attention, keys, seen_end }, products)
+        let seen_end = uniform(work.key_end_of_group(self.params, self.warp / 4));
+        Tile { message, queries: self.shared.q.receive(), attention, keys, seen_end }
     }
 
-    /// Starts the products of the queries with the next block of keys.
-    fn start_products<'q>(&mut self, queries: &'q QTile<C, E4m3>) -> PendingProducts<'q, C> {
-        let keys = self.shared.k.receive();
-        self.turns.take();
-        let products = InFlight::product_transposed(queries, keys);
-        self.turns.pass();
-        products
-    }
-
-    /// Starts a block's weights times the next part of its values.
-    fn start_values<'w>(&mut self, block: &'w Weighed<Keys<C>>) -> PendingValues<'w, C> {
-        InFlight::product_transposed(&block.weights, self.shared.transposed.receive())
-    }
-
-    /// Adds a block's weights times its values to `out`, in as many parts as the registers require.
-    fn add_values(&mut self, out: &mut Output<C>, block: &Weighed<Keys<C>>) {
-        for part in 0..C::FP8.parts() as usize {
-            out.scale_and_add(part, block.factors, self.start_values(block).finish());
-        }
-    }
-
-    /// Lets the blocks of `keys` go by, which only other warpgroups see.
-    fn skip(&mut self, keys: KeyBlocks) {
-        for _ in keys {
+    /// Lets the blocks go by that only other warpgroups see, and writes the results.
+    fn finish(&mut self, tile: Tile<C>, out: Output<C>) {
+        for _ in tile.keys {
             self.shared.k.receive().release();
             self.turns.take();
             self.turns.pass();
-            for _ in 0..C::FP8.parts() {
-                self.shared.transposed.receive().release();
-            }
+            self.shared.transposed.receive().release();
         }
+        let work = tile.message.work();
+        tile.message.release();
+        tile.attention.finish(&work, self.first_row()).store_interleaved::<C::Element, _>(out);
     }
 }
 
@@ -161,21 +161,14 @@ struct Tile<'a, C: Config> {
 
 impl<C: Config> Tile<'_, C> {
     fn has_more_keys(&self) -> bool {
-        self.keys.upcoming() < self.seen_end
+        self.keys.starts_before(self.seen_end)
     }
 
     /// Counts off the block whose `products` are in, and searches them.
-    fn search(&mut self, products: Products<C>) -> Searched<Keys<C>> {
+    fn search(&mut self, products: Accumulator<Keys<C>>) -> Searched<Keys<C>> {
         let first_key = self.keys.advance();
         // SAFETY: a tile with no more keys starts no more products.
         unsafe { self.queries.release_if(!self.has_more_keys()) };
         self.attention.search(products, first_key)
-    }
-
-    /// Writes the results.
-    fn finish(self, first_row: u32, out: Output<C>) {
-        let work = self.message.work();
-        self.message.release();
-        self.attention.finish(&work, first_row).store_interleaved::<C::Element, _>(out);
     }
 }

@@ -8,7 +8,6 @@ mod consumer;
 
 use super::{KTile, QTile, VTile, WorkBox, producer, start};
 use crate::abi::Forward;
-use crate::isa::loops::{keep_rolled, opaque};
 use crate::isa::{E4m3, barrier, thread};
 use crate::tile::{Announcer, Arena, Extent, Patch, Ring, SharedTile, warp_index};
 use crate::variants::{Hopper, HopperFp8};
@@ -22,8 +21,8 @@ pub trait Config: super::Config {
     type Part: Extent;
 }
 
-/// One part of a block of V.
-type TransposedTile<C> = SharedTile<E4m3, <C as Config>::Part, <C as super::Config>::Keys>;
+/// A block of V, with a row for each of its columns.
+type TransposedTile<C> = SharedTile<E4m3, <C as super::Config>::DimV, <C as super::Config>::Keys>;
 
 /// The kernel. Its constants are the [registers](HopperFp8::registers) of a thread in each role.
 ///
@@ -57,7 +56,6 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
         thread::grow_registers::<CONSUMER_REGISTERS>();
         consumer::run(params, shared, warp - 8);
     }
-    C::CLUSTER.leave();
 }
 
 /// The main loop of the `nth` warp that transposes V.
@@ -67,11 +65,7 @@ fn transpose_values<C: Config>(mut shared: Shared<C>, nth: u32) {
         // One count takes fewer registers than a range of keys.
         for _ in (0..(work.key_end - work.key_begin).div_ceil(C::Keys::LEN).max(1)).rev() {
             let values = shared.v.receive();
-            for part in 0..opaque(C::FP8.parts()) {
-                // Unrolled, this would take more registers than the warp has.
-                keep_rolled();
-                shared.transposed.acquire().transpose(&values, part, nth);
-            }
+            shared.transposed.acquire().transpose(&values, nth);
             values.release();
         }
     }
@@ -96,8 +90,8 @@ impl<C: Config> Shared<C> {
         let barriers = &mut messages.split_off(Hopper::CONTROL_BYTES / 2);
         Self {
             q: Ring::new(&mut tiles, barriers, C::FP8.consumers() * C::FP8.q_stages()),
-            k: Ring::new(&mut tiles, barriers, C::FP8.stages).shared_by(C::CLUSTER),
-            v: Ring::new(&mut tiles, barriers, C::FP8.stages).shared_by(C::CLUSTER),
+            k: Ring::new(&mut tiles, barriers, C::FP8.stages),
+            v: Ring::new(&mut tiles, barriers, C::FP8.stages),
             v_patch: Patch::new(barriers),
             transposed: Ring::new(&mut tiles, barriers, C::FP8.transposed_stages),
             work: Ring::new(&mut messages, barriers, super::Shared::<C>::WORK_STAGES),
