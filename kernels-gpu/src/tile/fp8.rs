@@ -151,10 +151,8 @@ impl<R: Extent, C: Extent> Full<SharedTile<E4m3, R, C>> {
         const { assert!(C::LEN <= PANEL_ROW_BYTES, "the rows lie in one panel") }
         assert!(nth < R::BLOCKS / P::BLOCKS);
         // SAFETY: the rows are within the stage, and start on a whole period of the swizzle.
-        Part {
-            rows: unsafe { Buffer::at(self.panel_row(0, nth as u32 * P::LEN)) },
-            stage: PhantomData,
-        }
+        let rows = unsafe { Buffer::at(self.panel_row(0, nth as u32 * P::LEN)) };
+        Part { rows, stage: PhantomData }
     }
 }
 
