@@ -252,8 +252,8 @@ impl<'a, T> Attention<'a, T> {
         optional.dlse: &'a T;
     }
 
-    /// Hides keys as a [`mask`](Self::mask) does, and is shaped as one, but costs only what it keeps.
-    /// The head dims are at most 256.
+    /// Hides keys as a [`mask`](Self::mask) does, but costs only what it keeps. Only its batch and
+    /// heads broadcast. The head dims are at most 256.
     pub fn block_mask(mut self, block_mask: impl Into<Option<&'a BlockMask<T>>>) -> Self {
         let block_mask = block_mask.into();
         self.optional.block_mask = block_mask.map(|mask| &mask.storage);

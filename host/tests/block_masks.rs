@@ -268,14 +268,16 @@ fn errors_name_their_cause() {
     };
     let short = block_mask_in(zeros(DType::I32, &[8]), mask.shape());
     assert!(attend([2, 1, 64], &mask).is_none());
-    let errors: [(Option<Error>, _); 9] = [
+    let many_planes = raw(DType::Bool, &[1 << 14, 1 << 13, 2, 2]);
+    let errors: [(Option<Error>, _); 10] = [
+        (MaskBuild::new(&device, MaskSource::Dense(&many_planes)).err(), "lists of tiles"),
         (BlockMask::from_dense(&zeros(DType::F32, &[4, 4])).err(), "`mask` is f32"),
         (BlockMask::from_dense(&zeros(DType::Bool, &[4])).err(), "`mask` has shape [4]"),
         (from_tiles([200, 129], &[2, 1], &[0, TILE, TILE]).err(), "it must end in [2, 2]"),
         (from_tiles([1, 1], &[1, 1], &[1, 64, 64]).err(), "`partial` has shape [1, 64, 64]"),
         (from_tiles([1, 1 << 23], &[1, 1 << 16], &[0, TILE, TILE]).err(), "at most 4194304"),
         (attend([3, 1, 64], &mask), "`block_mask` has shape [2, 1, 200, 1]"),
-        (attend([2, 7, 64], &mask), "`block_mask` has shape [2, 1, 200, 1]"),
+        (attend([2, 7, 64], &mask), "[2, 1, 200, 7]; only its batch and heads may be 1"),
         (attend([2, 1, 512], &mask), "`block_mask` needs"),
         (attend([2, 1, 64], &short), "`block_mask` has a storage of shape [8]"),
     ];

@@ -85,10 +85,10 @@ pub fn run(args: &Args, options: &device::Options) -> Result<()> {
     } else {
         describe(&tensors, args)?.kernel(kernel)
     };
-    let attention = attention.block_mask(&block_mask);
     attention.plan(&device).or_else(|error| explain(error, &tensors, args.layout))?;
     let [longest_q, longest_k] = lengths::check(&tensors)?;
-    let attention = attention.max_seqlen_q(longest_q).max_seqlen_k(longest_k);
+    let attention =
+        attention.max_seqlen_q(longest_q).max_seqlen_k(longest_k).block_mask(&block_mask);
     attention.plan(&device)?;
     if let Some(dout) = &tensors.dout {
         check_backward(&attention, &tensors.q, dout)?;

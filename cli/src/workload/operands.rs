@@ -95,9 +95,10 @@ impl Operands {
     pub fn attention(&self) -> Attention<'_> {
         let workload = &self.workload;
         let given = |name| self.tensors.get(name).map(|(_, view)| view);
-        let hint = |packed: &Option<_>, longest| {
-            (packed.is_some() && workload.length_hints).then_some(longest)
-        };
+        // Spare rows could be taken for sequences that a block mask is too short for.
+        let has_hints =
+            workload.length_hints || (workload.listing.is_some() && workload.spare_rows > 0);
+        let hint = |packed: &Option<_>, longest| (packed.is_some() && has_hints).then_some(longest);
         let has_qv = workload.latent == Some(Latent::Qv);
         let names = if has_qv { ["q_rest", "k_rest", "v"] } else { ["q", "k", "v"] };
         let [q, k, v] = names.map(|name| self.view(name));

@@ -8,6 +8,8 @@ use crate::{DType, RawTensor, Result};
 
 const TILE: u32 = BlockMask::TILE;
 const MAX_TILES: u64 = 1 << 30;
+/// A build has a warp for each line of either pass, and numbers its threads in 32 bits.
+const MAX_LINES: usize = 1 << 26;
 /// In a mask's own storage, a slot has the bits for both passes.
 const SLOT_BYTES: u32 = 2 * TileLists::TILE_BYTES;
 
@@ -34,6 +36,11 @@ impl MaskLayout {
                 <= MAX_TILES,
             Unsupported(name),
             "has shape {shape:?}, which makes over {MAX_TILES} tiles; cut the batch"
+        );
+        require!(
+            in_tiles[0] * in_tiles[1] * (in_tiles[2] + in_tiles[3]) <= MAX_LINES,
+            Unsupported(name),
+            "has shape {shape:?}, which makes over {MAX_LINES} lists of tiles; cut the batch"
         );
         Ok(Self {
             shape: shape.map(|size| size as u32),

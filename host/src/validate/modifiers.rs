@@ -32,6 +32,7 @@ pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Resul
     }
     if let Some(storage) = call.optional.block_mask {
         let shape = call.settings.block_mask_shape;
+        require_own_rows(shape, call, problem)?;
         cover("block_mask", &shape, false, call, problem)?;
         problem.block_mask = MaskLayout::new("block_mask", shape)?.of_storage(storage)?;
     }
@@ -120,6 +121,28 @@ fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<
     Ok(argument.by_scores())
 }
 
+/// A block mask repeats no query or key, so `cover` would cut packed sequences to one that is
+/// meant to, or that was made for shorter ones. Their mean length shows that.
+fn require_own_rows([.., queries, keys]: [usize; 4], call: &Call, problem: &Problem) -> Result<()> {
+    let (given, settings) = (&call.optional, &call.settings);
+    for (what, size, sequences, starts, longest, hint) in [
+        ("queries", queries, &problem.queries, given.cu_seqlens_q, settings.max_seqlen_q, "q"),
+        ("keys", keys, &problem.keys, given.cu_seqlens_k, settings.max_seqlen_k, "k"),
+    ] {
+        let (rows, batch) = (sequences.rows, problem.batch);
+        require!(
+            starts.is_none()
+                || longest.is_some()
+                || batch == 0
+                || size >= rows.div_ceil(batch) as usize,
+            "block_mask",
+            "covers {size} of each sequence's {what}, but {rows} are packed into {batch} sequences; \
+             make it as long as the longest, and give `max_seqlen_{hint}` if some rows are unused"
+        );
+    }
+    Ok(())
+}
+
 /// Checks that a `shape` covers the scores, and cuts the sequences to it. Its batch and heads
 /// broadcast, and with `repeats_rows` so do its queries and keys.
 fn cover(
@@ -137,10 +160,11 @@ fn cover(
         Extent::new(given.cu_seqlens_q.is_some(), problem.queries.rows, settings.max_seqlen_q);
     let seq_k = Extent::new(is_ragged_k, problem.keys.rows, settings.max_seqlen_k);
     let needed = [Extent::Exactly(problem.batch), Extent::Exactly(problem.heads), seq_q, seq_k];
+    let advice = if repeats_rows { "" } else { "; only its batch and heads may be 1" };
     require!(
         (0..4).all(|axis| broadcasts(axis) || needed[axis].admits(sizes[axis])),
         name,
-        "has shape {shape:?}, which does not broadcast to [batch, heads, seq_q, seq_k] = [{}]",
+        "has shape {shape:?}, which does not broadcast to [batch, heads, seq_q, seq_k] = [{}]{advice}",
         needed.map(|extent| extent.to_string()).join(", ")
     );
 
