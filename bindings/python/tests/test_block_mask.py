@@ -11,6 +11,7 @@ from oracle import (
     assert_gradients,
     either_way,
     gradients,
+    integers,
     needs_gpu,
     normal,
     qkv,
@@ -103,6 +104,24 @@ def test_a_graph_that_builds_its_mask_follows_the_tensor():
         assert_attention(out, *tensors, visible=mask)
 
 
+@pytest.mark.parametrize(("shape", "side"), [((1, 20), "q"), ((20, 1), "k"), ((14, 20), "q")])
+def test_a_mask_that_would_cut_packed_sequences_is_refused(shape, side):
+    x, starts = normal(30, 1, 16), integers([0, 10, 30])
+    block_mask = flashcore.make_block_mask(torch.ones(shape, dtype=torch.bool, device=DEVICE))
+    with pytest.raises(ValueError, match=f"30 are packed into 2 sequences.*max_seqlen_{side}"):
+        flashcore.attention(
+            x, x, x, cu_seqlens_q=starts, cu_seqlens_k=starts, block_mask=block_mask
+        )
+
+
+def test_packed_sequences_count_from_their_start_and_may_leave_rows_unused():
+    x, starts, mask = normal(90, 1, 16), integers([0, 10, 30]), sparse()[-20:, -20:]
+    packing = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": 20}
+    block_mask = flashcore.make_block_mask(mask)
+    out = flashcore.attention(x, x, x, block_mask=block_mask, max_seqlen_k=20, **packing)
+    assert_attention(out[None, 10:30], *[x[None, 10:30]] * 3, visible=mask)
+
+
 @either_way
 def test_refusals():
     tensors, mask = inputs(), sparse()
@@ -116,5 +135,7 @@ def test_refusals():
         flashcore.make_block_mask(mask.int())
     with pytest.raises(ValueError, match="seq_q, seq_k"):
         flashcore.make_block_mask(mask[0])
+    with pytest.raises(TypeError, match="from make_block_mask already"):
+        flashcore.make_block_mask(flashcore.make_block_mask(mask))
     with pytest.raises(TypeError, match="not list"):
         flashcore.make_block_mask([[True]])

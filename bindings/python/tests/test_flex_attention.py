@@ -3,15 +3,18 @@
 import inspect
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 import flashcore
-from flashcore._flex import conversion
+from flashcore._flex import conversion, reuse
 from oracle import (
     DEVICE,
     assert_attention,
@@ -204,7 +207,59 @@ def test_a_snapshot_asks_for_the_heads_that_its_mask_mod_reads():
     block_mask = create(mask_mod, seq_q=9)
     with pytest.raises(ValueError, match="heads="):
         flashcore.make_block_mask(block_mask)
+    with pytest.raises(ValueError, match="heads is -1"):
+        flashcore.make_block_mask(block_mask, heads=-1)
+    with pytest.raises(TypeError, match="batch must be an integer"):
+        flashcore.make_block_mask(block_mask, batch=2.0, heads=2)
     assert_sees(flashcore.make_block_mask(block_mask, heads=2), mask_mod, heads=2)
+
+
+def test_no_snapshot_is_taken_in_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr(conversion, "is_capturing", lambda _: True)
+    with pytest.raises(NotImplementedError, match="before the CUDA graph"):
+        flashcore.make_block_mask(create(causal))
+
+
+def test_a_snapshot_under_a_transform():
+    (q, k, v), block_mask = qkv(1, 9, SEQ_K, heads=1, kv_heads=1, dim=16), create(causal, seq_q=9)
+
+    def loss(q):
+        return attend(q, k, v, flashcore.make_block_mask(block_mask)).sum()
+
+    assert torch.equal(torch.func.grad(loss)(q), *gradients(loss, [q], None))
+
+
+@pytest.mark.parametrize("is_snapshot", [False, True])
+def test_a_trace_follows_what_mask_mod_reads(is_snapshot):
+    period, tensors = integers(3), qkv(1, 9, SEQ_K, heads=1, kv_heads=1, dim=16)
+    block_mask = create(lambda batch, head, query, key: (query + key) % period == 0, seq_q=9)
+    take = flashcore.make_block_mask if is_snapshot else lambda mask: mask
+    traced = make_fx(lambda *x: attend(*x, take(block_mask)))(*tensors)
+    period += 1
+    assert_sees(block_mask, block_mask.mask_mod, function=lambda q, k, v, _: traced(q, k, v))
+
+
+@pytest.mark.parametrize("saved", [None, [torch.ops.aten.mul.Tensor, torch.ops.aten.cat.default]])
+def test_a_checkpoint_sees_no_conversion_and_no_launch_in_vain(saved, monkeypatch):
+    if DEVICE == "cpu":
+        # As on a GPU, the comparison gives a tensor.
+        is_current = reuse._Converted.is_current
+        monkeypatch.setattr(reuse._Converted, "is_current", lambda *x: torch.tensor(is_current(*x)))
+        monkeypatch.setattr(reuse, "_on_its_way", lambda flag: partial(bool, flag))
+    tensors, dout = qkv(1, 9, SEQ_K, heads=1, kv_heads=1, dim=16), normal(1, 9, 1, 16)
+    learned = normal(SEQ_K).requires_grad_()
+    block_mask = create(lambda batch, head, query, key: learned[key].sigmoid() > 0.5, seq_q=9)
+    contexts = partial(create_selective_checkpoint_contexts, saved) if saved else noop_context_fn
+
+    def layer(*x):
+        return (attend(*x, block_mask) * 3).sin()
+
+    for _ in range(2):
+        actual = gradients(
+            partial(checkpoint, layer, use_reentrant=False, context_fn=contexts), tensors, dout
+        )
+        torch.testing.assert_close(actual, gradients(layer, tensors, dout))
+        learned.data.neg_()
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

@@ -36,7 +36,7 @@ def require_fit(mask: flex.BlockMask, shape: Shape, device: torch.device) -> Non
 
 def require_flex_mask(name: str, mask: object) -> None:
     if not isinstance(mask, flex.BlockMask):
-        raise TypeError(f"{name} must be FlexAttention's BlockMask, not {type(mask).__name__}")
+        raise TypeError(f"{name} must be a BlockMask, not {type(mask).__name__}")
 
 
 def listed_shape(mask: flex.BlockMask) -> tuple[int, ...]:

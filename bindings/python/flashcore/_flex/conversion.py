@@ -1,13 +1,20 @@
 """From FlexAttention's `BlockMask` to FlashCore's, or to a tensor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.attention import flex_attention as flex
 from torch.nn.functional import pad
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._listing import EMPTY_TILE, FULL_TILE, TILE, of_tiles, unexpanded
 from .._options import BlockMask
+from .._routing import is_capturing
 from . import blocks
 from .blocks import Shape
 from .recording import MaskMod, Recording
@@ -16,11 +23,38 @@ TILES_AT_ONCE = 1024
 """An int64 for each of their scores takes 128 MiB."""
 
 
+def is_transformed() -> bool:
+    """Under these, the tensors of a conversion would be wrappers or constants of a trace."""
+    return (
+        _are_functorch_transforms_active()
+        or torch.compiler.is_compiling()
+        or _is_tracing()
+        or (_len_torch_dispatch_stack() > 0 and get_proxy_mode() is not None)
+    )
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """A checkpoint expects the same operations in both its runs, but only the first converts."""
+    with (
+        torch.no_grad(),
+        _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext(),
+    ):
+        yield
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def snapshot(mask: flex.BlockMask, batch: int | None, heads: int | None) -> BlockMask:
+def snapshot(mask: flex.BlockMask, batch: int | None, heads: int | None) -> BlockMask | Tensor:
+    """A bool tensor, under a transform or a trace."""
     blocks.require_flex_mask("a mask that is no tensor", mask)
+    if is_capturing(mask.kv_indices):
+        raise NotImplementedError(
+            "make_block_mask waits for the GPU to convert PyTorch's BlockMask: call it before the "
+            "CUDA graph is captured"
+        )
     device, (own_batch, own_heads, _) = mask.kv_indices.device, blocks.listed_shape(mask)
-    recording = Recording(mask.mask_mod, device)
+    with unobserved():
+        recording = Recording(mask.mask_mod, device)
     for name, given, own, is_read in (
         ("batch", batch, own_batch, recording.reads_batch),
         ("heads", heads, own_heads, recording.reads_head),
@@ -30,9 +64,13 @@ def snapshot(mask: flex.BlockMask, batch: int | None, heads: int | None) -> Bloc
                 f"the BlockMask broadcasts over the {name}, but its mask_mod reads that index: "
                 f"give make_block_mask the size, as {name}="
             )
-    shape = own_batch if batch is None else batch, own_heads if heads is None else heads
-    blocks.require_fit(mask, (*shape, *mask.seq_lengths), device)
-    return converted(mask, (*shape, *mask.seq_lengths), recording)
+    planes = own_batch if batch is None else batch, own_heads if heads is None else heads
+    shape = (*planes, *mask.seq_lengths)
+    blocks.require_fit(mask, shape, device)
+    if is_transformed():
+        return dense(mask, shape)
+    with unobserved():
+        return converted(mask, shape, recording)
 
 
 def converted(mask: flex.BlockMask, shape: Shape, recording: Recording) -> BlockMask:

@@ -10,14 +10,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.nn.attention import flex_attention as flex
 
 from .._attention import attend
 from .._listing import TILE, unexpanded
 from .._options import Options
-from .._routing import is_capturing
+from .._routing import is_capturing, is_watched
 from . import blocks, conversion
 from .blocks import Shape
 from .recording import Recording
@@ -30,8 +29,12 @@ _CHANGED_SINCE_CAPTURE = (
     "since this CUDA graph was captured"
 )
 
+# A PyTorch that cannot tell may have hooks.
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", bool)
+
 
 class _Converted:
+    @conversion.unobserved()
     def __init__(self, mask: flex.BlockMask, shape: Shape) -> None:
         device = mask.kv_indices.device
         self._recording = Recording(mask.mask_mod, device)
@@ -71,7 +74,7 @@ def attend_through(mask: flex.BlockMask, inputs: Inputs, options: Options) -> Re
         return _attend_in_graph(mask, shape, inputs, options)
     else:
         has_values = type(query) is Tensor or isinstance(query, torch.nn.Parameter)
-        can_wait = has_values and not (query.is_meta or _is_transformed())
+        can_wait = has_values and not (query.is_meta or conversion.is_transformed())
     if can_wait:
         return _attend_eagerly(mask, shape, inputs, options)  # type: ignore[no-any-return]
     return _attend(inputs, options | {"mask": conversion.dense(mask, shape)})
@@ -83,7 +86,11 @@ def _attend_eagerly(
 ) -> Results:
     """The launch goes ahead of the comparison's answer, so that the GPU has work meanwhile."""
     conversions = _conversions.setdefault(mask, {})
-    if (known := conversions.get(shape)) and (is_current := known.is_current(mask)) is not False:
+    known, must_be_sure = conversions.get(shape), _may_be_checkpointed()
+    with conversion.unobserved():
+        is_current = known is not None and known.is_current(mask)
+        is_current = bool(is_current) if must_be_sure else is_current
+    if known is not None and is_current is not False:
         answer = _on_its_way(is_current)
         results = _attend(inputs, options | {"block_mask": known.block_mask})
         if answer():
@@ -143,9 +150,9 @@ def _bytes(mask: flex.BlockMask, captured: list[Tensor]) -> tuple[Tensor | None,
     return torch.cat(on_host) if on_host else None, torch.cat(on_gpu) if on_gpu else None
 
 
-def _is_transformed() -> bool:
-    """Under these, the tensors of a conversion would be wrappers or constants of a trace."""
-    return _are_functorch_transforms_active() or torch.compiler.is_compiling() or _is_tracing()
+def _may_be_checkpointed() -> bool:
+    """A checkpoint notes each launch, and its second run would lack one that was made in vain."""
+    return bool(is_watched() or _saved_tensor_hooks(True))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
