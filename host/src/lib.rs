@@ -22,6 +22,9 @@
 //! # Ok::<(), flashcore::Error>(())
 //! ```
 //!
+//! The same builder takes varlen batches, paged KV caches, a [`BlockMask`] and [`e4m3`] tensors.
+//! [`Attention::backward`] gives the gradients.
+//!
 //! For memory and streams that another library owns, build the same [`Attention`] from
 //! [`RawTensor`]s and launch its [`Plan`].
 //!
@@ -69,3 +72,8 @@ pub use forward::{Output, Plan};
 pub use merge::Merge;
 pub use raw::{RawTensor, Workspace};
 pub use tensor::Tensor;
+
+/// Has rustdoc compile the examples of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct Manual;

@@ -3,16 +3,15 @@
 import shutil
 import subprocess
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 import flashcore
 from flashcore import _hooks
+from manual import CHECKOUT, run_examples
 from oracle import assert_gradients, assert_within_bound, gradients, normal, qkv
 
-CHECKOUT = Path(__file__, "../../../..").resolve()
 ROWS = {
     "hopper": ("hopper_f16_d64_128x128_s2_e32", "hopper_backward_f16_d64_128x128_s4_p64_kreg"),
     "ampere": ("ampere_f16_d64_64x128_b3", "ampere_backward_f16_d64_32x32_s1_w2"),
@@ -35,6 +34,11 @@ def test_the_page_shows_the_source_as_it_is(folder):
     source = (CHECKOUT / "kernels-gpu/src/attention/functions/example.rs").read_text()
     page = (CHECKOUT / "docs/score-functions.md").read_text()
     assert source[source.index("pub struct") :] in page
+
+
+def test_the_example_of_the_page_runs(folder):
+    with _hooks.forcing(kernels=folder):
+        assert run_examples("docs/score-functions.md")["q"].grad.isfinite().all()
 
 
 def unfused(q, k, v):
