@@ -71,6 +71,7 @@ fn bad_options() {
     let call = || Attention::new(&q, &k, &k);
     refused(call().scale(f32::NAN), "`scale` is NaN");
     refused(call().softcap(0.0), "`softcap` is 0.0");
+    refused(call().softcap(f32::MAX), "`softcap` is 3.4028235e38; it must be at most 1e37");
     refused(call().splits(0), "`splits` is 0");
     refused(call().sinks(&raw(F32, &[2])), "`sinks` has shape [2]; it must be [heads] = [4]");
     refused(call().alibi_slopes(&raw(F32, &[3, 4])), "`alibi_slopes` has shape [3, 4]");

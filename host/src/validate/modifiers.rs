@@ -11,11 +11,19 @@ use super::{Argument, Call};
 use crate::error::require;
 use crate::{DType, RawTensor, Result};
 
+/// The kernels' reciprocal of a much larger one is 0.
+const MAX_SOFTCAP: f32 = 1e37;
+
 /// Fills in the problem's modifiers, and cuts its sequences to what a mask or bias covers.
 pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Result<()> {
     if let Some(softcap) = call.settings.softcap {
         let is_usable = softcap.is_normal() && softcap > 0.0;
         require!(is_usable, "softcap", "is {softcap:?}; it must be positive and finite");
+        require!(
+            softcap <= MAX_SOFTCAP,
+            "softcap",
+            "is {softcap:?}; it must be at most {MAX_SOFTCAP:?}, or be left out"
+        );
         problem.modifiers.softcap = softcap;
     }
     if let Some(slopes) = call.optional.alibi_slopes {
