@@ -5,7 +5,7 @@ from typing_extensions import Unpack
 
 from . import _dtensor, _native, _operators
 from ._devices import opened
-from ._fp8 import refuse_fp8
+from ._fp8 import out_dtype
 from ._launch import NO_BUFFERS, BackwardInputs, Buffers
 from ._options import Options, converted, require_tensor
 from ._routing import REFUSALS, is_watched, require_buffer, require_inputs
@@ -74,9 +74,8 @@ def differentiate(
     keywords = converted(options)
     q, k, v, out, lse, dout = inputs
     require_inputs(q, k, v, options)
-    refuse_fp8("FP8 has no backward pass", q=q, k=k, v=v)
-    require_buffer("out", out, q, (*q.shape[:-1], v.shape[-1]))
-    require_buffer("dout", dout, q, out.shape)
+    require_buffer("out", out, q, (*q.shape[:-1], v.shape[-1]), out_dtype(q, options))
+    require_buffer("dout", dout, out, out.shape)
     require_tensor("lse", lse)
     if dlse is not None:
         require_buffer("dlse", dlse, lse, lse.shape)

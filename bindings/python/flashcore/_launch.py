@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _native
 from ._devices import opened
-from ._fp8 import dim_multiple, out_dtype
+from ._fp8 import dim_multiple, out_dtype, refuse_fp8
 from ._options import Append, Options
 
 DIM_MULTIPLE = 8
@@ -85,6 +85,8 @@ def backward(
     inputs: BackwardInputs, dlse: Tensor | None, options: Options, bias_gradient: bool = False
 ) -> tuple[Tensor, ...]:
     q, k, v, out, lse, dout = inputs
+    # Only now, since a compiler traces the backward pass of calls that never take it.
+    refuse_fp8("FP8 has no backward pass", q=q, k=k, v=v)
     try:
         dq, dk, dv, dsinks, dbias = _native.backward(
             opened, False, inputs, dlse, options, NO_BUFFERS, bias_gradient

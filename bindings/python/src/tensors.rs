@@ -149,6 +149,9 @@ impl<'a, 'py> Tensors<'a, 'py> {
     /// [`LayoutError`].
     pub fn read_rows(&mut self, name: &str, tensor: &Tensor) -> PyResult<RawTensor> {
         let view = self.view_of(name, tensor)?;
+        if self.takes_fp8 && view.dtype.is_none() {
+            refuse_bytes(name, tensor)?;
+        }
         let is_fp8 = self.takes_fp8 && view.dtype == Some(DType::E4m3);
         let dtype = if is_fp8 { DType::E4m3 } else { self.element };
         self.admit(name, tensor, &view, &[dtype])?;
@@ -315,6 +318,17 @@ fn view(name: &str, tensor: &Tensor, is_direct: bool) -> PyResult<View> {
         && !torch::IS_NEG.call(tensor)?.is_truthy()?;
     let view = is_plain.then(|| View::of(name, tensor).ok()).flatten();
     view.ok_or_else(|| PyTypeError::new_err(format!("{name} is no plain tensor")))
+}
+
+/// Serving engines keep an FP8 cache as bytes, which the usual advice to convert would spoil.
+fn refuse_bytes(name: &str, tensor: &Tensor) -> PyResult<()> {
+    if tensor.getattr("dtype")?.to_string() != "torch.uint8" {
+        return Ok(());
+    }
+    Err(PyTypeError::new_err(format!(
+        "{} is torch.uint8; if it holds FP8, pass its .view(torch.float8_e4m3fn)",
+        public_name(name)
+    )))
 }
 
 /// Whether the kernels can use a tensor of queries, keys, values or outputs as it is.

@@ -111,10 +111,20 @@ def test_quantize_finds_a_scale_for_each_sequence_and_head():
 @either_way
 @pytest.mark.parametrize("name", ["q", "k", pytest.param("quantize", marks=needs_fp8_products)])
 def test_a_gradient_is_refused_by_name(name):
+    assert_only_the_backward_pass_is_refused(flashcore.attention, name)
+
+
+@pytest.mark.parametrize("name", ["q", "k"])
+def test_compiled_code_takes_inputs_that_need_a_gradient(name):
+    compiled = torch.compile(flashcore.attention, backend="aot_eager", fullgraph=True)
+    assert_only_the_backward_pass_is_refused(compiled, name)
+
+
+def assert_only_the_backward_pass_is_refused(attention, name):
     q, k, v = qkv()
     q = q.to(E4M3) if name == "q" else q
     k, v = (k, v) if name == "quantize" else (k.to(E4M3), v.to(E4M3))
-    out = flashcore.attention(q.requires_grad_(), k, v, quantize=name == "quantize")
+    out = attention(q.requires_grad_(), k, v, quantize=name == "quantize")
     with pytest.raises(NotImplementedError, match=f"^`?{name}\\b.*FP8.* no backward pass"):
         out.sum().backward()
 
@@ -135,6 +145,8 @@ def test_refusals_name_the_argument():
     ]:
         with pytest.raises((TypeError, ValueError, NotImplementedError), match=f"^`?{name}\\b"):
             flashcore.attention(*tensors, **options)
+    with pytest.raises(TypeError, match=r"^k is torch\.uint8; .* \.view\(torch\.float8_e4m3fn"):
+        flashcore.attention(q, k8.view(torch.uint8), v8.view(torch.uint8))
     with pytest.raises(NotImplementedError, match=r"^key is torch\.float8_e4m3fn"):
         flashcore.scaled_dot_product_attention(q, k8, v8)
 
