@@ -7,7 +7,9 @@ use flashcore_kernels::variants::{self, Element};
 
 use crate::error::require;
 use crate::plan::append_launch;
-use crate::validate::{Argument, Rows, descale_view, dtype_of, narrow_tensors, sweep};
+use crate::validate::{
+    Argument, Rows, check_shared_columns, descale_view, dtype_of, narrow_tensors, sweep,
+};
 use crate::{DType, Device, RawTensor, Result, Tensor};
 
 /// Copies new keys and values into a paged cache, as a serving engine does before each step's attention.
@@ -84,6 +86,7 @@ impl<T: AsRef<RawTensor>> CacheWrite<'_, T> {
         if append.keys.count == 0 || append.slots.count == 0 {
             return Ok(());
         }
+        check_shared_columns(&append, "v")?;
         let kernel = device.machine.find(&device.kernels, variants::Kernel::Append, element)?;
         // SAFETY: the launch touches only the memory that the caller vouches for.
         unsafe { device.executor.run(&[append_launch(kernel, append)], stream) }
@@ -134,6 +137,8 @@ impl<T: AsRef<RawTensor>> CacheWrite<'_, T> {
                 k: k_cache.view,
                 v: v_cache.view,
                 pages,
+                dim_qk: k.dim,
+                dim_v: v.dim,
                 descales,
                 ..Problem::default()
             },

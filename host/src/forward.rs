@@ -81,6 +81,8 @@ impl<'d> Plan<'d> {
     }
 
     /// The workspace that a launch needs: at most 16 bytes, unless keys may be split or are rotated.
+    /// [`quantize`](Attention::quantize) adds a byte for each element of Q, K and V, and `e4m3`
+    /// queries that are widened add two for each of theirs.
     /// Unless [`splits`](Attention::splits) are fixed, a dense mask may add about an eighth of its size.
     pub fn workspace_bytes(&self) -> usize {
         self.forward.workspace_bytes()
@@ -120,11 +122,8 @@ impl<'d> Plan<'d> {
     ) -> Result<()> {
         let output = self.forward.request.results.check(out, lse)?;
         let problem = &self.forward.request.problem;
-        validate::not_in_place(
-            "out",
-            Some(out),
-            [problem.q.address, problem.k.address, problem.v.address],
-        )?;
+        let inputs = [problem.q, problem.k, problem.v, problem.qv];
+        validate::not_in_place("out", Some(out), inputs.map(|input| input.address))?;
         validate::workspace(workspace, self.workspace_bytes())?;
         let launches = self.forward.launches(output, workspace.address);
         // SAFETY: the launches touch only the memory that the caller vouches for.

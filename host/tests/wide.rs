@@ -27,6 +27,10 @@ fn a_view_and_qv_give_the_same_bits(device: &Device) {
     });
     assert_accurate(&problem, &of_view);
     assert_eq!(of_view.out.to_bytes().unwrap(), of_qv.out.to_bytes().unwrap());
+
+    let qv = &of_qv.out;
+    let in_place = Attention::new(&q_rest, &k_rest, &v).qv(qv).forward_into(qv, None);
+    assert!(in_place.unwrap_err().to_string().contains("`out` starts where an input does"));
 }
 
 fn a_list_equals_a_mask_and_reads_no_other_key(device: &Device) {
@@ -75,6 +79,9 @@ fn what_is_lacking_is_refused_by_name() {
         (Arch::Sm90a, fp8().qv(&wide).softcap(1.0), "takes no score modifier"),
         (Arch::Sm90a, fp8().qv(&wide).k_descale(&one).v_descale(&other), "`v_descale` must be"),
         (Arch::Sm80, narrow().key_indices(&lists), "`key_indices` needs one of Hopper's"),
+        (Arch::Sm80, narrow().quantize(true), "FP8 products need Hopper"),
+        (Arch::Sm90a, Attention::new(&x, &x, &wide).quantize(true), "head dims of at most 256"),
+        (Arch::Sm80, Attention::new(&wide, &wide_bytes, &wide_bytes), "dim 256 needs Hopper"),
         (Arch::Sm80, narrow().qv(&x), "`qv` needs one of Hopper's"),
     ] {
         let message = call.plan(&Device::simulator(arch)).unwrap_err().to_string();

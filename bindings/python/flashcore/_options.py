@@ -102,7 +102,11 @@ def require_integers(name: str, value: object) -> Tensor:
 
 
 def _indices(name: str, value: object) -> Tensor:
-    return require_integers(name, value).to(torch.int32).contiguous()
+    indices = require_integers(name, value)
+    if indices.element_size() > 4:
+        # Narrowing could wrap a number that is out of range, and means "none", into the range.
+        indices = indices.long().clamp(-(2**31), 2**31 - 1)
+    return indices.to(torch.int32).contiguous()
 
 
 def integer(name: str, value: Any) -> int:

@@ -32,10 +32,14 @@ impl Mirror {
         let elements = reaches.sum::<usize>() + 1;
         let original = tensor.address() as *mut u8;
         let bytes = elements * dtype.bytes();
-        // The start of an earlier tensor stays that, as latent attention's values need.
-        let covers = |copy: &&Copied| copy.original == original && copy.before.len() >= bytes;
-        if let Some(copy) = self.copies.iter().find(covers) {
-            return RawTensor::new(copy.on_device.as_raw().address(), dtype, shape, strides);
+        // An aligned part of an earlier tensor stays that, as latent attention's values need.
+        let within = |copy: &Copied| {
+            let offset = original.addr().checked_sub(copy.original.addr())?;
+            let is_part = offset.is_multiple_of(16) && offset + bytes <= copy.before.len();
+            is_part.then(|| copy.on_device.as_raw().address() + offset as u64)
+        };
+        if let Some(address) = self.copies.iter().find_map(within) {
+            return RawTensor::new(address, dtype, shape, strides);
         }
         // SAFETY: these bytes are within the tensor's storage.
         let before = unsafe { std::slice::from_raw_parts(original, bytes) }.to_vec();

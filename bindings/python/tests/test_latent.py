@@ -1,5 +1,7 @@
 """Latent attention (MLA), and chosen keys."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -69,10 +71,43 @@ def test_qv(function, dims):
 @either_way
 def test_chosen_keys():
     q, k, v = latent()
-    lists = torch.tensor([[[30, 4, -1, 17, 32], [0, 9, 31, 1 << 20, 5]]], device=DEVICE)
+    lists = torch.tensor([[[30, 4, -1, 17, 32], [0, 9, 1 - 2**63, 2**32 + 7, 31]]], device=DEVICE)
     visible = (lists[..., None] == torch.arange(32, device=DEVICE)).any(-2)[:, None]
     out, lse = flashcore.attention(q, k, v, key_indices=lists, return_lse=True)
     assert_attention(out, q, k, v, lse, visible=visible)
+
+
+@pytest.mark.parametrize("name", ["qv", "key_indices"])
+def test_a_step_on_an_fp8_cache_may_have_no_queries(name):
+    q, k, _ = latent()
+    q, k = q[:, :0], k.to(torch.float8_e4m3fn)
+    *inputs, qv = apart(q, k, k[..., :512]) if name == "qv" else (q, k, k[..., :512], None)
+    lists = q.new_empty(1, 0, 5, dtype=torch.int32) if name == "key_indices" else None
+    assert flashcore.attention(*inputs, qv=qv, key_indices=lists).shape == (1, 0, 8, 512)
+
+
+@pytest.mark.parametrize(("dim", "first"), [(192, 0), (576, 0), (576, 64)])
+def test_writes_to_columns_that_keys_and_values_share_must_agree(dim, first):
+    q, new, _ = qkv(batch=1, seq_q=1, seq_k=1, heads=1, kv_heads=1, dim=dim)
+    columns, slot = (..., slice(first, first + dim - 64)), integers([1])
+    cache = new.new_zeros(1, 4, 1, dim).to(torch.float8_e4m3fn)
+    write = partial(flashcore.write_cache, new[0], new[0][columns], cache, cache[columns], slot)
+    half = torch.full((), 0.5, device=DEVICE)
+    with pytest.raises(NotImplementedError, match="v_descale` must be the same tensor"):
+        write(k_descale=half)
+    write(k_descale=half, v_descale=half)
+    assert torch.equal(cache[:, 1:2].float(), (2 * new).to(cache.dtype).float())
+    if dim > 256:
+        with pytest.raises(ValueError, match="`v` must be the same view"):
+            flashcore.write_cache(new[0], -new[0][columns], cache, cache[columns], slot)
+
+    cache, step = cache.half(), {"append": (new, new[columns]), "seqused_k": slot}
+    attend = partial(flashcore.attention, q, cache, cache[columns], **step)
+    with pytest.raises(NotImplementedError, match="rotary` would turn the values too"):
+        attend(rotary=(*normal(2, 4, first // 2 + 8), "halves"))
+    if first:
+        attend(rotary=(*normal(2, 4, first // 2), "halves"))
+        assert torch.equal(cache[:, 1:2][columns], new[columns])
 
 
 def test_flops_count_the_chosen_keys_and_qv():

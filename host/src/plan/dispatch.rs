@@ -11,7 +11,7 @@ use super::workload::Workload;
 use super::{Machine, recent, short, tuned};
 use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
-use crate::validate::Request;
+use crate::validate::{NARROW_DIM, Request};
 use crate::{Error, Result};
 
 /// The model cannot tell apart times that are within this factor.
@@ -87,7 +87,12 @@ fn is_faster_widened(Request { problem, quantize, splits, max_queries, .. }: &Re
 /// Why no default kernel can run the call.
 fn lack(needs: &Needs, kernels: &Kernels) -> &'static str {
     let mut alike = defaults(needs, kernels).filter(|k| k.variant.storage() == needs.storage);
-    let otherwise = if needs.storage == Storage::Half { "none fits" } else { "none fits in FP8" };
+    let is_wide = needs.dim_qk.max(needs.dim_v) > NARROW_DIM;
+    let otherwise = match needs.storage {
+        Storage::Fp8 => "FP8 products need Hopper, and head dims of at most 256",
+        Storage::Fp8Cache if is_wide => "an FP8 cache above head dim 256 needs Hopper",
+        Storage::Fp8Cache | Storage::Half => "none fits",
+    };
     alike.find_map(|kernel| family_of(kernel)?.refusal(needs)).unwrap_or(otherwise)
 }
 

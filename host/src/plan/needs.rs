@@ -9,7 +9,7 @@ use flashcore_kernels::variants::{Element, Scores, Storage};
 use super::Machine;
 use crate::error::require;
 use crate::kernels::Kernel;
-use crate::validate::{Request, has_values_in_keys};
+use crate::validate::{NARROW_DIM, Request, has_values_in_keys};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Needs {
@@ -121,11 +121,11 @@ impl Needs {
 
     /// For a call that no kernel fits: blames its block mask, if it has one that may be the cause.
     pub fn refuse_block_mask(&self) -> crate::Result<()> {
-        let is_narrow = self.storage == Storage::Half && self.dim_qk.max(self.dim_v) <= 256;
+        let is_narrow = self.storage == Storage::Half && self.dim_qk.max(self.dim_v) <= NARROW_DIM;
         require!(
             !self.uses.block_mask || (is_narrow && !self.uses.qv && !self.uses.key_indices),
             Unsupported("block_mask"),
-            "needs f16 or bf16 inputs, head dims of at most 256, and no `qv` or `key_indices`"
+            "needs f16 or bf16 inputs, head dims of at most {NARROW_DIM}, and no `qv` or `key_indices`"
         );
         Ok(())
     }

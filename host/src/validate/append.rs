@@ -1,9 +1,12 @@
 //! New keys and values for a cache, and their rotary embedding.
 
-use flashcore_kernels::abi::{Append, Descales, Narrow, Problem, Rotary, Sequences, Sweep, Window};
+use flashcore_kernels::abi::{
+    Append, Descales, Narrow, Problem, Rotary, Sequences, Sweep, View, Window,
+};
 
+use super::fp8::require_one_descale;
 use super::sequences::whole;
-use super::{Argument, Call, Rows, sweep};
+use super::{Argument, Call, NARROW_DIM, Rows, sweep};
 use crate::error::require;
 use crate::{DType, Result, RotaryLayout};
 
@@ -80,6 +83,32 @@ pub(super) fn check(
         queries: if rotary.dim == 0 { Sweep::default() } else { query_vectors(problem)? },
         fp8: Narrow { queries: (call.q.dtype() == DType::E4m3).into(), ..fp8 },
     }))
+}
+
+/// Where a cache's values are columns of its keys, two threads write each of those, and must agree.
+/// `values` names the new values.
+pub(crate) fn check_shared_columns(append: &Append, values: &'static str) -> Result<()> {
+    let &Append { ref problem, k_new, v_new, rotary, fp8, keys, .. } = append;
+    let first_column = |k: View, v: View, is_fp8: u32| {
+        let are_in_step = View { address: k.address, ..v } == k;
+        are_in_step.then(|| v.address.wrapping_sub(k.address) as i64 / (2 - i64::from(is_fp8)))
+    };
+    let overlaps =
+        |first: &i64| (1 - i64::from(problem.dim_v)..problem.dim_qk.into()).contains(first);
+    let shared = first_column(problem.k, problem.v, fp8.cache).filter(overlaps);
+    let Some(first) = shared.filter(|_| keys.count > 0) else { return Ok(()) };
+    // Narrower caches have always taken the same numbers from two tensors.
+    require!(
+        problem.dim_qk <= NARROW_DIM || first_column(k_new, v_new, fp8.new_rows) == Some(first),
+        values,
+        "must be the same view of the new keys as the cache's values are of its keys"
+    );
+    require!(
+        rotary.dim == 0 || first >= rotary.dim.into(),
+        Unsupported("rotary"),
+        "would turn the values too, since `v` is a view of `k`; pass the parts apart, with `qv`"
+    );
+    require_one_descale(problem, "a write to values that are a view of the keys")
 }
 
 /// Which tensors of a write are e4m3, given the types of the cache and of the new keys.

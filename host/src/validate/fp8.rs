@@ -1,6 +1,6 @@
 //! Which inputs are e4m3, their scales, and the type of the output.
 
-use flashcore_kernels::abi::{Append, Descales, Quantize, View};
+use flashcore_kernels::abi::{Append, Descales, Problem, Quantize, View};
 use flashcore_kernels::variants::{Element, Storage};
 
 use super::{Argument, Call, Request, append};
@@ -110,6 +110,15 @@ pub(crate) fn descale_view(
     );
     let [.., batch_stride, head_stride] = argument.strides_bytes();
     Ok(View { address: descale.address(), batch_stride, row_stride: 0, head_stride })
+}
+
+pub(super) fn require_one_descale(Problem { descales, .. }: &Problem, usage: &str) -> Result<()> {
+    require!(
+        descales.k == descales.v,
+        Unsupported("v_descale"),
+        "must be the same tensor as `k_descale` for {usage}"
+    );
+    Ok(())
 }
 
 /// The first argument that makes a call an FP8 one.

@@ -15,7 +15,7 @@ mod wide;
 use flashcore_kernels::abi::{Divisor, MAX_ROWS, MAX_SPLITS, Problem, Sweep, View, Window};
 use flashcore_kernels::variants::{Element, Scores, Storage};
 
-pub(crate) use self::append::narrow_tensors;
+pub(crate) use self::append::{check_shared_columns, narrow_tensors};
 pub(crate) use self::argument::{ALIGNMENT, Argument, Rows, dtype_of};
 pub(crate) use self::backward::{BackwardRequest, backward};
 pub(crate) use self::block_mask::MaskRequest;
@@ -155,7 +155,9 @@ pub(crate) fn forward(call: &Call) -> Result<Request> {
     problem.key_lists = wide::key_lists(call, &problem)?;
     let append = append::check(call, &mut problem, &k, dtype_of(element))?;
     wide::check_cache(call, &problem)?;
-    append.iter().try_for_each(wide::check_append)?;
+    if let Some(append) = append.as_ref().filter(|_| problem.keys.rows > 0) {
+        check_shared_columns(append, "v_new")?;
+    }
     let hinted = |hint: Option<usize>, rows: u32| hint.unwrap_or(usize::MAX).min(rows as usize);
     Ok(Request {
         element,

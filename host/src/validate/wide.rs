@@ -1,8 +1,9 @@
 //! What only the `wide` family takes: latent attention, `qv` and `key_indices`.
 
-use flashcore_kernels::abi::{Append, KeyLists, PANEL_COLUMNS, Problem, View};
+use flashcore_kernels::abi::{KeyLists, PANEL_COLUMNS, Problem, View};
 use flashcore_kernels::variants::Scores;
 
+use super::fp8::require_one_descale;
 use super::{Argument, Call, scores_of};
 use crate::error::require;
 use crate::{DType, Result};
@@ -27,29 +28,16 @@ pub(super) fn qv(call: &Call, problem: &Problem) -> Result<View> {
     Ok(qv.rows(call.q.dtype(), shape.len() == 3)?.view)
 }
 
-/// In a latent cache, a new value lands on the start of its key, so the two must agree.
-pub(super) fn check_append(Append { problem, k_new, v_new, rotary, .. }: &Append) -> Result<()> {
-    if problem.k == problem.v && problem.dim_qk > NARROW_DIM && problem.keys.rows > 0 {
-        require!(k_new == v_new, "v_new", "must be the same view of `k_new` as `v` is of `k`");
-        require_one_descale(problem, "an append to a `v` that is a view of `k`")?;
-        require!(
-            rotary.dim == 0,
-            Unsupported("rotary"),
-            "would turn the values too, since `v` is a view of `k`; pass the parts apart, with `qv`"
-        );
-    }
-    Ok(())
-}
-
 /// Of the `wide` kernels, only a latent one with plain scores takes an e4m3 cache.
 pub(super) fn check_cache(call: &Call, problem: &Problem) -> Result<()> {
     let (has_qv, is_wide) =
-        (problem.qv.address != 0, problem.dim_qk.max(problem.dim_v) > NARROW_DIM);
-    if call.k.dtype() == DType::E4m3 && (has_qv || is_wide || problem.key_lists.address != 0) {
+        (call.optional.qv.is_some(), problem.dim_qk.max(problem.dim_v) > NARROW_DIM);
+    if call.k.dtype() == DType::E4m3 && (has_qv || is_wide || call.optional.key_indices.is_some()) {
         require!(
             has_qv || is_wide && has_values_in_keys(problem),
             Unsupported("k"),
-            "is e4m3, which above head dim {NARROW_DIM} or with `key_indices` needs latent attention"
+            "is e4m3, which above head dim {NARROW_DIM} or with `key_indices` needs latent attention: \
+             `qv`, or keys above that dim whose first columns are `v`, with at most {PANEL_COLUMNS} more"
         );
         require!(
             scores_of(problem) == Scores::Plain,
@@ -64,15 +52,6 @@ pub(super) fn check_cache(call: &Call, problem: &Problem) -> Result<()> {
 pub(crate) fn has_values_in_keys(problem: &Problem) -> bool {
     let Problem { k, v, dim_qk, dim_v, .. } = problem;
     k == v && (*dim_v..=dim_v + PANEL_COLUMNS).contains(dim_qk)
-}
-
-fn require_one_descale(Problem { descales, .. }: &Problem, usage: &str) -> Result<()> {
-    require!(
-        descales.k == descales.v,
-        Unsupported("v_descale"),
-        "must be the same tensor as `k_descale` for {usage}"
-    );
-    Ok(())
 }
 
 /// The keys that each query sees, if they are listed.
