@@ -12,12 +12,9 @@ use flashcore_kernels::variants::{
 use crate::Arch;
 use crate::kernels::Kernel;
 use crate::plan::family::Grid;
-use crate::plan::hopper::backward_parameters;
+use crate::plan::hopper::{PRODUCTS_PER_CYCLE, backward_parameters};
 use crate::plan::launch::Parameters;
 use crate::plan::needs::{Needs, Uses};
-
-/// Multiply-adds that an SM does in a cycle with `wgmma`.
-const WGMMA_RATE: u32 = 2048;
 
 /// What an SM gets from L2 in a cycle, with ordinary loads and additions.
 const L2_BYTES_PER_CYCLE: u32 = 20;
@@ -95,7 +92,7 @@ impl Family for HopperTile {
     fn describe(&self, _: u32, _: Arch) -> Description {
         let tile = self.0;
         let (tensor, scalar) =
-            (products(&tile, 3, 2) / WGMMA_RATE, tile.block_m * tile.block_n / 8);
+            (products(&tile, 3, 2) / PRODUCTS_PER_CYCLE, tile.block_m * tile.block_n / 8);
         // With no outbox, the warps themselves wait for their sums to leave.
         let cycles_per_step = if self.outboxes() == 0 { 3 * tensor } else { tensor + scalar };
         let (grid, dq) = (Grid::Persistent, Dq::Summed);
@@ -139,10 +136,10 @@ impl Family for TwoPassTile {
             grid: Grid::Persistent,
             dq: Dq::OwnPass {
                 rows: TwoPassTile::QUERIES,
-                cycles: products(&self.0, 2, 1) / WGMMA_RATE + 150,
+                cycles: products(&self.0, 2, 1) / PRODUCTS_PER_CYCLE + 150,
             },
             items_per_sm: 1,
-            cycles_per_step: products(&self.0, 2, 2) / WGMMA_RATE + 350,
+            cycles_per_step: products(&self.0, 2, 2) / PRODUCTS_PER_CYCLE + 350,
             cycles_per_item: 4000,
         }
     }
