@@ -347,7 +347,8 @@ fn strides_that_nothing_steps_along_are_dropped() {
 fn the_parts_of_the_workspace_follow_each_other() {
     let (q, k, new) = (f16(&[99, 1, 9, 64]), f16(&[99, 512, 3, 64]), f16(&[99, 1, 3, 64]));
     let (used, angles) = (i32(&[99]), f16(&[512, 16]));
-    let call = Attention::new(&q, &k, &k).seqused_k(&used).append(&new, &new).splits(3);
+    let v = RawTensor::contiguous(ADDRESS + (1 << 30), DType::F16, k.shape()).unwrap();
+    let call = Attention::new(&q, &k, &v).seqused_k(&used).append(&new, &new).splits(3);
     let call = call.rotary(&angles, &angles, crate::RotaryLayout::Halves);
     let Forward { problem, partial, schedule, .. } = hopper(&call).1;
     let rows = 99 * 9;
