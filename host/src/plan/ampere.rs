@@ -15,6 +15,9 @@ const LONE_BLOCK_PERCENT: u32 = 70;
 /// From a tile's first load to its first product, and from its last product to its last store.
 const LATENCY_CYCLES: u32 = 1500;
 
+/// Why neither pass of this family takes a margin.
+pub(super) const NO_SM_MARGIN: &str = "it takes no `sm_margin`, since its CTAs go to any free SM";
+
 impl Family for Ampere {
     fn tile(&self, needs: &Needs, registers: u32) -> Tile {
         let &Ampere { dim_qk, dim_v, block_m, block_n, scores, .. } = self;
@@ -60,7 +63,7 @@ impl Family for Ampere {
             scale_above_one: _,
         } = needs.uses;
         if sm_margin {
-            Some("it takes no `sm_margin`, since its CTAs go to any free SM")
+            Some(NO_SM_MARGIN)
         } else if attention_chunk && self.scores == Scores::Plain {
             Some("only its general kernels take `attention_chunk`")
         } else {

@@ -48,6 +48,9 @@ use crate::kernels::{Kernel, Kernels};
 use crate::validate::Request;
 use crate::{Arch, Error, Result};
 
+/// An array of a workspace that is padded to this starts on a cache line, if the workspace does.
+const LINE_BYTES: u64 = 128;
+
 /// What planning knows of a device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Machine {

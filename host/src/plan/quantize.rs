@@ -3,8 +3,8 @@
 use flashcore_kernels::abi::{Descales, Divisor, Problem, Quantize, Quantized, Sequences, View};
 use flashcore_kernels::variants;
 
-use super::Machine;
 use super::launch::{Launch, Parameters};
+use super::{LINE_BYTES, Machine};
 use crate::Result;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{Request, sweep};
@@ -15,8 +15,6 @@ const VECTORS_PER_PART: u64 = 32 * 8;
 const MOST_PARTS: u64 = 1024;
 /// A sequence that is longer than this many times the mean gets no more parts for it.
 const MOST_TIMES_MEAN: u64 = 8;
-/// Each piece of the workspace is a multiple of this, so that rows straddle no more lines than need be.
-const LINE_BYTES: u64 = 128;
 
 pub(super) struct QuantizePlan<'d> {
     kernel: &'d Kernel,

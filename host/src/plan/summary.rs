@@ -7,7 +7,7 @@ use super::block_mask::MaskPlan;
 use super::launch::Launch;
 use super::needs::Needs;
 use super::workload::Workload;
-use super::{Machine, backward, dispatch};
+use super::{LINE_BYTES, Machine, backward, dispatch};
 use crate::Result;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{self, MaskRequest, Request};
@@ -81,7 +81,7 @@ impl<'d> Summary<'d> {
     pub fn workspace_bytes(&self) -> u64 {
         let MaskRequest { layout, build } = &self.plan.request;
         let bits = u64::from(build.source_tiles.count.max(1)) * u64::from(TileLists::TILE_BYTES);
-        (self.plan.kinds_bytes() + layout.lists_bytes() + bits).next_multiple_of(128)
+        (self.plan.kinds_bytes() + layout.lists_bytes() + bits).next_multiple_of(LINE_BYTES)
     }
 
     /// Also tells `problem` where the mask is.

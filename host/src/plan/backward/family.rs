@@ -11,6 +11,7 @@ use flashcore_kernels::variants::{
 
 use crate::Arch;
 use crate::kernels::Kernel;
+use crate::plan::ampere::NO_SM_MARGIN;
 use crate::plan::family::Grid;
 use crate::plan::hopper::{PRODUCTS_PER_CYCLE, backward_parameters};
 use crate::plan::launch::Parameters;
@@ -217,7 +218,7 @@ impl Family for AmpereTile {
             block_table: _,
             small_pages: _,
         } = needs.uses;
-        sm_margin.then_some("it takes no `sm_margin`, since its CTAs go to any free SM")
+        sm_margin.then_some(NO_SM_MARGIN)
     }
 
     fn parameters(&self, _: Element, backward: Backward) -> Parameters {

@@ -10,11 +10,8 @@ use super::cost::Sharing;
 use super::family::{Description, Dq};
 use crate::Result;
 use crate::plan::workload::Workload;
-use crate::plan::{contiguous, schedule};
+use crate::plan::{LINE_BYTES, contiguous, schedule};
 use crate::validate::{BackwardRequest, sweep};
-
-/// Each array of the workspace starts on a cache line, if the workspace does.
-const LINE_BYTES: u64 = 128;
 
 /// The parameters with no block shared, and the workspace's addresses left out.
 pub(super) fn unshared(request: &BackwardRequest, kernel: &Description) -> Result<Backward> {
