@@ -7,13 +7,14 @@ use flashcore_kernels::abi::{
 };
 use flashcore_kernels::variants::{self, Target, Variant};
 
+use super::demands::Demands;
 use super::dispatch::{input_bytes, no_kernel};
 use crate::Result;
 use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
 use crate::plan::Machine;
 use crate::plan::launch::{Launch, Parameters};
-use crate::plan::needs::{Needs, Uses};
+use crate::plan::needs::Needs;
 use crate::validate::{ALIGNMENT, BackwardRequest, sweep};
 
 /// A small bias is cut into parts until its CTAs would fill the card this many times.
@@ -41,7 +42,7 @@ impl<'d> BiasPlan<'d> {
         kernels: &'d Kernels,
     ) -> Result<Self> {
         let needs = Needs::of(&request.forward, machine);
-        refuse_what_it_lacks(needs.uses)?;
+        refuse_what_it_lacks(Demands::of(needs.uses))?;
         let find = |kernel| {
             let variant = Variant { target: Target::Sm80, element: needs.element, kernel };
             kernels.iter().find(|kernel| kernel.variant == variant).ok_or(no_kernel(machine))
@@ -100,24 +101,7 @@ impl<'d> BiasPlan<'d> {
     }
 }
 
-fn refuse_what_it_lacks(uses: Uses) -> Result<()> {
-    let Uses {
-        softcap: _,
-        alibi_slopes: _,
-        bias: _,
-        mask: _,
-        block_mask,
-        dropout: _,
-        sm_margin,
-        scale_above_one: _,
-        // Validation has refused these.
-        attention_chunk: _,
-        tree_mask: _,
-        qv: _,
-        key_indices: _,
-        block_table: _,
-        small_pages: _,
-    } = uses;
+fn refuse_what_it_lacks(Demands { block_mask, sm_margin }: Demands) -> Result<()> {
     require!(
         !block_mask,
         Unsupported("block_mask"),

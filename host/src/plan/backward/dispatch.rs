@@ -5,6 +5,7 @@ use flashcore_kernels::abi::{Backward, Problem, Sequences};
 use flashcore_kernels::variants::Scores;
 
 use super::cost::Model;
+use super::demands::Demands;
 use super::family::{Description, Family, family_of};
 use super::{layout, listed};
 use crate::error::require;
@@ -78,7 +79,7 @@ pub(crate) fn fit<'d>(kernel: &'d Kernel, needs: &Needs) -> Result<&'d dyn Famil
     let family = family_of(kernel).ok_or("it is no backward kernel")?;
     let tile = family.tile();
     needs.admit(kernel, [tile.dim_qk, tile.dim_v], tile.scores)?;
-    family.refusal(needs).map_or(Ok(family), Err)
+    family.refusal(Demands::of(needs.uses)).map_or(Ok(family), Err)
 }
 
 pub(super) fn no_kernel(machine: Machine) -> Error {

@@ -9,13 +9,13 @@ use flashcore_kernels::variants::{
     self, AmpereTile, BackwardTile, Element, HopperTile, TwoPassTile,
 };
 
+use super::demands::Demands;
 use crate::Arch;
 use crate::kernels::Kernel;
 use crate::plan::ampere::NO_SM_MARGIN;
 use crate::plan::family::Grid;
 use crate::plan::hopper::{PRODUCTS_PER_CYCLE, backward_parameters};
 use crate::plan::launch::Parameters;
-use crate::plan::needs::{Needs, Uses};
 
 /// What an SM gets from L2 in a cycle, with ordinary loads and additions.
 const L2_BYTES_PER_CYCLE: u32 = 20;
@@ -29,7 +29,7 @@ pub(crate) trait Family: Sync + RefUnwindSafe {
     fn describe(&self, registers: u32, arch: Arch) -> Description;
 
     /// Names an option that it lacks, if the call has one.
-    fn refusal(&self, needs: &Needs) -> Option<&'static str>;
+    fn refusal(&self, demands: Demands) -> Option<&'static str>;
 
     /// Whether the shares of a block of keys may take turns in one slot.
     fn takes_turns(&self) -> bool {
@@ -100,24 +100,7 @@ impl Family for HopperTile {
         Description { tile, grid, dq, items_per_sm: 1, cycles_per_step, cycles_per_item: 4000 }
     }
 
-    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
-        let Uses {
-            softcap: _,
-            alibi_slopes: _,
-            bias: _,
-            mask: _,
-            block_mask: _,
-            dropout: _,
-            sm_margin: _,
-            scale_above_one: _,
-            // Validation has refused these.
-            attention_chunk: _,
-            tree_mask: _,
-            qv: _,
-            key_indices: _,
-            block_table: _,
-            small_pages: _,
-        } = needs.uses;
+    fn refusal(&self, Demands { block_mask: _, sm_margin: _ }: Demands) -> Option<&'static str> {
         None
     }
 
@@ -145,24 +128,7 @@ impl Family for TwoPassTile {
         }
     }
 
-    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
-        let Uses {
-            softcap: _,
-            alibi_slopes: _,
-            bias: _,
-            mask: _,
-            block_mask: _,
-            dropout: _,
-            sm_margin: _,
-            scale_above_one: _,
-            // Validation has refused these.
-            attention_chunk: _,
-            tree_mask: _,
-            qv: _,
-            key_indices: _,
-            block_table: _,
-            small_pages: _,
-        } = needs.uses;
+    fn refusal(&self, Demands { block_mask: _, sm_margin: _ }: Demands) -> Option<&'static str> {
         None
     }
 
@@ -200,24 +166,7 @@ impl Family for AmpereTile {
         }
     }
 
-    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
-        let Uses {
-            softcap: _,
-            alibi_slopes: _,
-            bias: _,
-            mask: _,
-            block_mask: _,
-            dropout: _,
-            sm_margin,
-            scale_above_one: _,
-            // Validation has refused these.
-            attention_chunk: _,
-            tree_mask: _,
-            qv: _,
-            key_indices: _,
-            block_table: _,
-            small_pages: _,
-        } = needs.uses;
+    fn refusal(&self, Demands { block_mask: _, sm_margin }: Demands) -> Option<&'static str> {
         sm_margin.then_some(NO_SM_MARGIN)
     }
 

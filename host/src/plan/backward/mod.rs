@@ -2,6 +2,7 @@
 
 mod bias;
 mod cost;
+mod demands;
 mod dispatch;
 mod family;
 mod layout;

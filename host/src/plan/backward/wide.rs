@@ -3,12 +3,12 @@
 use flashcore_kernels::abi::Backward;
 use flashcore_kernels::variants::{BackwardTile, Element, WideTile};
 
+use super::demands::Demands;
 use super::family::{Description, Dq, Family};
 use crate::Arch;
 use crate::plan::family::Grid;
 use crate::plan::hopper::backward_parameters;
 use crate::plan::launch::Parameters;
-use crate::plan::needs::{Needs, Uses};
 
 /// What TMA brings an SM in a cycle while all SMs load. That bounds every sweep.
 const BYTES_PER_CYCLE: u32 = 25;
@@ -31,24 +31,7 @@ impl Family for WideTile {
         }
     }
 
-    fn refusal(&self, needs: &Needs) -> Option<&'static str> {
-        let Uses {
-            softcap: _,
-            alibi_slopes: _,
-            bias: _,
-            block_mask: _,
-            mask: _,
-            dropout: _,
-            sm_margin: _,
-            scale_above_one: _,
-            // Validation has refused these.
-            attention_chunk: _,
-            tree_mask: _,
-            qv: _,
-            key_indices: _,
-            block_table: _,
-            small_pages: _,
-        } = needs.uses;
+    fn refusal(&self, Demands { block_mask: _, sm_margin: _ }: Demands) -> Option<&'static str> {
         None
     }
 
