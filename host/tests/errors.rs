@@ -100,6 +100,12 @@ fn bad_packed_and_cached_calls() {
         call().cu_seqlens_k(&starts).max_seqlen_k(5).mask(&short_mask),
         "`mask` has shape [4, 4]",
     );
+    let (call, short_bias) = (|| call().cu_seqlens_k(&starts), raw(F16, &[1, 4]));
+    refused(call().mask(&short_mask), "`mask` covers 4 of each sequence's queries, but 9 are");
+    refused(call().bias(&short_bias), "`bias` covers 4 of each sequence's keys, but 9 are");
+    for has_unused_rows in [call().max_seqlen_k(4), call().seqused_k(&used)] {
+        has_unused_rows.bias(&short_bias).plan(&simulator()).unwrap();
+    }
 
     let (new, cache, table) =
         (raw(F16, &[2, 1, 2, 64]), raw(F16, &[2, 32, 2, 64]), raw(I32, &[2, 1]));
@@ -289,4 +295,18 @@ fn cache_writes() {
     write([&new, &new, &cache, &fewer, &slots], "`v_cache` has shape [4, 4, 2, 64]");
     write([&new, &new, &shared, &cache, &slots], "`k_cache` is written to, but overlaps itself");
     write([&new, &new, &huge, &huge, &slots], "`k_cache` has 2^31 slots");
+}
+
+#[test]
+fn a_margin_beside_a_block_mask_and_a_softcap() {
+    let block_mask = flashcore::unstable::block_mask_in(raw(I32, &[4096]), [1, 1, 8, 8]);
+    let [narrow, wide] = [128, 256].map(|dim| raw(F16, &[1, 8, 1, dim]));
+    let call = |x| Attention::new(x, x, x).block_mask(&block_mask).softcap(5.0).sm_margin(2);
+    let (device, lse) = (simulator(), raw(F32, &[1, 1, 8]));
+    let cause = "`sm_margin` goes with `block_mask` and a score modifier";
+    refused(call(&wide), cause);
+    says(call(&wide).plan_backward(&device, &wide, &lse, &wide), cause);
+    call(&narrow).plan(&device).unwrap();
+    call(&wide).softcap(None).plan(&device).unwrap();
+    call(&wide).sm_margin(0).plan(&device).unwrap();
 }

@@ -75,7 +75,8 @@ def attention(
         cu_seqlens_q: (batch + 1,): where each sequence starts in a packed `q`, which is then
             (total_q, heads, dim). The LSE is (heads, total_q).
         cu_seqlens_k: The same for `k` and `v`.
-        max_seqlen_q: The most queries in a sequence. It guides the choice of kernel.
+        max_seqlen_q: The most queries in a sequence. It guides the choice of kernel. A mask or
+            bias that is shorter is refused; without this, it may cut the sequences unnoticed.
         max_seqlen_k: The same for keys.
         seqused_q: (batch,): how many queries of each sequence are in use. The other rows of the
             results are zeros; in a given `out`, they may keep their values instead.

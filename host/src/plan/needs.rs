@@ -7,6 +7,7 @@ use flashcore_kernels::abi::{Modifiers, Pages, Problem, Window};
 use flashcore_kernels::variants::{Element, Scores, Storage};
 
 use super::Machine;
+use crate::Arch;
 use crate::error::require;
 use crate::kernels::Kernel;
 use crate::validate::{NARROW_DIM, Request, has_values_in_keys};
@@ -126,6 +127,12 @@ impl Needs {
             !self.uses.block_mask || (is_narrow && !self.uses.qv && !self.uses.key_indices),
             Unsupported("block_mask"),
             "needs f16 or bf16 inputs, head dims of at most {NARROW_DIM}, and no `qv` or `key_indices`"
+        );
+        require!(
+            !(self.uses.block_mask && self.uses.sm_margin && self.machine.arch == Arch::Sm90a),
+            Unsupported("sm_margin"),
+            "goes with `block_mask` and a score modifier, such as `softcap`, only up to head dim 128; \
+             leave it out, or give a bool `mask`"
         );
         Ok(())
     }
