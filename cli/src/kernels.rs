@@ -80,8 +80,7 @@ impl KernelInfo {
         match self.scores {
             Scores::Softcap => workload.softcap = workload.softcap.or(Some(20.0)),
             Scores::Alibi => workload.alibi = workload.alibi.or(Some(Slopes::PerSequenceAndHead)),
-            // A value row times 2 is exact. Any other factor meets a known limit where one key dominates.
-            Scores::Dropout => workload.dropout = workload.dropout.or(Some(0.5)),
+            Scores::Dropout => workload.dropout = workload.dropout.or(Some(0.3)),
             _ => {}
         }
         workload

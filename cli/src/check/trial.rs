@@ -75,7 +75,10 @@ impl<'a> Prepared<'a> {
             forward.run()?;
             let results = outputs.read()?;
             self.verify(device, &operands, &results)?;
-            let oracle = (&self.oracle.problem, expected);
+            let problem = &self.oracle.problem;
+            let given_output = matches!(case.trial, Trial::GivenOutput)
+                .then(|| expected.given_output(problem, &self.inputs, |at| results.row(at).out));
+            let oracle = (problem, given_output.as_ref().unwrap_or(expected));
             let backward = case.kernel.as_deref().filter(is_backward);
             let gradients = GradientOutputs::new(device, &operands)?;
             let call = Call::backward(device, &operands, (&outputs, &gradients), backward)?;
@@ -115,6 +118,7 @@ impl<'a> Prepared<'a> {
             | Trial::NanSpreads
             | Trial::OutOfRange(_)
             | Trial::WithinBounds
+            | Trial::GivenOutput
             | Trial::FiniteGradients => {}
         }
         Ok(Passed { accuracy, results: Some(results) })

@@ -5,7 +5,7 @@ use flashcore::{DType, Device, Gradients};
 use flashcore_reference::{
     Accuracy, Element, ExpectedGradients, GradientRow, Problem, Row, Tensor,
 };
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 
 use super::Workload;
 use super::generate::{Inputs, unused_keys, unused_queries};
@@ -20,7 +20,13 @@ const FEWEST_ROWS: usize = 48;
 const MOST_KEYS: usize = 2000;
 
 /// Float64's gradients, and that of the bias if it is wanted.
-pub struct GradientOracle(ExpectedGradients, Vec<GradientRow>);
+pub struct GradientOracle {
+    expected: ExpectedGradients,
+    dbias: Option<Vec<GradientRow>>,
+    /// The queries whose `dout` may be other than 0.
+    rows: Vec<Row>,
+    key_step: usize,
+}
 
 /// The gradients on a device, poisoned until a call writes them.
 pub struct GradientOutputs {
@@ -61,10 +67,43 @@ impl GradientOracle {
             key_step = prime_from(entries * keys * kv_heads / MOST_KEYS);
         }
         let dlse = inputs.dlse.clone().unwrap_or_else(|| Tensor::filled([1; 4], 0.0));
-        let dbias =
-            workload.bias_gradient.then(|| problem.expect_bias_gradient(dout, &dlse, &rows));
-        let others = problem.expect_gradients_with_dlse(dout, &dlse, &rows, key_step);
-        Some(Self(others, dbias.unwrap_or_default()))
+        Some(Self::of_rows(problem, [dout, &dlse], (rows, key_step), workload.bias_gradient))
+    }
+
+    /// What float64 makes of the rounded output, whose rows `out` gives. `inputs` are as
+    /// [`new`](Self::new) left them.
+    ///
+    /// The output enters only through `dO·O`, and a change in that acts as a `dlse` does.
+    pub fn given_output(
+        &self,
+        problem: &Problem,
+        inputs: &Inputs,
+        out: impl Fn([usize; 3]) -> Vec<f32>,
+    ) -> Self {
+        let dout = inputs.dout.as_ref().expect("the workload has gradients");
+        let [entries, rows, heads, _] = dout.shape();
+        let given = |index| inputs.dlse.as_ref().map_or(0.0, |dlse| dlse.at(index));
+        let mut dlse = Tensor::from_fn([entries, rows, heads, 1], given);
+        for exact in problem.expect_rows(&self.rows) {
+            let index = problem.query_index(exact.row);
+            let terms = izip!(dout.row(index), exact.out, out(index));
+            let change =
+                terms.map(|(&dout, exact, out)| f64::from(dout) * (exact - f64::from(out)));
+            dlse.row_mut(index)[0] += change.sum::<f64>() as f32;
+        }
+        let sample = (self.rows.clone(), self.key_step);
+        Self::of_rows(problem, [dout, &dlse], sample, self.dbias.is_some())
+    }
+
+    fn of_rows(
+        problem: &Problem,
+        [dout, dlse]: [&Tensor; 2],
+        (rows, key_step): (Vec<Row>, usize),
+        has_dbias: bool,
+    ) -> Self {
+        let dbias = has_dbias.then(|| problem.expect_bias_gradient(dout, dlse, &rows));
+        let expected = problem.expect_gradients_with_dlse(dout, dlse, &rows, key_step);
+        Self { expected, dbias, rows, key_step }
     }
 
     /// Compares with `read(gradient, index)`, where gradients are numbered from dQ on.
@@ -74,9 +113,14 @@ impl GradientOracle {
         read: impl Fn(usize, [usize; 3]) -> Result<Vec<f32>>,
     ) -> Result<Accuracy> {
         let mut accuracy = Accuracy::default();
-        let named =
-            self.0.named().into_iter().filter(|(name, rows)| *name != "dsinks" || !rows.is_empty());
-        for (gradient, (name, rows)) in named.chain([("dbias", &self.1[..])]).enumerate() {
+        let named = self
+            .expected
+            .named()
+            .into_iter()
+            .filter(|(name, rows)| *name != "dsinks" || !rows.is_empty());
+        for (gradient, (name, rows)) in
+            named.chain([("dbias", self.dbias.as_deref().unwrap_or_default())]).enumerate()
+        {
             let actual: Vec<_> = rows.iter().map(|row| read(gradient, row.index)).try_collect()?;
             problem.compare_gradient(name, rows, &actual, &mut accuracy);
         }

@@ -7,7 +7,7 @@ use super::distributions::{VALUE_ROW, few_queries, leading};
 use super::faults::late_peaks;
 use super::{Case, Tier, Trial, block_masks, case};
 use crate::kernels::KernelInfo;
-use crate::workload::Distribution::{Aligned, HeavyTails};
+use crate::workload::Distribution::{Aligned, HeavyTails, Normal};
 use crate::workload::{
     Chosen, Extent, Latent, Layout, Place, Slopes, Tree, Workload, cached, dense, packed,
 };
@@ -45,7 +45,20 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
             ..case
         }
     };
-    cases.into_iter().enumerate().map(force).collect()
+    let cases = cases.into_iter().enumerate().map(force);
+    cases.flat_map(|case| around_rounded_output(kernel, case)).collect()
+}
+
+/// Where one key has all of each row's weight, dQ and dK are about 0, and show how dropout's multiple
+/// of its value row was rounded. Twice the row is exact, so only that is held to float64 itself.
+fn around_rounded_output(kernel: &KernelInfo, case: Case) -> Vec<Case> {
+    let Workload { seq_q, seq_k, backward, values, .. } = case.workload;
+    let is_lone = seq_q.min(seq_k) == 1 || !matches!(values, Normal | HeavyTails);
+    if !(kernel.scores == Scores::Dropout && backward && is_lone) {
+        return vec![case];
+    }
+    let (name, workload) = (format!("{}-half", case.name), case.workload.clone().dropout(0.5));
+    vec![Case { name, workload, ..case.clone() }, case.trial(Trial::GivenOutput)]
 }
 
 /// Lengths around the tile's edges. The two element types share the product of query and key

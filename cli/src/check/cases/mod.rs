@@ -84,6 +84,9 @@ pub enum Trial {
     OutOfRange(fn(&mut Inputs)),
     /// The results mean nothing, but both passes end, and write nothing else.
     WithinBounds,
+    /// The gradients are compared with what float64 makes of the output that the forward pass gave,
+    /// whose rounding alone can take them past their bound.
+    GivenOutput,
     /// The gradients are finite, though an `f32` LSE cannot describe the rows.
     FiniteGradients,
     /// A run on a stream of its own gives the same bits. Needs a GPU.
