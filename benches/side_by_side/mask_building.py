@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch.nn.attention.flex_attention import create_block_mask
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 import flashcore
 
@@ -24,22 +25,40 @@ from .worker import describe_machine
 
 ROUNDS = 9
 MASKS: list[tuple[Pattern, int]] = [*((each, TOKENS) for each in PATTERNS), ("documents", 131072)]
+STRIP = 4096
+LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 CHECKED_QUERIES = 256
 
 
-def builders(pattern: Pattern, seq: int, device: torch.device) -> dict[str, Callable[[], object]]:
+def builders(
+    pattern: Pattern, seq: int, device: torch.device, compiles: bool = False
+) -> dict[str, Callable[[], object]]:
     """Those that hold all the scores at once take only the short masks."""
     arguments = mask_mods.mask_mod(pattern, seq, device), None, None, seq, seq, device
-    create = compiled_anew(create_block_mask) if device.type == "cuda" else create_block_mask
-    ways: dict[str, Callable[[], object]] = {
-        "create_block_mask, compiled": partial(create, *arguments),
-        "make_block_mask of its result": partial(flashcore.make_block_mask, create(*arguments)),
-    }
+    ways: dict[str, Callable[[], object]] = {}
+    if compiles:
+        ways["create_block_mask, compiled"] = partial(compiled_anew(create_block_mask), *arguments)
     if seq <= TOKENS:
         dense = mask_mods.dense(pattern, seq, device)
         ways["create_block_mask"] = partial(create_block_mask, *arguments)
         ways["make_block_mask of a tensor"] = partial(flashcore.make_block_mask, dense)
-    return ways
+    result = _in_strips(arguments[0], seq, device)
+    return ways | {"make_block_mask of its result": partial(flashcore.make_block_mask, result)}
+
+
+def _in_strips(mask_mod: mask_mods.MaskMod, seq: int, device: torch.device) -> BlockMask:
+    """What `create_block_mask` gives, with no compiler and a few queries' scores at a time."""
+
+    def lists(first: int) -> tuple[Tensor, ...]:
+        def shifted(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return mask_mod(batch, head, first + query, key)
+
+        strip = create_block_mask(shifted, None, None, min(STRIP, seq - first), seq, device)
+        return tuple(getattr(strip, name) for name in LISTS)
+
+    strips = zip(*map(lists, range(0, seq, STRIP)), strict=True)
+    whole = {name: torch.cat(parts, 2) for name, parts in zip(LISTS, strips, strict=True)}
+    return BlockMask.from_kv_blocks(**whole, mask_mod=mask_mod, seq_lengths=(seq, seq))
 
 
 def is_right(mask: flashcore.BlockMask, pattern: Pattern) -> bool:
@@ -54,8 +73,8 @@ def is_right(mask: flashcore.BlockMask, pattern: Pattern) -> bool:
     return agrees((out[queries],), (weights @ v.float(),))
 
 
-def measure(pattern: Pattern, seq: int, device: torch.device) -> list[Record]:
-    ways = builders(pattern, seq, device)
+def measure(pattern: Pattern, seq: int, device: torch.device, compiles: bool) -> list[Record]:
+    ways = builders(pattern, seq, device, compiles)
     times = race({name: _stopwatch(build) for name, build in ways.items()}, ROUNDS)
     rows = []
     for name, build in ways.items():
@@ -73,8 +92,10 @@ def _stopwatch(build: Callable[[], object]) -> Stopwatch:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m side_by_side.mask_building", description=__doc__)
-    options = read_options(parser)
-    rows = [row for mask in MASKS for row in measure(*mask, torch.device("cuda", 0))]
+    slow = "also time torch.compile(create_block_mask), which takes minutes to compile"
+    parser.add_argument("--compiled", action="store_true", help=slow)
+    options, device = read_options(parser), torch.device("cuda", 0)
+    rows = [row for mask in MASKS for row in measure(*mask, device, options.compiled)]
     results = {"format": "flashcore-mask-building", "version": 1, "machine": describe_machine()}
     report.save(results | {"rows": rows}, options.out / "mask_building.json")
     return int(not all(row.get("passed", True) for row in rows))

@@ -46,7 +46,8 @@ def test_the_check_catches_a_wrong_rate_of_dropout(dropout):
     assert operator.le(*reference_for(problem, inputs).judge(*results)) == (dropout == 0.1)
 
 
-def test_timed_masks_are_checked_against_their_mask_mod(device):
+def test_timed_masks_are_checked_against_their_mask_mod(device, monkeypatch):
+    monkeypatch.setattr(mask_building, "STRIP", 128)
     mask = mask_building.builders("prefix", 140, device)["make_block_mask of its result"]()
     assert mask_building.is_right(mask, "prefix")
     assert not mask_building.is_right(mask, "documents")
