@@ -2,8 +2,10 @@
 
 use super::Work;
 use super::block_mask::{Columns, TileList};
+use super::functions::{ScoreFunction, with_function};
 use crate::abi::{BlockMask, Problem};
 use crate::tile::uniform;
+use crate::variants::Scores;
 
 /// The first key of each block that is still to come.
 #[derive(Clone)]
@@ -14,6 +16,9 @@ pub struct KeyBlocks {
     /// If there is one, `next` and `end` are [places](super::block_mask) in it. Whether there is
     /// must be known at compile time.
     list: Option<KeyList>,
+    /// The blocks from the first of these keys to the second, which come in reverse order. Whether
+    /// any do must be known at compile time.
+    reversed: Option<[u32; 2]>,
 }
 
 #[derive(Clone, Copy)]
@@ -28,7 +33,8 @@ struct KeyList {
 impl Work {
     /// Its keys, `block_n` at a time. The last block may reach past them.
     pub fn key_blocks(&self, block_n: u32) -> KeyBlocks {
-        KeyBlocks { next: self.key_begin, end: self.key_end, step: block_n, list: None }
+        let (next, end) = (self.key_begin, self.key_end);
+        KeyBlocks { next, end, step: block_n, list: None, reversed: None }
     }
 
     /// The same for work that [may be listed](Self::listed), and the work as all but the walk must
@@ -44,12 +50,24 @@ impl Work {
         let list = Some(KeyList { tiles, end, keys });
         (
             Self { key_begin: 0, key_end: keys, ..*self },
-            KeyBlocks { next, end, step: block_n, list },
+            KeyBlocks { next, end, step: block_n, list, reversed: None },
         )
     }
 }
 
 impl KeyBlocks {
+    /// The whole walk of `work`, in the order that suits its `scores`. Those that
+    /// [fade](ScoreFunction::FADES) go back from the first query's own block, and then on from there.
+    pub fn in_order_for(self, scores: Scores, problem: &Problem, work: &Work) -> Self {
+        if self.list.is_some() || !with_function!(scores, F => F::FADES, false) {
+            return self;
+        }
+        let position = work.position(&problem.window, work.first_query);
+        let earlier_keys = (position.min(self.end as i32 - 1) - self.next as i32).max(0) as u32;
+        let diagonal = self.next + earlier_keys / self.step * self.step;
+        Self { reversed: Some([self.next, diagonal]), ..self }
+    }
+
     /// The walk with blocks added past its end, until each of `groups` has as many, and at least one.
     pub fn in_rounds_of(self, groups: u32) -> Self {
         let keys = (self.end - self.next).max(1);
@@ -63,7 +81,8 @@ impl KeyBlocks {
         let offset = nth * self.step;
         let next = uniform(self.next) + offset;
         let end = if self.list.is_some() { self.end } else { uniform(self.end) } + offset;
-        Self { next, end, step: groups * self.step, ..self }
+        let reversed = self.reversed.map(|[first, last]| [uniform(first), uniform(last)]);
+        Self { next, end, step: groups * self.step, reversed, ..self }
     }
 
     /// The first key of the next block, whether or not there is one.
@@ -74,7 +93,10 @@ impl KeyBlocks {
     /// The next block, whether or not there is one. A list is read here, so ask early.
     pub fn peek(&self) -> Columns {
         match self.list {
-            None => self.next.into(),
+            None => match self.reversed {
+                Some([first, last]) if self.next <= last => (first + last - self.next).into(),
+                _ => self.next.into(),
+            },
             Some(KeyList { tiles, end, keys }) if self.next < end => {
                 tiles.columns_at(self.next, keys)
             }
@@ -104,9 +126,9 @@ impl KeyBlocks {
 
     /// Counts off the next block, whether or not there is one, and returns its first key.
     pub fn advance(&mut self) -> u32 {
-        let listed = self.list.is_some().then(|| self.upcoming());
+        let looked_up = (self.list.is_some() || self.reversed.is_some()).then(|| self.upcoming());
         self.next += self.step;
-        listed.unwrap_or(self.next - self.step)
+        looked_up.unwrap_or(self.next - self.step)
     }
 }
 

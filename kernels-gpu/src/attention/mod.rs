@@ -113,13 +113,8 @@ impl<'a> Attention<'a> {
     ) -> Guess<N> {
         let keys @ Columns { first: first_key, .. } = keys.into();
         self.score::<E, N>(&mut products, keys);
-        let shrink = with_function!(self.scores, F => F::RISES, false)
-            .then(|| self.softmax.absorb(&mut products));
-        let (weights, sums) = match shrink {
-            Some(_) => (products.clone(), [0.0; 2]),
-            None => self.softmax.guess(&products),
-        };
-        Guess { scores: products, weights, sums, shrink, first_key }
+        let (weights, sums) = self.softmax.guess(&products);
+        Guess { scores: products, weights, sums, first_key }
     }
 
     /// The second half: returns the weights, having shrunk `out` in the rare case that it must.
@@ -128,11 +123,7 @@ impl<'a> Attention<'a> {
         guess: Guess<N>,
         out: &mut Accumulator<D>,
     ) -> Operand<E, N> {
-        let Guess { mut scores, mut weights, mut sums, shrink, first_key } = guess;
-        if let Some(shrink) = shrink {
-            out.scale_rows(shrink);
-            return weights.to_operand();
-        }
+        let Guess { mut scores, mut weights, mut sums, first_key } = guess;
         self.drop_out(&mut weights, first_key);
         let mut weights = weights.to_operand();
         // Rounded only after the branch, the weights would need twice the registers until then.
@@ -173,9 +164,16 @@ impl<'a> Attention<'a> {
 
     fn score<E: Half, N: Extent>(&self, products: &mut Accumulator<N>, keys: Columns) {
         let (first_key, lists) = (keys.first, &self.params.problem.block_mask.by_queries);
-        self.modifiers.score::<E, N>(self.scores, products, first_key);
+        // With no branch after it, a function runs in the gaps between the exponentials.
+        let hides_first = with_function!(self.scores, F => F::IS_LINEAR, false);
+        if !hides_first {
+            self.modifiers.score::<E, N>(self.scores, products, first_key);
+        }
         lists.fill_hidden(products, || self.queries, keys, f32::NEG_INFINITY);
         self.visible.hide_others(products, first_key);
+        if hides_first {
+            self.modifiers.score::<E, N>(self.scores, products, first_key);
+        }
     }
 
     fn drop_out<N: Extent>(&self, weights: &mut Accumulator<N>, first_key: u32) {
@@ -198,9 +196,6 @@ pub struct Guess<N: Extent> {
     scores: Accumulator<N>,
     weights: Accumulator<N>,
     sums: Rows<f32>,
-    /// For scores that [rise](ScoreFunction::RISES) the weights are certain, and the output must
-    /// shrink by this.
-    shrink: Option<Rows<f32>>,
     first_key: u32,
 }
 

@@ -11,7 +11,7 @@ pub struct Alibi {
 }
 
 impl ScoreFunction for Alibi {
-    const RISES: bool = true;
+    const FADES: bool = true;
     const IS_LINEAR: bool = true;
 
     fn new(problem: &Problem, sequence: u32, head: u32) -> Self {

@@ -27,11 +27,11 @@ pub struct Pair {
 /// A function of each scaled product `scale * q·k`. It is also called for pairs that are hidden or
 /// do not exist, and its results for those are not used.
 pub trait ScoreFunction {
-    /// Whether a row's scores tend to rise from key to key. The softmax then searches every block
-    /// for its maximum, since a guess would mostly fail.
-    const RISES: bool = false;
-    /// Whether the derivative is the same for any score. The backward pass then has the registers
-    /// to find the weights sooner.
+    /// Whether scores tend to fall with the distance. The keys then come from the diagonal outwards,
+    /// so that the first block has a reference score that will last.
+    const FADES: bool = false;
+    /// Whether the derivative is positive and the same for any score, so that -∞ stays -∞. Masks can
+    /// then come first, and the backward pass has the registers to find the weights sooner.
     const IS_LINEAR: bool = false;
 
     /// The function for one head of one sequence. This runs for each block of scores.

@@ -18,7 +18,7 @@ use crate::tile::{Cluster, Extent, Ring, SharedTile};
 
 fn walk<C: Config>(problem: &Problem, work: &Work) -> (Work, KeyBlocks) {
     let (work, blocks) = work.walk(problem, C::Keys::LEN, C::TILE.listed);
-    (work, blocks.in_rounds_of(C::TILE.key_groups))
+    (work, blocks.in_order_for(C::TILE.scores, problem, &work).in_rounds_of(C::TILE.key_groups))
 }
 
 /// Fills `ring` row by row from `view`, for pages that are too small for TMA. Calls `started` with

@@ -97,6 +97,7 @@ impl<'a, C: Config> Consumer<'a, C> {
     fn begin(&mut self, (work, message): (Work, Full<WorkBox>)) -> Tile<'a, C> {
         let (work, keys) = work.walk(&self.params.problem, C::Keys::LEN, C::TILE.listed);
         let attention = Attention::new(self.params, C::TILE.scores, &work, self.first_row());
+        let keys = keys.in_order_for(C::TILE.scores, &self.params.problem, &work);
         // Every key group takes as many steps as the first, if need be on blocks past the end.
         let keys = keys.dealt_to(self.key_group(), C::TILE.key_groups);
         let seen_end = match C::TILE.tile_rows() {
