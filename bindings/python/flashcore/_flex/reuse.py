@@ -147,7 +147,16 @@ def _bytes(mask: flex.BlockMask, captured: list[Tensor]) -> tuple[Tensor | None,
             tensor = unexpanded(tensor, tensor.ndim).contiguous()
         elements = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
         (on_gpu if tensor.is_cuda else on_host).append(elements)
-    return torch.cat(on_host) if on_host else None, torch.cat(on_gpu) if on_gpu else None
+    return _joined(on_host), _joined(on_gpu)
+
+
+def _joined(parts: list[Tensor]) -> Tensor | None:
+    """In the widest words that hold them, which are the quickest to compare."""
+    if not parts:
+        return None
+    joined = torch.cat(parts)
+    words = (word for word in (torch.int64, torch.int32) if len(joined) % word.itemsize == 0)
+    return joined.view(next(words, torch.uint8))
 
 
 def _may_be_checkpointed() -> bool:
