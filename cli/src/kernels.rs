@@ -9,7 +9,7 @@ use flashcore_kernels::variants::{
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
 
-use crate::workload::{Fp8Use, Slopes, Workload};
+use crate::workload::{Extent, Fp8Use, Slopes, Workload};
 
 /// What `check` needs to know to aim at a kernel's edges.
 pub struct KernelInfo {
@@ -80,6 +80,7 @@ impl KernelInfo {
         match self.scores {
             Scores::Softcap => workload.softcap = workload.softcap.or(Some(20.0)),
             Scores::Alibi => workload.alibi = workload.alibi.or(Some(Slopes::PerSequenceAndHead)),
+            Scores::Bias => workload.bias = workload.bias.or(Some(Extent::Full)),
             Scores::Dropout => workload.dropout = workload.dropout.or(Some(0.3)),
             _ => {}
         }

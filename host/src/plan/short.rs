@@ -3,7 +3,7 @@
 //! A `hopper` CTA has its SM to itself, and spends over 2 µs on the least of tiles. Many small CTAs
 //! hide each other's latency instead, and run at the memory's speed.
 
-use flashcore_kernels::variants::{Kernel, ROW_GROUP, Scores, Target, Variant};
+use flashcore_kernels::variants::{Kernel, ROW_GROUP, Target, Variant};
 
 use super::family::Tile;
 use super::needs::Needs;
@@ -23,7 +23,7 @@ pub(super) fn wins(short: &Tile, usual: &Tile, needs: &Needs, load: &Workload) -
     let is_brief = if short.block_m < ROW_GROUP {
         let bytes = keys.saturating_mul(2 * (needs.dim_qk + needs.dim_v));
         // General scores hold a `hopper` decode below the memory's speed at any length.
-        rows <= short.block_m && (bytes <= MOST_DECODE_BYTES || usual.scores == Scores::General)
+        rows <= short.block_m && (bytes <= MOST_DECODE_BYTES || usual.scores.are_unbounded())
     } else {
         rows <= short.block_m && keys <= short.block_n
     };

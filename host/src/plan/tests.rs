@@ -184,15 +184,18 @@ fn modifiers_and_unusual_scales_get_the_general_loop() {
 
 #[test]
 fn a_modifier_alone_gets_its_own_loop_where_one_is_as_narrow() {
-    use variants::Scores::{Alibi, Dropout, General, Softcap};
+    use variants::Scores::{Alibi, Bias, Dropout, General, Softcap};
     let slopes = RawTensor::contiguous(1 << 40, DType::F32, &[16]).unwrap();
     let [narrow, x, wide] = [64, 128, 256].map(|dim| f16(&[4, 4096, 16, dim]));
-    let call = |x| Attention::new(x, x, x).causal(true);
+    let (call, bias) = (|x| Attention::new(x, x, x).causal(true), f16(&[4096, 4096]));
     for (call, scores) in [
         (call(&x).softcap(30.0), Softcap),
         (call(&wide).softcap(30.0), Softcap),
         (call(&x).alibi_slopes(&slopes), Alibi),
         (call(&narrow).dropout(0.1, 0, 0), Dropout),
+        (call(&narrow).bias(&bias), Bias),
+        (call(&narrow).bias(&bias).dropout(0.1, 0, 0), General),
+        (call(&x).bias(&bias), General),
         (call(&wide).alibi_slopes(&slopes), General),
         (call(&x).softcap(1e30), General),
         (call(&x).alibi_slopes(&slopes).softcap(30.0), General),

@@ -52,12 +52,13 @@ pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Resul
 
 /// The narrowest kind of scores that can run a problem.
 pub(crate) fn scores_of(problem: &Problem) -> Scores {
-    let (Modifiers { softcap, slopes, dropout, .. }, none) =
+    let (Modifiers { softcap, slopes, bias, bias_type, dropout, .. }, none) =
         (problem.modifiers, Modifiers::default());
     let alone = [
         (Scores::Plain, none),
         (Scores::Softcap, Modifiers { softcap, ..none }),
         (Scores::Alibi, Modifiers { slopes, ..none }),
+        (Scores::Bias, Modifiers { bias, bias_type, ..none }),
         (Scores::Dropout, Modifiers { dropout, ..none }),
     ];
     let found = alone.iter().find(|(_, modifiers)| *modifiers == problem.modifiers);

@@ -7,6 +7,7 @@
 //! Everything here relies on the promise made at a kernel's launch: that the addresses in its
 //! parameters are valid for the sizes in them.
 
+mod bias;
 mod bias_gradient;
 mod block_mask;
 mod chosen;
@@ -32,6 +33,7 @@ mod statistics;
 mod strips;
 mod tree;
 
+pub use bias::BiasAhead;
 pub use bias_gradient::{BiasTerm, BiasTile};
 pub use block_mask::Columns;
 pub use chosen::ChosenKeys;
@@ -67,6 +69,8 @@ use softmax::OnlineSoftmax;
 pub struct Attention<'a> {
     params: &'a Forward,
     scores: Scores,
+    /// Whether the products arrive as scores, through a [`BiasAhead`].
+    is_scored: bool,
     visible: VisibleColumns,
     queries: Rows<u32>,
     modifiers: RowModifiers<'a>,
@@ -82,6 +86,7 @@ impl<'a> Attention<'a> {
         Self {
             params,
             scores,
+            is_scored: false,
             visible: VisibleColumns::new(&problem.window, work, rows),
             queries: per_row(|row| rows[row].query),
             modifiers: RowModifiers::new(problem, work, rows),
@@ -166,7 +171,7 @@ impl<'a> Attention<'a> {
         let (first_key, lists) = (keys.first, &self.params.problem.block_mask.by_queries);
         // With no branch after it, a function runs in the gaps between the exponentials.
         let hides_first = with_function!(self.scores, F => F::IS_LINEAR, false);
-        if !hides_first {
+        if !hides_first && !self.is_scored {
             self.modifiers.score::<E, N>(self.scores, products, first_key);
         }
         lists.fill_hidden(products, || self.queries, keys, f32::NEG_INFINITY);

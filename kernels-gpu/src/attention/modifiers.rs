@@ -14,6 +14,7 @@ use crate::tile::{Accumulator, Extent, Place, Rows, per_row, quad_transpose};
 use crate::variants::Scores;
 
 /// The modifiers, as they apply to a thread's two rows.
+#[derive(Clone, Copy)]
 pub struct RowModifiers<'a> {
     problem: &'a Problem,
     sequence: u32,
@@ -69,7 +70,7 @@ impl<'a> RowModifiers<'a> {
                 function.score(scores);
                 function.hide(scores);
             },
-            if kind == Scores::General {
+            if kind.are_unbounded() {
                 self.apply::<E, N>(scores, first_column);
             }
         );
@@ -121,11 +122,22 @@ impl<'a> RowModifiers<'a> {
 
     #[inline(always)]
     pub fn add_bias<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>, first_column: u32) {
+        self.add_bias_by::<E, N>(scores, first_column, |score, bias| *score += bias);
+    }
+
+    /// Hands `add` each score and its bias.
+    #[inline(always)]
+    pub fn add_bias_by<E: Half, N: Extent>(
+        &self,
+        scores: &mut Accumulator<N>,
+        first_column: u32,
+        add: impl Fn(&mut f32, f32),
+    ) {
         let modifiers = &self.problem.modifiers;
         if let Some(bias) = self.block_of::<N>(&modifiers.bias, first_column) {
             match modifiers.bias_type {
-                BiasType::Element => bias.add_halves::<E, N>(scores),
-                BiasType::F32 => bias.add_floats(scores),
+                BiasType::Element => bias.add_halves::<E, N>(scores, add),
+                BiasType::F32 => bias.add_floats(scores, add),
             }
         }
     }
@@ -146,6 +158,11 @@ impl<'a> RowModifiers<'a> {
         if self.problem.modifiers.slopes.address != 0 {
             self.function::<Alibi>(first_column).rescore(scores);
         }
+    }
+
+    /// Where the rows start in a bias or mask. They must be queries.
+    pub fn rows_of(&self, view: &ScoreView) -> Rows<u64> {
+        per_row(|row| view.rows.at(self.sequence, self.rows[row], self.heads[row]))
     }
 
     /// The part of a bias or mask for the block from `first_column` on, if there is any.
@@ -177,6 +194,25 @@ impl<'a> RowModifiers<'a> {
     }
 }
 
+/// A block of a 16-bit bias, as wide loads bring it: of every 32 keys, each lane of a quad has 8.
+pub type Octets<N> = <N as Extent>::Array<Rows<[u32; 4]>>;
+
+/// The lanes trade pairs, and hand `add` each score and its bias. The whole warp must call it.
+#[inline(always)]
+pub fn add_octets<E: Half, N: Extent>(
+    scores: &mut Accumulator<N>,
+    mut octets: Octets<N>,
+    add: impl Fn(&mut f32, f32),
+) {
+    for span in 0..N::BLOCKS / 2 {
+        octets[span] = per_row(|row| quad_transpose(octets[span][row]));
+    }
+    scores.for_each(|Place { row, index }, score| {
+        let index = index as usize;
+        add(score, unpack::<E>(octets[index / 8][row][index / 2 % 4])[index % 2]);
+    });
+}
+
 /// A thread's two rows of a bias or mask, from the first column of a block on.
 ///
 /// A whole block of aligned, contiguous rows is read in wide loads; any other, element by element.
@@ -189,33 +225,30 @@ struct ScoreBlock {
 }
 
 impl ScoreBlock {
-    fn add_halves<E: Half, N: Extent>(&self, scores: &mut Accumulator<N>) {
+    fn add_halves<E: Half, N: Extent>(
+        &self,
+        scores: &mut Accumulator<N>,
+        add: impl Fn(&mut f32, f32),
+    ) {
         if N::LEN % 32 != 0 || !self.is_dense::<N>(2) {
-            return scores
-                .for_each(|at, score| *score += unpack::<E>(self.element::<u16>(at) as u32)[0]);
+            let bias = |at| unpack::<E>(self.element::<u16>(at) as u32)[0];
+            return scores.for_each(|at, score| add(score, bias(at)));
         }
-        // Each lane of a quad loads 8 of 32 keys; then they trade pairs.
-        let mut loaded = N::splat([[0; 4]; 2]);
+        let mut octets = N::splat([[0; 4]; 2]);
         for span in 0..N::BLOCKS / 2 {
-            loaded[span] = per_row(|row| self.word(row, 64 * span as u32 + lane_id() % 4 * 16));
+            octets[span] = per_row(|row| self.word(row, 64 * span as u32 + lane_id() % 4 * 16));
         }
-        for span in 0..N::BLOCKS / 2 {
-            loaded[span] = per_row(|row| quad_transpose(loaded[span][row]));
-        }
-        scores.for_each(|Place { row, index }, score| {
-            let index = index as usize;
-            *score += unpack::<E>(loaded[index / 8][row][index / 2 % 4])[index % 2];
-        });
+        add_octets::<E, N>(scores, octets, add);
     }
 
-    fn add_floats<N: Extent>(&self, scores: &mut Accumulator<N>) {
+    fn add_floats<N: Extent>(&self, scores: &mut Accumulator<N>, add: impl Fn(&mut f32, f32)) {
         if !self.is_dense::<N>(4) {
-            return scores.for_each(|at, score| *score += self.element::<f32>(at));
+            return scores.for_each(|at, score| add(score, self.element::<f32>(at)));
         }
         scores.for_each(|at, score| {
             let pair: [f32; 2] =
                 self.word(at.row, 4 * (Place::first_column() + at.column_offset() / 8 * 8));
-            *score += pair[at.index as usize % 2];
+            add(score, pair[at.index as usize % 2]);
         });
     }
 

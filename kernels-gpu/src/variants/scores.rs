@@ -13,6 +13,8 @@ configuration! {
         General,
         /// As `Plain`, and then drop weights.
         Dropout,
+        /// As `Plain`, and then add a bias.
+        Bias,
         /// The score function of a softcap.
         Softcap,
         /// The score function of ALiBi.
@@ -33,6 +35,7 @@ impl Scores {
             Self::Plain => "plain",
             Self::General => "general",
             Self::Dropout => "dropout",
+            Self::Bias => "bias",
             Self::Softcap => "softcap",
             Self::Alibi => "alibi",
             Self::Example => "example",
@@ -41,7 +44,10 @@ impl Scores {
 
     /// Whether no option stands for them, so that a call gets them only by naming their kernel.
     pub const fn is_custom(self) -> bool {
-        !matches!(self, Self::Plain | Self::General | Self::Dropout | Self::Softcap | Self::Alibi)
+        !matches!(
+            self,
+            Self::Plain | Self::General | Self::Dropout | Self::Bias | Self::Softcap | Self::Alibi
+        )
     }
 
     /// Whether a kernel with them can run a call that needs `wanted`.
@@ -56,7 +62,7 @@ impl Scores {
 
     /// Whether they can be any float, as with a bias. Only their differences may then be scaled.
     pub const fn are_unbounded(self) -> bool {
-        matches!(self, Self::General)
+        matches!(self, Self::General | Self::Bias)
     }
 
     /// Whether their weights go through dropout, if the call has any.

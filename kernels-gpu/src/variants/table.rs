@@ -112,6 +112,8 @@ const HOPPER: &[Hopper] = &[
     Hopper { scores: Scores::Softcap, ..hopper(256, 128, 64, 32) },
     Hopper { scores: Scores::Alibi, ..hopper(128, 128, 128, 64) },
     Hopper { scores: Scores::Dropout, ..hopper(64, 128, 128, 32) },
+    Hopper { stages: 4, scores: Scores::Bias, ..hopper(64, 192, 64, 0) },
+    Hopper { stages: 8, key_groups: 2, q_in_registers: true, scores: Scores::Bias, ..hopper(64, 64, 64, 32) },
     // Score modifiers and unusual scales.
     Hopper { stages: 3, scores: Scores::General, ..hopper(64, 192, 64, 0) },
     Hopper { scores: Scores::General, ..hopper(128, 128, 96, 0) },

@@ -150,6 +150,18 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
             case("negative-scale", shape().scale(-0.1).causal()),
         ]);
     }
+    if kernel.scores == Scores::Bias {
+        let aligned = |seq_k| dense(2, m + 7, seq_k).heads(4, 2).splits(1);
+        cases.extend([
+            case("aligned-tail", aligned(2 * n + 24).causal()),
+            case("aligned-odd-window", aligned(4 * n).window(n + 3, 5)),
+            case("unaligned-bias", aligned(3 * n).layout(Layout::Padded))
+                .trial(Trial::AsContiguous),
+            case("bias-of-keys", aligned(3 * n).bias(Extent::Keys)),
+            case("bias-of-queries", aligned(n + 8).bias(Extent::Queries)),
+            case("f32-bias", aligned(2 * n + 8).f32_bias(Extent::Heads)),
+        ]);
+    }
     if kernel.is_listed {
         cases.extend(block_masks::for_kernel(kernel));
     }

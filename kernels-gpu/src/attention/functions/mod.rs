@@ -70,7 +70,7 @@ macro_rules! with_function {
                 type $F = $crate::attention::functions::$name;
                 $body
             })*
-            Scores::Plain | Scores::General | Scores::Dropout => $otherwise,
+            Scores::Plain | Scores::General | Scores::Dropout | Scores::Bias => $otherwise,
         }
     };
 }

@@ -7,7 +7,7 @@
 
 use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
-use crate::attention::{Attention, Columns, Descale, Epilogue, KeyBlocks, Work};
+use crate::attention::{Attention, BiasAhead, Columns, Descale, Epilogue, KeyBlocks, Work};
 use crate::isa::loops::opaque;
 use crate::isa::{Half, barrier, thread, warp};
 use crate::tile::{
@@ -96,7 +96,7 @@ impl<'a, C: Config> Consumer<'a, C> {
     /// Starts on a tile, and waits for its queries.
     fn begin(&mut self, (work, message): (Work, Full<WorkBox>)) -> Tile<'a, C> {
         let (work, keys) = work.walk(&self.params.problem, C::Keys::LEN, C::TILE.listed);
-        let attention = Attention::new(self.params, C::TILE.scores, &work, self.first_row());
+        let mut attention = Attention::new(self.params, C::TILE.scores, &work, self.first_row());
         let keys = keys.in_order_for(C::TILE.scores, &self.params.problem, &work);
         // Every key group takes as many steps as the first, if need be on blocks past the end.
         let keys = keys.dealt_to(self.key_group(), C::TILE.key_groups);
@@ -105,6 +105,10 @@ impl<'a, C: Config> Consumer<'a, C> {
             _ => uniform(work.key_end_of_group(self.params, self.row_group())),
         };
         thread::wait_for_earlier_kernels();
+        let mut bias = attention.bias_ahead(&work);
+        if let Some(bias) = &mut bias {
+            bias.load(keys.upcoming());
+        }
         let mut descale = Descale::new(C::TILE.has_fp8_cache(), &self.params.problem, &work);
         let queries = self.shared.q.receive();
         let mut query_registers =
@@ -122,7 +126,7 @@ impl<'a, C: Config> Consumer<'a, C> {
         }
         // SAFETY: a tile with its queries in registers leaves their stage alone.
         unsafe { queries.release_if(C::TILE.q_in_registers) };
-        Tile { message, queries, query_registers, attention, descale, keys, seen_end }
+        Tile { message, queries, query_registers, attention, descale, bias, keys, seen_end }
     }
 
     /// Turns bf16 queries into f16, and returns what their rows must now be multiplied by.
@@ -200,6 +204,7 @@ struct Tile<'a, C: Config> {
     query_registers: Option<Operand<C::Element, C::DimQk>>,
     attention: Attention<'a>,
     descale: Descale,
+    bias: Option<BiasAhead<'a, C::Keys>>,
     /// The keys that have not been weighed yet.
     keys: KeyBlocks,
     /// Where the keys end that this warpgroup's rows see.
@@ -223,6 +228,7 @@ impl<'a, C: Config> Tile<'a, C> {
     fn weigh_first(&mut self, scores: &mut Scores<C>, keys: Columns) -> f32 {
         self.advance();
         self.descale.products(scores);
+        self.add_bias(scores, keys);
         let [upper, lower] = self.attention.weigh::<C::Given, _>(scores, keys);
         upper + lower
     }
@@ -236,12 +242,22 @@ impl<'a, C: Config> Tile<'a, C> {
     ) -> (Weights<C>, Output<C>) {
         self.advance();
         self.descale.products(&mut scores);
+        self.add_bias(&mut scores, keys);
         let guess = self.attention.guess::<C::Given, _>(scores, keys);
         let mut out = match C::TILE.early_keys {
             0 => out.finish(),
             keys => out.finish_after(guess.sum_of_first(keys)),
         };
         (self.attention.confirm(guess, &mut out), out)
+    }
+
+    /// Adds the bias that was loaded ahead, if any, and starts on the next block's.
+    #[inline(always)]
+    fn add_bias(&mut self, products: &mut Scores<C>, keys: Columns) {
+        if let Some(bias) = &mut self.bias {
+            bias.score::<C::Given>(products, keys.first);
+            bias.load(self.keys.upcoming());
+        }
     }
 
     /// Counts off a block whose scores are in.
