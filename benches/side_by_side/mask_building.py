@@ -7,6 +7,7 @@ import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,8 +58,11 @@ def _in_strips(mask_mod: mask_mods.MaskMod, seq: int, device: torch.device) -> B
         return tuple(getattr(strip, name) for name in LISTS)
 
     strips = zip(*map(lists, range(0, seq, STRIP)), strict=True)
-    whole = {name: torch.cat(parts, 2) for name, parts in zip(LISTS, strips, strict=True)}
-    return BlockMask.from_kv_blocks(**whole, mask_mod=mask_mod, seq_lengths=(seq, seq))
+    whole: dict[str, Any] = {
+        name: torch.cat(parts, 2) for name, parts in zip(LISTS, strips, strict=True)
+    }
+    mask: BlockMask = BlockMask.from_kv_blocks(**whole, mask_mod=mask_mod, seq_lengths=(seq, seq))
+    return mask
 
 
 def is_right(mask: flashcore.BlockMask, pattern: Pattern) -> bool:
