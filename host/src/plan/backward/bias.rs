@@ -19,6 +19,8 @@ use crate::validate::{ALIGNMENT, BackwardRequest, sweep};
 
 /// A small bias is cut into parts until its CTAs would fill the card this many times.
 const WAVES: u32 = 3;
+/// Beyond one wave, each CTA must keep this many tiles of scores, or its part costs more than it saves.
+const LEAST_TERMS: u64 = 16;
 
 /// Four numbers are a sequence, a head, a query and a key.
 pub(super) struct BiasPlan<'d> {
@@ -124,7 +126,8 @@ fn cut(request: &BackwardRequest, shape: [u32; 4], machine: Machine) -> ([u32; 4
     let mut ctas = in_tiles(shape);
     let mut parts = [1, 1, if shape[2] == 1 { BiasGradient::WARPS } else { 1 }, 1];
 
-    let idle = u64::from(WAVES * BiasGradient::CTAS_PER_SM * machine.sm_count) / product(ctas);
+    let wave = u64::from(BiasGradient::CTAS_PER_SM * machine.sm_count);
+    let idle = (product(scores) / LEAST_TERMS).clamp(wave, u64::from(WAVES) * wave) / product(ctas);
     let room =
         input_bytes(&forward.problem, request.kv_heads) / 4 / product(parts) / product(shape);
     let mut cuts = idle.min(room) as u32;
