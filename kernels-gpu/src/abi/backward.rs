@@ -74,8 +74,8 @@ pub struct Strips {
     pub sums: u64,
     /// [`Strips::STATISTICS_BYTES`] about the queries' softmax.
     pub statistics: u64,
-    /// For each [panel](super::PANEL_COLUMNS) of `columns`, a `u32`: how many blocks of keys are past them. The blocks
-    /// then add to the sums in order. With address 0 they add as they come.
+    /// For each [panel](super::PANEL_COLUMNS) of `columns`, a `u32`: how many blocks of keys are known
+    /// to be past them. The address is 0 unless the sums are [ordered](Self::is_ordered) or [stored](Self::first_stores).
     pub turns: u64,
     /// An `f32`, the strip's part of its sink's gradient; or address 0.
     pub sink_terms: u64,
@@ -87,8 +87,11 @@ pub struct Strips {
     pub columns: u32,
     /// The main kernel writes dQ itself for a sequence with at least one and at most this many keys.
     pub direct_keys: u32,
-    /// Fills the struct to a multiple of 8 bytes.
-    pub unused: u32,
+    /// 1 if each block of keys adds to the sums only after the block before it has, and 0 if not.
+    pub is_ordered: u16,
+    /// 1 if the first block of keys to visit a query overwrites its sums, and the others wait for
+    /// that. With 0, the first kernel clears the sums.
+    pub first_stores: u16,
 }
 
 impl Strips {

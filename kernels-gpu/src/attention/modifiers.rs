@@ -253,6 +253,11 @@ impl ScoreBlock {
     }
 
     fn hide_zeros<N: Extent>(&self, scores: &mut Accumulator<N>) {
+        // A padding mask is the same for all queries.
+        if self.is_transposed && self.column_stride == 0 {
+            let is_hidden = per_row(|row| self.element::<u8>(Place { row, index: 0 }) == 0);
+            return scores.for_each(|at, score| hide_if(is_hidden[at.row], score));
+        }
         if !self.is_dense::<N>(1) {
             return scores.for_each(|at, score| hide_if(self.element::<u8>(at) == 0, score));
         }

@@ -1,6 +1,7 @@
 //! The backward pass, in three kernels.
 //!
-//! 1. [`prepare`] finds each query's [statistics](crate::attention::Statistics), and clears its sums.
+//! 1. [`prepare`] finds each query's [statistics](crate::attention::Statistics), and clears its sums
+//!    unless they are [stored](crate::abi::Strips::first_stores).
 //! 2. [`hopper`] or [`ampere`] keeps a block of keys and values in shared memory, and goes through the queries
 //!    that see them. It gathers dK and dV in registers, and adds each step's part of dQ to the sums.
 //!    [`two_pass`] goes through the scores a second time for dQ instead, and [`wide`] once for each gradient.

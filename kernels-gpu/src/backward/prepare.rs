@@ -1,12 +1,14 @@
 //! The kernel before the main one. Each warp fills one strip of the workspace, and clears one row of
 //! each gradient if no sequence has that row.
 
+use core::hint::select_unpredictable;
+
 use super::strips::{QueryRows, Strip, warp_number};
 use crate::abi::{Backward, LooseView, PANEL_COLUMNS, Sequences, Strips, View};
 use crate::attention::QueryStatistics;
 use crate::isa::global::Word;
 use crate::isa::math::{fma, unpack};
-use crate::isa::warp::{lane_id, sync_warp};
+use crate::isa::warp::{lane_id, sync_warp, warp_shuffle_in_eights, warp_shuffle_xor};
 use crate::isa::{Half, thread};
 use crate::tile::{DUMP_COLUMN_BYTES, Place, Rows, per_row, quad_reduce, unrolled, warp_sum};
 use crate::variants::Scores;
@@ -37,11 +39,11 @@ pub unsafe fn run<E: Half>(params: &Backward) {
         unsafe { 0u32.store(params.shares.turn_at(number)) }
     }
     if let Some(strip) = Strip::find(params, number) {
-        clear_sums(&params.strips, &strip);
         if params.loose_dout.rows.address != 0 {
             copy_dout(params, &strip.queries);
         }
         write_statistics::<E>(params, &strip);
+        clear_sums(&params.strips, &strip);
     }
     if let Some(row) = StrayRow::find(&problem.queries, problem.batch, number) {
         row.clear(&gradients.dq, problem.heads, problem.dim_qk);
@@ -55,7 +57,8 @@ pub unsafe fn run<E: Half>(params: &Backward) {
 fn clear_sums(strips: &Strips, strip: &Strip) {
     let sums = strips.sums_at(strip.index, 0);
     let mut offset = lane_id() * PIECE_BYTES;
-    while strip.needs_sums && offset < strips.columns * DUMP_COLUMN_BYTES {
+    let is_stored = strips.first_stores != 0 && strip.is_visited;
+    while strip.needs_sums && !is_stored && offset < strips.columns * DUMP_COLUMN_BYTES {
         // SAFETY: the strip is this warp's, and each lane has pieces of its own.
         unsafe { Piece::default().store(sums + offset as u64) }
         offset += 32 * PIECE_BYTES;
@@ -106,34 +109,51 @@ fn write_statistics<E: Half>(params: &Backward, strip: &Strip) {
     }
 }
 
-/// `dO · O` for each row. The lanes of a quad take every fourth piece. The whole warp must call it.
+/// `dO · O` for each row. The whole warp must call it.
+///
+/// Two quads read their rows together, so that every load takes whole cache lines.
 fn deltas<E: Half>(
     Backward { problem, out, dout, .. }: &Backward,
     queries: &QueryRows,
 ) -> Rows<f32> {
-    let (mut sums, mut piece) = ([0.0; 2], lane_id() % 4);
+    let of_quads = |own: Rows<u32>| -> [Rows<u32>; 2] {
+        unrolled(|quad| per_row(|row| warp_shuffle_in_eights(own[row], 4 * quad as u32)))
+    };
+    let (rows, is_live) =
+        (of_quads(queries.rows), of_quads(per_row(|row| queries.is_live[row].into())));
+    let (mut sums, mut piece) = ([[0.0; 2]; 2], lane_id() % 8);
     while 8 * piece < problem.dim_v {
-        let load = |view: &View, row: usize| {
+        let load = |view: &View, quad: usize, row: usize| {
             let address =
-                view.vector_at::<Piece>([queries.entry, queries.rows[row], queries.head, piece]);
+                view.vector_at::<Piece>([queries.entry, rows[quad][row], queries.head, piece]);
             // SAFETY: the piece lies within a live row.
-            if queries.is_live[row] { unsafe { Piece::load(address) } } else { Piece::default() }
+            if is_live[quad][row] != 0 { unsafe { Piece::load(address) } } else { Piece::default() }
         };
-        let pieces = per_row(|row| (load(out, row), load(dout, row)));
-        for row in 0..2 {
-            for pair in 0..4 {
-                let (out, dout) =
-                    (unpack::<E>(pieces[row].0[pair]), unpack::<E>(pieces[row].1[pair]));
-                sums[row] = fma(out[1], dout[1], fma(out[0], dout[0], sums[row]));
-            }
-        }
-        piece += 4;
+        let pieces: [_; 2] =
+            unrolled(|quad| per_row(|row| [load(out, quad, row), load(dout, quad, row)]));
+        sums =
+            unrolled(|quad| per_row(|row| add_products::<E>(sums[quad][row], pieces[quad][row])));
+        piece += 8;
     }
     sync_warp();
-    per_row(|row| quad_reduce(sums[row], |a, b| a + b))
+    per_row(|row| {
+        let of_quad = |first: usize| {
+            select_unpredictable(lane_id() & 4 == 0, sums[first][row], sums[1 - first][row])
+        };
+        let from_other_quad = f32::from_bits(warp_shuffle_xor(f32::to_bits(of_quad(1)), 4));
+        quad_reduce(of_quad(0) + from_other_quad, |a, b| a + b)
+    })
 }
 
-/// Makes the aligned copy of a loose dO. Each thread copies the pieces that it reads for [`deltas`].
+fn add_products<E: Half>(mut sum: f32, [left, right]: [Piece; 2]) -> f32 {
+    for pair in 0..4 {
+        let (left, right) = (unpack::<E>(left[pair]), unpack::<E>(right[pair]));
+        sum = fma(left[1], right[1], fma(left[0], right[0], sum));
+    }
+    sum
+}
+
+/// Makes the aligned copy of a loose dO, which the whole warp may then read.
 fn copy_dout(Backward { problem, loose_dout, dout, .. }: &Backward, queries: &QueryRows) {
     let LooseView { rows, element_stride } = *loose_dout;
     for row in 0..2 {

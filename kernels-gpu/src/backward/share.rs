@@ -104,7 +104,7 @@ impl<C: Config> Share<C> {
         let columns = strips.columns_from(column);
         // SAFETY: the sums are aligned, and this kernel only adds to them.
         let add = |strip| unsafe { dq.add_to_dump(strips.sums_at(strip, column), columns) };
-        self.in_turn(strips, work, step, column, add, || {});
+        self.in_turn(strips, work, step, column, add, Some(|| {}));
     }
 
     /// Writes that panel instead, where no other block of keys adds to it.
@@ -121,8 +121,8 @@ impl<C: Config> Share<C> {
         sync_warp();
     }
 
-    /// Has `add` add to that panel of the strip that it is given. If the order is to be fixed, that
-    /// comes after the block of keys before this one, and `flush` must then wait for it to be done.
+    /// Has `add` add to that panel of the strip that it is given, once it is the step's turn. If
+    /// later blocks of keys may wait for this one, it needs a `flush` that waits for `add` to be done.
     pub fn in_turn(
         &self,
         strips: &Strips,
@@ -130,7 +130,7 @@ impl<C: Config> Share<C> {
         step: Step,
         column: u32,
         add: impl FnOnce(u32),
-        flush: impl FnOnce(),
+        flush: Option<impl FnOnce()>,
     ) {
         let strip = step.strip + self.query_row / Strips::ROWS;
         let has_turn = column < strips.columns;
@@ -139,7 +139,10 @@ impl<C: Config> Share<C> {
         // SAFETY: a step has a turn only if the workspace has.
         unsafe { wait_for(turn, if has_turn { step.turn } else { 0 }) };
         add(strip);
-        if strips.turns != 0 && has_turn {
+        if let Some(flush) = flush
+            && strips.turns != 0
+            && has_turn
+        {
             flush();
             sync_warp();
             let blocks_past = work.first_key / C::Keys::LEN + 1;

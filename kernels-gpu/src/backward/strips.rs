@@ -87,6 +87,8 @@ pub struct Strip {
     pub queries: QueryRows,
     /// Whether its dQ is made from its sums: not if it is all padding, or the main kernel writes it.
     pub needs_sums: bool,
+    /// Whether its first query sees a key, so that the main kernel is sure to visit it.
+    pub is_visited: bool,
 }
 
 impl Strip {
@@ -96,13 +98,19 @@ impl Strip {
             return None;
         }
         let [entry, position, head, _] = strips.sweep.locate(number);
+        // The main kernel starts on the first entry and ends on the last. Going the other way leaves
+        // its start in L2, and finds its end there.
+        let entry = problem.queries.entries - 1 - entry;
         let (block, row_in_block) = strips.block_m.div_rem(position * Strips::ROWS);
         let (sequence, block) =
             problem.queries.find_tile(problem.batch, entry, &strips.block_m, block);
         let (queries, keys) = (problem.queries.span(sequence), problem.keys.span(sequence));
         let first_query =
             block.saturating_mul(strips.block_m.get()).min(queries.len) + row_in_block;
+        let first_position = problem.window.first_position(queries.len, keys.len);
+        let in_reach = problem.window.keys_in_reach(first_query as i32 + first_position);
         Some(Self {
+            is_visited: in_reach.start.max(0) < in_reach.end.min(keys.len as i32),
             index: strips.index(entry, head, position),
             queries: QueryRows::new(queries, first_query, head),
             needs_sums: first_query < queries.len && !strips.is_direct(keys.len),

@@ -29,6 +29,19 @@ pub unsafe fn load(to: u32, from: u64, bytes: u32, done: MBarrier) {
     }
 }
 
+/// Starts copying `bytes` to global memory.
+///
+/// # Safety
+/// The size and both addresses must be multiples of 16. Nothing else may access the bytes at `to`
+/// until they have been written, and those at `from` must stay as they are until they have been read.
+pub unsafe fn store(to: u64, from: u32, bytes: u32) {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe {
+        asm!("cp.async.bulk.global.shared::cta.bulk_group [{}], [{}], {};",
+            in(reg64) to, in(reg32) from, in(reg32) bytes, options(nostack));
+    }
+}
+
 /// Starts adding `bytes` of `f32` to global memory, each atomically.
 ///
 /// # Safety

@@ -162,16 +162,21 @@ impl<N: Extent> Full<Outbox<N>> {
     /// Starts [adding](Accumulator::add_to_dump) at most `columns` of each warp `w` to the dump at
     /// `dump(w)`, and releases the stage once they have left it. [`flush_outboxes`] waits for the rest.
     ///
+    /// If it `is_first`, it overwrites the dumps instead.
+    ///
     /// # Safety
-    /// As for that function.
-    pub unsafe fn add_to_dumps(self, dump: impl Fn(u32) -> u64, columns: u32) {
+    /// As for that function. If it is first, nothing else may access the dumps until the flush.
+    pub unsafe fn add_to_dumps(self, dump: impl Fn(u32) -> u64, columns: u32, is_first: bool) {
         // One fence here spares each writer its own.
         barrier::fence_async_proxy();
         if lane_id() == 0 && columns > 0 {
             let bytes = columns.min(N::LEN) * DUMP_COLUMN_BYTES;
             for warp in 0..4 {
+                let (to, from) = (dump(warp), self.0 + warp * Outbox::<N>::WARP_BYTES);
                 // SAFETY: the caller vouches for the dump, and we hold the stage until it is read.
-                unsafe { tma::add(dump(warp), self.0 + warp * Outbox::<N>::WARP_BYTES, bytes) }
+                unsafe {
+                    if is_first { tma::store(to, from, bytes) } else { tma::add(to, from, bytes) }
+                }
             }
         }
         sync_warp();

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use cust::device::{Device, DeviceAttribute};
 use cust::error::CudaError;
-use flashcore_kernels::variants::Target;
+use flashcore_kernels::variants::{self, Target};
 
 use self::context::Context;
 use self::driver::{call, check, code};
@@ -62,7 +62,9 @@ impl Gpu {
         let kernel = launch.kernel;
         let function = self.function(kernel)?;
         // Every kernel for this target executes `griddepcontrol.wait` before it relies on memory.
-        let may_start_early = kernel.variant.target == Target::Sm90a;
+        // Started early, the backward pass's first would crowd onto the SMs that come free first.
+        let may_start_early = kernel.variant.target == Target::Sm90a
+            && kernel.variant.kernel != variants::Kernel::BackwardPrepare;
         // SAFETY: passed on from the caller.
         unsafe { function.launch(launch, may_start_early, stream) }
     }

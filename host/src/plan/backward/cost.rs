@@ -93,7 +93,7 @@ impl Model {
                 // Its items are never cut, so a few queries against many keys leave SMs idle.
                 Some((of_all_steps.max(items * item(mean)) / places as f32).max(item(most)))
             }
-            Dq::Summed | Dq::SummedOrDirect => None,
+            Dq::Summed | Dq::SummedOrStored | Dq::SummedOrDirect => None,
         };
         Self {
             kernel,
@@ -200,7 +200,7 @@ impl Model {
         match self.kernel.dq {
             // A second pass starts on each SM as that comes free.
             Dq::OwnPass { .. } => span.max(busy + self.other_cycles),
-            Dq::Summed | Dq::SummedOrDirect => span + self.other_cycles,
+            Dq::Summed | Dq::SummedOrStored | Dq::SummedOrDirect => span + self.other_cycles,
         }
     }
 }

@@ -74,6 +74,8 @@ pub(crate) struct Description {
 pub(crate) enum Dq {
     /// Each block of keys adds to the sums.
     Summed,
+    /// Likewise, but the first may store them, so that they need no clearing.
+    SummedOrStored,
     /// Likewise, but a block that has all of a sequence's keys writes dQ itself.
     SummedOrDirect,
     /// By a pass of its own over tiles of `rows`, which takes `cycles` for each step of the first.
@@ -96,7 +98,8 @@ impl Family for HopperTile {
             (products(&tile, 3, 2) / PRODUCTS_PER_CYCLE, tile.block_m * tile.block_n / 8);
         // With no outbox, the warps themselves wait for their sums to leave.
         let cycles_per_step = if self.outboxes() == 0 { 3 * tensor } else { tensor + scalar };
-        let (grid, dq) = (Grid::Persistent, Dq::Summed);
+        let dq = if self.can_store_sums() { Dq::SummedOrStored } else { Dq::Summed };
+        let grid = Grid::Persistent;
         Description { tile, grid, dq, items_per_sm: 1, cycles_per_step, cycles_per_item: 4000 }
     }
 

@@ -13,6 +13,9 @@ use crate::plan::workload::Workload;
 use crate::plan::{LINE_BYTES, contiguous, schedule};
 use crate::validate::{BackwardRequest, sweep};
 
+/// The keys of the average query, up to which [`first_stores`] gains.
+const MOST_KEYS_TO_STORE: u32 = 1664;
+
 /// The parameters with no block shared, and the workspace's addresses left out.
 pub(super) fn unshared(request: &BackwardRequest, kernel: &Description) -> Result<Backward> {
     let mut params = Backward {
@@ -40,6 +43,7 @@ pub(super) fn unshared(request: &BackwardRequest, kernel: &Description) -> Resul
     }
     params.schedule.is_general = kernel.tile.scores.are_unbounded().into();
     params.strips = strips(problem, kernel)?;
+    params.strips.is_ordered = request.deterministic.into();
     params.shares.first_block = params.schedule.items;
     Ok(params)
 }
@@ -61,6 +65,19 @@ pub(super) fn share(params: &mut Backward, tile: &BackwardTile, sharing: Sharing
     };
     params.schedule.items += blocks * (most - 1);
     Ok(())
+}
+
+/// Whether the sums are better stored by their first block of keys than cleared. That saves each
+/// query's a trip to memory and back. But it slows that block, and the others wait for it, which
+/// costs more if they are many, or if there are no other columns to work on.
+pub(super) fn first_stores(
+    request: &BackwardRequest,
+    kernel: &Description,
+    shares: &KeyShares,
+) -> bool {
+    let (keys, _) = Workload::of(&request.forward).keys_visited(kernel.tile.block_m);
+    let gains = keys <= MOST_KEYS_TO_STORE && shares.first_block > 0;
+    kernel.dq == Dq::SummedOrStored && (gains || request.deterministic)
 }
 
 /// The size of one of the [`KeyShares`]' slots.
@@ -97,7 +114,7 @@ pub(super) fn place_workspace(
     strips.statistics = reserve(per_strip(Strips::STATISTICS_BYTES));
     schedule.counter = reserve(8);
     query_schedule.counter = schedule.counter + 4;
-    if request.deterministic && strips.columns > 0 {
+    if strips.is_ordered | strips.first_stores != 0 && strips.columns > 0 {
         strips.turns = reserve(per_strip(4 * strips.columns.div_ceil(PANEL_COLUMNS)));
     }
     if problem.sinks != 0 {
@@ -126,7 +143,7 @@ fn strips(problem: &Problem, &Description { tile, dq, .. }: &Description) -> Res
     let blocks = problem.queries.tiles_per_entry(problem.batch, tile.block_m);
     let strips_per_head = blocks.saturating_mul(tile.block_m / Strips::ROWS);
     let direct_keys = match dq {
-        Dq::Summed => 0,
+        Dq::Summed | Dq::SummedOrStored => 0,
         Dq::SummedOrDirect => tile.block_n,
         Dq::OwnPass { .. } => u32::MAX,
     };

@@ -68,6 +68,21 @@ fn many_blocks_of_keys_are_left_whole() {
 }
 
 #[test]
+fn sums_are_stored_for_many_short_sequences_and_cleared_for_long_or_few() {
+    for (shape, is_stored) in [
+        (dense(16, 1024, [16, 16], 128), true),
+        (dense(2, 8192, [16, 16], 128), false),
+        (dense(1, 2048, [32, 1], 128), false),
+    ] {
+        let BackwardPlan { mut request, choice, .. } = shape.plan(H100).unwrap();
+        assert_eq!(choice.params.strips.first_stores, 1, "{} waits anyway", choice.kernel.name);
+        request.deterministic = false;
+        let strips = BackwardPlan::new(request, H100, &KERNELS, None).unwrap().choice.params.strips;
+        assert_eq!(strips.first_stores != 0, is_stored, "{shape:?}");
+    }
+}
+
+#[test]
 fn each_kind_of_shape_gets_its_family() {
     for (shape, family) in [
         (dense(4, 4096, [32, 32], 64), "hopper_backward_bf16_d64"),

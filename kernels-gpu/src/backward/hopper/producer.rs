@@ -9,6 +9,7 @@ use crate::backward::{KeyBlock, QueryPart};
 use crate::isa::tma::{self, Map};
 use crate::isa::warp::{lane_id, sync_warp};
 use crate::tile::{Buffer, Extent, RowBuffer, WorkItem, flush_outboxes};
+use crate::variants::HopperTile;
 
 /// Draws the block's work, tells the other warps, and loads Q, dO and the statistics.
 pub fn schedule_and_load_queries<C: Config>(
@@ -90,20 +91,34 @@ pub fn load_keys<C: Config>(params: &Backward, mut shared: Shared<C>, [k_map, v_
 pub fn send_dq<C: Config>(params: &Backward, mut shared: Shared<C>, group: u32) {
     let (strips, mut outbox) = (&params.strips, shared.dq.lone_stage(group));
     let share = Share::<C>::of_warpgroup(group);
+    let first_stores = HopperTile(C::TILE).can_store_sums() && strips.first_stores != 0;
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
         let work = work.uniform();
         for nth in work.steps() {
             let step = work.step(params, &C::TILE, nth);
+            let is_first = first_stores && step.turn == 0;
+            // Where the order is free, blocks wait only for the first.
+            let is_ordered = !first_stores || strips.is_ordered != 0;
+            let step = Step { turn: if is_ordered { step.turn } else { step.turn.min(1) }, ..step };
             for column in share.dq_panels() {
-                // SAFETY: the sums are aligned, and this kernel only adds to them.
+                // SAFETY: the sums are aligned. This kernel only adds to them, but for a first block
+                // that stores them, which the others wait for.
                 let add = |strip| unsafe {
                     outbox.receive().add_to_dumps(
                         |warp| strips.sums_at(strip + warp, column),
                         strips.columns_from(column),
+                        is_first,
                     );
                 };
-                share.in_turn(strips, &work, step, column, add, flush_outboxes);
+                share.in_turn(
+                    strips,
+                    &work,
+                    step,
+                    column,
+                    add,
+                    (is_ordered || is_first).then_some(flush_outboxes),
+                );
             }
         }
     }

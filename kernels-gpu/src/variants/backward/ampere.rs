@@ -36,10 +36,13 @@ impl AmpereTile {
     pub const fn resources(&self) -> Resources {
         const WORK_BYTES: u32 = 64;
         let [keys, queries, ds] = self.tile_bytes();
+        // General scores wait for memory in the middle of a step. At dim 64 the registers allow
+        // more warps, to fill those waits.
+        let is_lean = matches!(self.0.scores, Scores::General) && self.0.row_bytes() <= 256;
         Resources {
             threads: 32 * self.0.warps,
             shared_bytes: keys + queries + ds + WORK_BYTES,
-            min_blocks_per_sm: 8 / self.0.warps,
+            min_blocks_per_sm: if is_lean { 12 } else { 8 } / self.0.warps,
             max_registers: None,
             cluster_blocks: 1,
         }

@@ -26,6 +26,12 @@ impl HopperTile {
         !matches!(self.0.scores, Scores::General) && self.outboxes() > 0
     }
 
+    /// Whether its [first block of keys can store](crate::abi::Strips::first_stores) the sums. Under
+    /// a block mask, blocks do not run in the order of their keys.
+    pub const fn can_store_sums(&self) -> bool {
+        self.outboxes() > 0 && !self.0.listed
+    }
+
     /// The shared memory for K and V, for all stages of Q and dO, for dS and for dQ.
     pub const fn tile_bytes(&self) -> [u32; 4] {
         [
