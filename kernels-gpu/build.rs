@@ -14,6 +14,7 @@ const AGREED: &[&str] = &[
     // The workspace, which a folder's kernel shares with shipped kernels that run before and after it.
     "attention/partial.rs",
     "attention/item.rs",
+    "attention/run.rs",
     "attention/shares.rs",
     "attention/statistics.rs",
     "backward/finish.rs",

@@ -15,6 +15,7 @@ use flashcore_reference::{self as reference, Element, Problem};
 on_both_devices! {
     options_combine_on_any_pages_and_heads,
     one_plan_splits_whichever_request_is_long,
+    decodes_are_right_wherever_their_runs_are_cut,
     thousands_of_requests_may_be_mostly_empty,
     wild_numbers_touch_no_other_request,
     fixed_splits_give_a_packed_request_the_same_bits_in_any_step,
@@ -164,8 +165,10 @@ fn options_combine_on_any_pages_and_heads(device: &Device) {
 fn one_plan_splits_whichever_request_is_long(device: &Device) {
     for device in &families(device) {
         let mut step = Step::new(device, &[(1, 3000); 3], [2, 1, 8], 16, 1 << 15);
-        let output = step.call().forward().unwrap();
-        let plan = step.call().plan(device).unwrap();
+        // The kernels for a softcap take no runs, so the requests get shares.
+        step.problem.softcap = Some(30.0);
+        let output = step.call().softcap(30.0).forward().unwrap();
+        let plan = step.call().softcap(30.0).plan(device).unwrap();
         let size = plan.workspace_bytes();
         let memory = unwritten(device, DType::I32, &[size / 4]).unwrap();
         for (long, lengths) in [(2, [90, 140, 3000]), (0, [3000, 0, 180])] {
@@ -189,6 +192,30 @@ fn one_plan_splits_whichever_request_is_long(device: &Device) {
                 "{order:?} {splits:?}"
             );
         }
+    }
+}
+
+fn decodes_are_right_wherever_their_runs_are_cut(device: &Device) {
+    for seed in 0..12 {
+        let mut state = seed as u64;
+        let mut draw = |count| draw(&mut state, count);
+        // One round of sequences, and then two.
+        let (batch, sms) = [(1, 6), (3, 12), (9, 4), (40, 40)][seed % 4];
+        let shape = [[2, 1, 8], [6, 2, 72], [67, 1, 8]][seed % 3];
+        let mut requests: Vec<_> = (0..batch)
+            .map(|_| (draw(4).min(1), [0, 1, 128, draw(2400 / batch)][draw(4)]))
+            .collect();
+        // More queries than the hint allows, in one tile or in several.
+        requests[draw(batch)] = ([2, 70 / shape[0] + 2][draw(2)], 400);
+        requests[draw(batch)] = (1, 500 + draw(900));
+        let device = &with_sm_count(device, sms);
+        let mut step = Step::new(device, &requests, shape, [16, 1][seed / 6], 1 << 15);
+        let sinks: Vec<_> = (0..shape[0]).map(|head| head as f32 % 3.0).collect();
+        let (left, sinks_on_device) = ((draw(3) == 0).then_some(700), vector(device, &sinks));
+        (step.problem.window_left, step.problem.sinks) = (left, Some(sinks));
+        let call = step.call().max_seqlen_q(1).window(left, 0).sinks(&sinks_on_device);
+        println!("seed {seed}: {:?}", call.plan(device));
+        assert_accurate(&step.problem, &call.forward().unwrap());
     }
 }
 

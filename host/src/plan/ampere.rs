@@ -34,6 +34,8 @@ impl Family for Ampere {
             block_n,
             most_heads: block_m.min(ROW_GROUP),
             grid: Grid::OnePerItem,
+            key_groups: 1,
+            takes_runs: false,
             items_per_sm,
             sms_per_item: 1,
             cycles_per_block: block_m * block_n * (dim_qk + dim_v) / rate_of_each,

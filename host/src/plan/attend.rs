@@ -9,7 +9,7 @@ use super::dispatch::Choice;
 use super::family::Grid;
 use super::launch::{Launch, Parameters};
 use super::workload::Workload;
-use super::{Machine, schedule};
+use super::{Machine, runs, schedule};
 use crate::Result;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{ALIGNMENT, Request};
@@ -43,7 +43,13 @@ impl<'d> Attend<'d> {
         choice.family().prepare(&mut request.problem);
         let (load, slots) = (Workload::of(request), choice.tile.slots(machine));
         let mut schedule = schedule::number_items(request, &load, &choice)?;
-        let balance = BalancePlan::new(request, &load, &choice, machine, &mut schedule);
+        let in_runs = runs::cut(request, &load, &choice, machine, &schedule);
+        let mut balance = BalancePlan::new(request, &load, &choice, machine, &mut schedule);
+        if let Some(in_runs) = in_runs
+            && (balance.is_some() || choice.splits > 1)
+        {
+            (schedule, balance) = (in_runs, None);
+        }
         let (blocks, has_counter) = match choice.tile.grid {
             Grid::Persistent => (
                 schedule.items.min(slots) * choice.tile.sms_per_item,
@@ -60,6 +66,9 @@ impl<'d> Attend<'d> {
         };
         let kernel = || machine.find(kernels, variants::Kernel::Combine, request.element);
         let combine = match (balance, choice.splits) {
+            _ if schedule.runs.are_given() => {
+                Some(CombinePlan::of_runs(kernel()?, request, &schedule, machine)?)
+            }
             (Some(balance), _) => {
                 Some(CombinePlan::of_shares(kernel()?, request, balance.partial_rows, machine)?)
             }

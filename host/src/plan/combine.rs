@@ -1,6 +1,6 @@
 //! The partial results of split keys, and the launch that finishes them.
 
-use flashcore_kernels::abi::{Combine, Forward, Partials, Sweep};
+use flashcore_kernels::abi::{Combine, Cut, Divisor, Forward, Partials, Schedule, Sweep};
 use flashcore_kernels::variants::Scores;
 
 use super::Machine;
@@ -8,22 +8,23 @@ use super::launch::{Launch, Parameters};
 use crate::Result;
 use crate::error::require;
 use crate::kernels::Kernel;
-use crate::validate::{ALIGNMENT, NARROW_DIM, Request, sweep};
+use crate::validate::{ALIGNMENT, Request, sweep};
 
 const WARP_LANES: u64 = 32;
 const MAX_PARTIAL_HEADS: u32 = 1 << 31;
 /// Where the device chooses the splits, the grid has a warp for this many heads of the workspace,
 /// which is seldom full. A larger one would keep the next kernel off the SMs.
 const HEADS_PER_WARP: u64 = 4;
-const MOST_WARPS_PER_SM: u64 = 24;
-/// A `wide` kernel shares its SM with nothing, so after one the grid is all that fits at once.
-const MOST_WARPS_PER_SM_IF_WIDE: u64 = 36;
+/// As many as fit at once.
+const MOST_WARPS_PER_SM: u32 = 24;
 
 pub(super) struct CombinePlan<'d> {
     kernel: &'d Kernel,
     sweep: Sweep,
     partial_rows: u32,
     warps: u64,
+    /// The runs that the batch is cut into, if any.
+    runs: u32,
 }
 
 impl<'d> CombinePlan<'d> {
@@ -36,7 +37,8 @@ impl<'d> CombinePlan<'d> {
             Unsupported("q"),
             "has too many rows for {splits} splits; cut the batch"
         );
-        Ok(Self { kernel, sweep, partial_rows, warps: Combine::warps(sweep.count, splits).into() })
+        let warps = Combine::warps(sweep.count, splits).into();
+        Ok(Self { kernel, sweep, partial_rows, warps, runs: 0 })
     }
 
     /// For whichever sequences the device splits, within so many rows.
@@ -47,15 +49,28 @@ impl<'d> CombinePlan<'d> {
         machine: Machine,
     ) -> Result<Self> {
         let heads = u64::from(partial_rows) * u64::from(request.problem.heads);
-        let is_wide = request.problem.dim_v > NARROW_DIM;
-        let most = if is_wide { MOST_WARPS_PER_SM_IF_WIDE } else { MOST_WARPS_PER_SM };
-        let warps = (heads / HEADS_PER_WARP).clamp(1, most * u64::from(machine.sm_count));
-        Ok(Self { kernel, sweep: vectors(request)?, partial_rows, warps })
+        let warps = (heads / HEADS_PER_WARP).clamp(1, most_warps(machine).into());
+        Ok(Self { kernel, sweep: vectors(request)?, partial_rows, warps, runs: 0 })
+    }
+
+    /// For the sequences that lie in several of the `schedule`'s runs.
+    pub fn of_runs(
+        kernel: &'d Kernel,
+        request: &Request,
+        schedule: &Schedule,
+        machine: Machine,
+    ) -> Result<Self> {
+        let (sweep, runs) = (vectors(request)?, schedule.splits.get());
+        let useful =
+            Combine::warps(schedule.runs.queries * sweep.heads.get() * sweep.vectors.get(), 2);
+        let warps_per_cut = (most_warps(machine) / (runs - 1)).clamp(1, useful);
+        let (partial_rows, warps) = (schedule.runs.partial_rows(runs), warps_per_cut * (runs - 1));
+        Ok(Self { kernel, sweep, partial_rows, warps: warps.into(), runs })
     }
 
     pub fn workspace_bytes(&self) -> u64 {
-        (self.partial_heads() * (self.head_bytes() + u64::from(Partials::TOTAL_BYTES)))
-            .next_multiple_of(ALIGNMENT)
+        let results = self.partial_heads() * (self.head_bytes() + u64::from(Partials::TOTAL_BYTES));
+        (results + u64::from(self.runs) * size_of::<Cut>() as u64).next_multiple_of(ALIGNMENT)
     }
 
     /// Lays out the rows, and then their totals, from `address` on.
@@ -76,7 +91,9 @@ impl<'d> CombinePlan<'d> {
             output,
             sweep: self.sweep,
             shares: schedule.shares,
+            runs: schedule.runs,
             splits: schedule.splits.get(),
+            warps_per_cut: Divisor::new(self.warps as u32 / (self.runs.max(2) - 1)),
             unit: scores.unit(problem.scale),
         };
         Launch::of_threads(self.kernel, self.warps * WARP_LANES, Parameters::Combine(combine))
@@ -89,6 +106,10 @@ impl<'d> CombinePlan<'d> {
     fn head_bytes(&self) -> u64 {
         u64::from(self.sweep.vectors.get() * Combine::VECTOR) * size_of::<f32>() as u64
     }
+}
+
+fn most_warps(machine: Machine) -> u32 {
+    MOST_WARPS_PER_SM * machine.sm_count
 }
 
 fn vectors(Request { problem, .. }: &Request) -> Result<Sweep> {

@@ -17,6 +17,11 @@ use crate::{Error, Result};
 /// The model cannot tell apart times that are within this factor.
 const TOLERANCE: f32 = 1.02;
 
+/// A cache of at most this size is as good as in L2 when a second tile reads it.
+const SMALL_CACHE_BYTES: u64 = 32 << 20;
+
+type Candidates<'d> = ArrayVec<(&'d Kernel, Tile), 16>;
+
 /// A kernel, and the run-time choices that affect its speed and its rounding.
 #[derive(Clone, Copy)]
 pub(crate) struct Choice<'d> {
@@ -100,7 +105,8 @@ fn choose_default<'d>(
     kernels: &'d Kernels,
     (needs, load): &(Needs, Workload),
 ) -> Result<Choice<'d>> {
-    let candidates = candidates(needs, kernels);
+    let mut candidates = candidates(needs, kernels);
+    keep_decoders(needs, load, &mut candidates);
     if candidates.is_empty() {
         needs.refuse_block_mask()?;
         let tile = |kernel: &Kernel| Some(family_of(kernel)?.tile(needs, kernel.registers));
@@ -130,6 +136,20 @@ fn choose_default<'d>(
     };
     let instead = measured().or_else(|| short_tile(needs, load, kernels, &modelled.choice.tile));
     Ok(instead.unwrap_or(modelled).choice)
+}
+
+/// A decode is bound by its loads and its schedule, which the model does not see. So it keeps
+/// to the tiles that take runs, and if the cache is large, to those that read it once.
+fn keep_decoders(needs: &Needs, load: &Workload, candidates: &mut Candidates) {
+    let rows = load.longest.0.saturating_mul(load.head_ratio);
+    let reads_once = |tile: &Tile| tile.takes_runs && rows <= tile.block_m;
+    let is_decode = load.is_decode() && needs.splits.is_none();
+    if is_decode && candidates.iter().any(|(_, tile)| reads_once(tile)) {
+        let key_bytes = needs.storage.cache_bytes() * (needs.dim_qk + needs.dim_v);
+        let keys = load.columns(load.head_ratio).saturating_mul(load.keys.into());
+        let is_small = keys <= SMALL_CACHE_BYTES / u64::from(key_bytes);
+        candidates.retain(|(_, tile)| reads_once(tile) || (tile.takes_runs && is_small));
+    }
 }
 
 /// The smallest of the [short] tiles that should run in place of the `usual` one.
@@ -165,11 +185,9 @@ fn estimate<'d>(
     }
     let heads_per_tile = heads_per_tile(needs, load, &tile);
     let model = Model::new(load, tile, heads_per_tile, needs.machine);
-    let splits = needs.splits.unwrap_or_else(|| model.best_splits());
-    Estimate {
-        choice: Choice { kernel, tile, heads_per_tile, splits },
-        cycles: model.cycles(splits),
-    }
+    let best = needs.splits.unwrap_or_else(|| model.best_splits());
+    let splits = needs.splits.unwrap_or_else(|| model.leaving_room(best));
+    Estimate { choice: Choice { kernel, tile, heads_per_tile, splits }, cycles: model.cycles(best) }
 }
 
 fn fastest<'d>(
@@ -215,7 +233,7 @@ fn defaults<'d>(needs: &Needs, kernels: &'d Kernels) -> impl Iterator<Item = &'d
 
 /// For each tile height, the default kernels of the smallest dim bucket that fits. General
 /// scores come in only where plain ones will not do, and give way to the call's own.
-fn candidates<'d>(needs: &Needs, kernels: &'d Kernels) -> ArrayVec<(&'d Kernel, Tile), 16> {
+fn candidates<'d>(needs: &Needs, kernels: &'d Kernels) -> Candidates<'d> {
     let mut best = ArrayVec::<(_, Tile), _>::new();
     for kernel in defaults(needs, kernels) {
         let Ok(tile) = fit(kernel, needs) else { continue };

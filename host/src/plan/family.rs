@@ -64,6 +64,10 @@ pub(crate) struct Tile {
     /// The most query heads that can share a tile.
     pub most_heads: u32,
     pub grid: Grid,
+    /// The blocks of keys that it works on side by side.
+    pub key_groups: u32,
+    /// Whether it can cut a batch of decodes into [runs](super::runs).
+    pub takes_runs: bool,
     /// The work items that share an SM at any time.
     pub items_per_sm: u32,
     /// The SMs that share a work item.

@@ -37,6 +37,8 @@ impl Family for Hopper {
             block_n,
             most_heads: self.tile_rows(),
             grid: Grid::Persistent,
+            key_groups,
+            takes_runs: self.takes_runs(),
             items_per_sm: 1,
             sms_per_item: cluster_blocks,
             cycles_per_block: ((products + rest) * percent / 100).max(load_cycles(self, needs)),

@@ -16,6 +16,7 @@ mod launch;
 mod needs;
 mod quantize;
 mod recent;
+mod runs;
 mod schedule;
 mod short;
 mod slices;

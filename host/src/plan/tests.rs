@@ -123,7 +123,8 @@ fn only_many_short_sequences_get_small_ctas() {
 
 #[test]
 fn decode_packs_heads_and_splits_only_to_fill_the_card() {
-    for (batch, keys, splits) in [(1, 8192, 16), (1, 131_072, 16), (16, 4096, 1), (64, 8192, 1)] {
+    // The first is short, and leaves a quarter of the SMs free.
+    for (batch, keys, splits) in [(1, 8192, 11), (1, 131_072, 16), (16, 4096, 1), (64, 8192, 1)] {
         let (q, k) = (f16(&[batch, 1, 32, 128]), f16(&[batch, keys, 8, 128]));
         let choice = choice(&Attention::new(&q, &k, &k).causal(true));
         assert_eq!((choice.tile.block_m, choice.heads_per_tile, choice.splits), (64, 4, splits));
@@ -306,16 +307,33 @@ fn the_device_makes_the_schedule_only_where_lengths_may_be_lopsided() {
         let (q, k) = (f16(&[batch, queries, 32, 128]), f16(&[batch, keys, 8, 128]));
         is_balanced(change(Attention::new(&q, &k, &k).seqused_k(&i32(&[batch]))))
     };
-    assert!(with(48, 1, 131_072, |call| call));
-    assert!(!with(48, 1, 131_072, |call| call.seqused_k(None)));
-    assert!(!with(48, 1, 131_072, |call| call.splits(4)));
-    assert!(!with(48, 1, 131_072, |call| call.window(512, 0)));
+    assert!(with(96, 1, 131_072, |call| call));
+    assert!(!with(96, 1, 131_072, |call| call.seqused_k(None)));
+    assert!(!with(96, 1, 131_072, |call| call.splits(4)));
+    assert!(!with(96, 1, 131_072, |call| call.window(512, 0)));
     assert!(!with(32, 1, 2048, |call| call));
-    assert!(!with(48, 1, 512, |call| call));
+    assert!(!with(96, 1, 512, |call| call));
     assert!(!with(1, 1, 131_072, |call| call));
     assert!(!with(4, 8192, 8192, |call| call));
     let (x, starts) = (f16(&[32_768, 8, 128]), i32(&[9]));
     assert!(!is_balanced(Attention::new(&x, &x, &x).cu_seqlens_q(&starts).cu_seqlens_k(&starts)));
+}
+
+#[test]
+fn a_few_decodes_are_cut_into_runs_with_no_kernel_before() {
+    let runs = |[batch, queries, kv_heads]: [usize; 3], splits: Option<usize>| {
+        let (q, k) = (f16(&[batch, queries, 32, 128]), f16(&[batch, 32_768, kv_heads, 128]));
+        let used = i32(&[batch]);
+        let call = Attention::new(&q, &k, &k).seqused_k(&used).splits(splits);
+        let (schedule, launches) =
+            (hopper(&call).1.schedule, plan(&call).launches(Output::default(), WORKSPACE).len());
+        schedule.runs.are_given().then_some((schedule.splits.get(), launches))
+    };
+    assert_eq!(runs([4, 1, 8], None), Some((16, 2)));
+    assert_eq!(runs([200, 2, 1], None), Some((132, 2)));
+    assert_eq!(runs([200, 1, 8], None), None);
+    assert_eq!(runs([4, 300, 8], None), None);
+    assert_eq!(runs([4, 1, 8], Some(4)), None);
 }
 
 #[test]

@@ -16,6 +16,8 @@ impl Family for Tiled {
             block_n: self.block_n,
             most_heads: 1,
             grid: Grid::OnePerWholeTile,
+            key_groups: 1,
+            takes_runs: false,
             items_per_sm: 1,
             sms_per_item: 1,
             cycles_per_block: 0,

@@ -38,6 +38,8 @@ impl Family for Wide {
             block_n: Self::BLOCK_N,
             most_heads: self.tile_rows(),
             grid: Grid::Persistent,
+            key_groups: 1,
+            takes_runs: self.loads().takes_runs(),
             items_per_sm: 1,
             sms_per_item: cluster_blocks,
             cycles_per_block: products + STEP_CYCLES + loaded_bytes / BYTES_PER_CYCLE,

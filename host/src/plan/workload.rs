@@ -5,6 +5,9 @@ use flashcore_kernels::variants::ROW_GROUP;
 
 use crate::validate::Request;
 
+/// As many as a step of speculative decoding has.
+const MOST_DECODE_QUERIES: u32 = 16;
+
 /// A batch of equal sequences that stands for a problem that is not empty.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Workload {
@@ -69,6 +72,11 @@ impl Workload {
     pub fn is_uneven(&self) -> bool {
         let is_masked = self.window.left.min(self.window.right) < Window::UNBOUNDED;
         self.is_ragged || (is_masked && self.queries > 1)
+    }
+
+    /// Whether every sequence has only a few queries.
+    pub fn is_decode(&self) -> bool {
+        self.longest.0 <= MOST_DECODE_QUERIES
     }
 
     pub fn columns(&self, heads_per_tile: u32) -> u64 {

@@ -1,6 +1,6 @@
 //! The parameters of the kernels that join attention over separate sets of keys.
 
-use super::{Output, Partials, Problem, Shares, Sweep, View};
+use super::{Divisor, Output, Partials, Problem, Runs, Shares, Sweep, View};
 
 /// The parameters of the `combine` kernel, which finishes a forward pass with split keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -17,15 +17,19 @@ pub struct Combine {
     pub sweep: Sweep,
     /// The splits of each sequence, if they were chosen on the device.
     pub shares: Shares,
-    /// Otherwise, the splits of all.
+    /// The runs, if the attention kernel has cut the batch into those.
+    pub runs: Runs,
+    /// The number of runs; with neither them nor shares, the splits of every row.
     pub splits: u32,
+    /// The warps that the grid has for each run but the first.
+    pub warps_per_cut: Divisor,
     /// The `unit` of [`Partials::totals`].
     pub unit: f32,
 }
 
 impl Combine {
     /// The elements of a row that one thread works on.
-    pub const VECTOR: u32 = 4;
+    pub const VECTOR: u32 = 8;
     /// The splits that a thread reads at once.
     pub const SPLITS_AT_ONCE: u32 = 4;
 
@@ -59,7 +63,7 @@ pub struct Merge {
 
 impl Merge {
     /// The elements of a row that one thread works on.
-    pub const VECTOR: u32 = 2 * Combine::VECTOR;
+    pub const VECTOR: u32 = Combine::VECTOR;
     /// The most results that one launch joins.
     pub const MAX_PARTS: usize = 8;
 }

@@ -1,6 +1,6 @@
 //! The parameters that all forward kernels share.
 
-use super::{Divisor, Order, Problem, Shares, View};
+use super::{Divisor, Order, Problem, Runs, Shares, View};
 use crate::variants::ROW_GROUP;
 
 /// A problem, where its result goes, and how its work is shared out.
@@ -75,7 +75,7 @@ pub struct Schedule {
     pub items: u32,
     /// `columns * tiles_per_column * splits`.
     pub items_by_host: u32,
-    /// Parts that each tile's keys are split into. Above 1, the output is partial.
+    /// Parts that each tile's keys are split into, or the number of `runs`. Above 1, the output is partial.
     pub splits: Divisor,
     /// At most the head ratio.
     pub heads_per_tile: Divisor,
@@ -95,13 +95,21 @@ pub struct Schedule {
     pub columns_per_entry: Divisor,
     /// The last queries rank first, since under a causal mask they see the most keys.
     pub order: Order,
+    /// If they are given, they take the place of numbered items.
+    pub runs: Runs,
     /// Fills the struct so that [`Forward`] is a multiple of 16 bytes.
-    pub unused: [u32; 3],
+    pub unused: [u32; 2],
 }
 
 impl Schedule {
     /// A split with fewer key blocks than this would be mostly overhead.
     pub const MIN_BLOCKS_PER_SPLIT: u32 = 3;
+
+    /// How many of the `slots` a short decode should fill. Those keep memory busy, and on the others
+    /// the next kernels start meanwhile.
+    pub const fn slots_of_short_decode(slots: u32) -> u32 {
+        slots - slots / 4
+    }
 
     /// The heads that a row group has room for.
     pub fn heads_per_group(&self) -> u32 {

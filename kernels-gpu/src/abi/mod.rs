@@ -15,6 +15,7 @@ mod fp8;
 mod order;
 mod problem;
 mod quantize;
+mod runs;
 mod sweep;
 mod wide;
 
@@ -34,6 +35,7 @@ pub use problem::{
     BiasType, Dropout, Modifiers, Pages, Problem, ScoreView, Sequences, TreeMask, Window,
 };
 pub use quantize::{Quantize, Quantized};
+pub use runs::{Cut, Runs};
 pub use sweep::Sweep;
 pub use wide::{Cache, HopperWide, KeyLists, WideForward};
 

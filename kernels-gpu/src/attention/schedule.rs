@@ -1,5 +1,7 @@
 //! From a work item to its queries and keys.
 
+use core::ops::Range;
+
 use super::{Item, Span};
 use crate::abi::{Forward, Problem, Schedule, Window};
 use crate::isa::{global, thread, warp};
@@ -74,7 +76,8 @@ impl Work {
         )
     }
 
-    fn unsplit(params: &Forward, item: &Item) -> Option<Self> {
+    /// The work of `item`'s whole tile.
+    pub(super) fn unsplit(params: &Forward, item: &Item) -> Option<Self> {
         let Forward { problem, schedule, .. } = params;
         let (sequence, queries) = (item.sequence, problem.queries.span(item.sequence));
         let first_query = item.tile.saturating_mul(schedule.queries_per_tile.get());
@@ -175,12 +178,30 @@ impl Work {
 
     /// Narrows the key range to this split's share of its blocks.
     fn keep_own_split(&mut self, &Item { split, ref splits, .. }: &Item, block_n: u32) {
-        let blocks = (self.key_end - self.key_begin).div_ceil(block_n);
-        let (share, spare) = splits.div_rem(blocks);
-        let start_of = |split: u32| {
-            (self.key_begin + (split * share + split.min(spare)) * block_n).min(self.key_end)
-        };
-        (self.key_begin, self.key_end) = (start_of(split), start_of(split + 1));
+        let (share, spare) = splits.div_rem(self.blocks(block_n));
+        let start_of = |split: u32| split * share + split.min(spare);
+        self.keep_blocks(start_of(split)..start_of(split + 1), block_n);
+    }
+
+    /// Goes on to all of the sequence's next tile, and says whether there is one.
+    pub(super) fn go_to_next_tile(&mut self, params: &Forward) -> bool {
+        self.first_query += params.schedule.queries_per_tile.get();
+        let exists = self.first_query < self.queries.len;
+        if exists {
+            self.cover_visible_keys(params);
+        }
+        exists
+    }
+
+    /// The blocks of its key range.
+    pub fn blocks(&self, block_n: u32) -> u32 {
+        (self.key_end - self.key_begin).div_ceil(block_n)
+    }
+
+    /// Narrows the key range to some of those `blocks`.
+    pub(super) fn keep_blocks(&mut self, blocks: Range<u32>, block_n: u32) {
+        let start_of = |block: u32| (self.key_begin + block * block_n).min(self.key_end);
+        (self.key_begin, self.key_end) = (start_of(blocks.start), start_of(blocks.end));
     }
 }
 

@@ -5,7 +5,7 @@ use crate::abi::{Divisor, Pages, Rotary, Sequences};
 use crate::isa::global::{self, Word};
 
 /// The rows of one sequence.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Span {
     /// The batch entry, or the row of the page table, that holds them.
     pub entry: u32,

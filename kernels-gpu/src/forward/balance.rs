@@ -59,7 +59,6 @@ pub unsafe fn run(params: &Balance) {
 
             if replace(&mut is_early, false) {
                 thread::wait_for_earlier_kernels();
-                thread::device_fence();
                 if team.any(surveyed.is_stale(problem) | demand.is_stale(problem)) {
                     continue 'plan;
                 }

@@ -4,10 +4,14 @@
 //! often a thread waits for memory. A team of lanes shares out the splits of each vector of the
 //! output: up to 128 splits are read in one wait, and then joined by shuffles.
 
-use crate::abi::Combine;
-use crate::attention::{Partial, RowTotal, sweep_number};
+use core::mem::transmute;
+
+use crate::abi::{Combine, Cut};
+use crate::attention::{Partial, RowTotal, Span, sweep_number};
 use crate::isa::global::Word;
+use crate::isa::loops::opaque;
 use crate::isa::{Half, thread, warp};
+use crate::tile::unrolled;
 use crate::variants::Resources;
 
 /// The body of the kernel.
@@ -16,9 +20,13 @@ use crate::variants::Resources;
 /// The addresses in `params` must be valid for its sizes. Unless the schedule was made on the
 /// device, the grid must have a team of threads for each vector.
 pub unsafe fn run<E: Half>(params: &Combine) {
-    let Combine { problem, shares, .. } = params;
+    let Combine { problem, shares, runs, .. } = params;
     thread::allow_next_kernel();
     let mut warp = sweep_number() / 32;
+    if runs.are_given() {
+        // SAFETY: the caller's promise is the same.
+        return unsafe { finish_cut::<E>(params, warp) };
+    }
     if !shares.are_given() {
         let vector = Vector::of_batch(params, warp);
         thread::wait_for_earlier_kernels();
@@ -33,13 +41,41 @@ pub unsafe fn run<E: Half>(params: &Combine) {
     }
 }
 
+/// Each cut has as many warps. Those of all the cuts in one sequence share out its vectors.
+///
+/// # Safety
+/// As for [`run`].
+unsafe fn finish_cut<E: Half>(params: &Combine, warp: u32) {
+    let Combine { problem, partial, sweep, runs, splits: count, warps_per_cut, .. } = params;
+    let (run_before, mut nth) = warps_per_cut.div_rem(warp);
+    if run_before + 1 >= *count {
+        return;
+    }
+    thread::wait_for_earlier_kernels();
+    loop {
+        // The cut is read anew each time, since no register is free for it.
+        let address = runs.cut_at(partial, *count, opaque(run_before) + 1);
+        // SAFETY: the attention kernel has written each run's cut, which is plain words.
+        let cut = unsafe { transmute::<[u32; 4], Cut>(Word::load(address)) };
+        let (first_run, splits) = (u32::from(cut.first_run), u32::from(cut.splits));
+        let queries = Span { entry: cut.entry, start: cut.first_query, len: cut.queries };
+        let own = nth + (run_before - first_run) * warps_per_cut.get();
+        if own >= Combine::warps(queries.len * problem.heads * sweep.vectors.get(), splits) {
+            return;
+        }
+        nth += (splits - 1) * warps_per_cut.get();
+        let rows = [runs.partial_rows(first_run), runs.partial_rows(1)];
+        Vector::of_sequence(params, queries, splits, rows, own).finish::<E>(params, true);
+    }
+}
+
 /// The vector of the output that a lane works on.
 struct Vector {
     place: [u32; 4],
     /// Lanes past the end repeat the last vector, since shuffles need the whole warp.
     is_repeat: bool,
     splits: u32,
-    /// The row of the partial results that the first split has for it.
+    /// The row of the partial results that the first split has for it, unless there are runs.
     partial_row: u32,
     rows_per_split: u32,
 }
@@ -59,18 +95,31 @@ impl Vector {
     }
 
     /// For the `nth` warp, where each sequence has its own. The whole warp must call it.
-    fn of_share(Combine { problem, sweep, shares, .. }: &Combine, nth: u32) -> Self {
+    fn of_share(params @ Combine { problem, shares, .. }: &Combine, nth: u32) -> Self {
         let (share, nth) = shares.of_warp(problem.batch, nth);
         let queries = problem.queries.span(share.sequence);
+        let rows = [share.first_partial_row, queries.len];
+        Self::of_sequence(params, queries, share.splits.get(), rows, nth)
+    }
+
+    /// For the `nth` warp of one sequence, whose partial results start at `first_row`.
+    fn of_sequence(
+        params: &Combine,
+        queries: Span,
+        splits: u32,
+        [first_row, rows_per_split]: [u32; 2],
+        nth: u32,
+    ) -> Self {
+        let Combine { problem, sweep, .. } = params;
         let count = queries.len * problem.heads * sweep.vectors.get();
-        let number = Self::number(nth, share.splits.get());
+        let number = Self::number(nth, splits);
         let [_, query, head, vector] = sweep.locate(number.min(count - 1));
         Self {
             place: [queries.entry, queries.start + query, head, vector],
             is_repeat: number >= count,
-            splits: share.splits.get(),
-            partial_row: share.first_partial_row + query,
-            rows_per_split: queries.len,
+            splits,
+            partial_row: first_row + query,
+            rows_per_split,
         }
     }
 
@@ -83,17 +132,6 @@ impl Vector {
     /// This lane's index in its team.
     fn member(&self) -> u32 {
         warp::lane_id() >> (5 - Combine::team_bits(self.splits))
-    }
-
-    /// Joins all its splits. The whole warp must call it.
-    fn join(&self, params: &Combine) -> Partial {
-        let mut joined = self.join_own_splits(params);
-        let mut distance = 32 >> Combine::team_bits(self.splits);
-        while distance < 32 {
-            joined = Partial::join([joined, joined.of_other_lane(distance)]);
-            distance *= 2;
-        }
-        joined
     }
 
     fn join_own_splits(&self, params: &Combine) -> Partial {
@@ -114,13 +152,17 @@ impl Vector {
     }
 
     /// One split's result; past the last split, an empty one. No branch keeps the loads apart.
-    fn load(&self, &Combine { ref partial, unit, .. }: &Combine, split: u32) -> Partial {
+    fn load(&self, &Combine { ref partial, ref runs, unit, .. }: &Combine, split: u32) -> Partial {
         let [.., head, vector] = self.place;
-        let row = self.partial_row + split.min(self.splits - 1) * self.rows_per_split;
+        let nth = split.min(self.splits - 1);
+        let row = self.partial_row + nth * self.rows_per_split + runs.row_in_run(nth == 0);
         let (out, total) = partial.at(row, head);
         // SAFETY: the row, the head and the vector are within the partial results.
-        let ([reference, sum], out) =
-            unsafe { (<[f32; 2]>::load(total), <[f32; 4]>::load(out + 16 * vector as u64)) };
+        let ([reference, sum], halves) = unsafe {
+            let half = |nth: usize| <[f32; 4]>::load(out + 32 * vector as u64 + 16 * nth as u64);
+            (<[f32; 2]>::load(total), [half(0), half(1)])
+        };
+        let out = unrolled(|column| halves[column / 4][column % 4]);
         if split < self.splits {
             Partial { total: RowTotal { reference, sum, unit }, out }
         } else {
@@ -131,7 +173,7 @@ impl Vector {
     /// Joins its splits, and writes the result if its row `is_live`. The whole warp must call it.
     fn finish<E: Half>(&self, params: &Combine, is_live: bool) {
         let sink = params.problem.sink(self.place[2]);
-        let joined = self.join(params);
+        let joined = self.join_own_splits(params).join_lanes(32 >> Combine::team_bits(self.splits));
         if is_live && !self.is_repeat && self.member() == 0 {
             // SAFETY: the vector is within the output, and its team has one first member.
             unsafe { joined.store::<E>(sink, &params.output, self.place) }

@@ -16,16 +16,13 @@ pub unsafe fn run<E: Half>(Merge { outs, lses, output, sweep }: &Merge) {
     thread::wait_for_earlier_kernels();
     let number = sweep_number();
     if number < sweep.count {
-        let place @ [entry, row, head, vector] = sweep.locate(number);
+        let place = sweep.locate(number);
         // All loads start before any is needed.
         let parts: [Part; Merge::MAX_PARTS] =
             unrolled(|nth| Part::load(&outs[nth], &lses[nth], place));
-        for half in 0..2 {
-            let halves: [_; Merge::MAX_PARTS] = unrolled(|nth| parts[nth].half::<E>(half));
-            let place = [entry, row, head, 2 * vector + half as u32];
-            // SAFETY: the vector is within the output, and no other thread has its number.
-            unsafe { Partial::join(halves).store::<E>(None, output, place) }
-        }
+        let parts: [_; Merge::MAX_PARTS] = unrolled(|nth| parts[nth].unpacked::<E>());
+        // SAFETY: the vector is within the output, and no other thread has its number.
+        unsafe { Partial::join(parts).store::<E>(None, output, place) }
     }
 }
 
@@ -47,14 +44,9 @@ impl Part {
     }
 
     /// An LSE is a total whose sum is 1, or if it is infinite, marks an empty row.
-    fn half<E: Half>(&self, nth: usize) -> Partial {
-        let ([a, b], [c, d]) =
-            (unpack::<E>(self.pairs[2 * nth]), unpack::<E>(self.pairs[2 * nth + 1]));
+    fn unpacked<E: Half>(&self) -> Partial {
+        let out = unrolled(|column| unpack::<E>(self.pairs[column / 2])[column % 2]);
         let total = RowTotal { reference: self.lse, sum: 1.0, unit: 1.0 };
-        if self.lse.is_infinite() {
-            Partial::empty(1.0)
-        } else {
-            Partial { total, out: [a, b, c, d] }
-        }
+        if self.lse.is_infinite() { Partial::empty(1.0) } else { Partial { total, out } }
     }
 }

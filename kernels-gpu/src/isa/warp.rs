@@ -73,3 +73,13 @@ pub fn warp_vote_bits(condition: bool) -> u32 {
     }
     lanes
 }
+
+/// The sum of all lanes' `value`.
+pub fn warp_sum(value: u32) -> u32 {
+    let sum;
+    // SAFETY: the instruction touches only registers.
+    unsafe {
+        asm!("redux.sync.add.u32 {}, {}, -1;", lateout(reg32) sum, in(reg32) value, options(nostack));
+    }
+    sum
+}

@@ -14,8 +14,14 @@ pub unsafe trait WorkItem: Copy + Default {
     fn size(&self) -> u32;
 
     /// The same work, in a form that can stay in [uniform] registers. The whole warp must call it.
-    fn uniform(mut self) -> Self {
-        for_each_vector(&mut self, |_, words| *words = unrolled(|i| uniform(words[i])));
+    fn uniform(self) -> Self {
+        self.of_lane(0)
+    }
+
+    /// The work that a `lane` has. The whole warp must call it.
+    fn of_lane(mut self, lane: u32) -> Self {
+        let theirs = |word| warp::warp_shuffle_idx(word, lane);
+        for_each_vector(&mut self, |_, words| *words = unrolled(|i| theirs(words[i])));
         self
     }
 }

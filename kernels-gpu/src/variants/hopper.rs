@@ -85,6 +85,7 @@ impl Hopper {
             2.. if self.has_fp8_cache() => [32, 224],
             ..=1 => [248, 248],
             2 if self.key_groups == 2 && self.dim_v <= 64 => [88, 208],
+            2 if self.has_registers_to_spare() => [88, 208],
             2 if self.scores.may_drop() && self.dim_v <= 128 => [40, 232],
             2 => [24, 240],
             3 => [32, 160],
@@ -95,6 +96,15 @@ impl Hopper {
     /// Whether its loaders have the registers to gather many rows at once.
     pub const fn has_roomy_loaders(&self) -> bool {
         self.registers()[0] >= 64
+    }
+
+    const fn has_registers_to_spare(&self) -> bool {
+        matches!(self.scores, Scores::Plain) && !self.listed && self.block_n + self.dim_v <= 192
+    }
+
+    /// Whether its scheduler can find [runs](crate::abi::Runs), which takes as many registers.
+    pub const fn takes_runs(&self) -> bool {
+        self.has_roomy_loaders() && self.cluster_blocks == 1 && !self.listed
     }
 
     /// The rule that its warpgroups or its cluster break, if any.

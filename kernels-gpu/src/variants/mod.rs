@@ -223,7 +223,7 @@ impl Variant {
             },
             // A small decode's whole grid then fits the few SMs that its attention leaves free, and
             // so does not hold up the next kernel's start.
-            Kernel::Combine => Resources { min_blocks_per_sm: 8, ..Resources::SWEEP },
+            Kernel::Combine => Resources { min_blocks_per_sm: 6, ..Resources::SWEEP },
             Kernel::Quantize => Resources { min_blocks_per_sm: 12, ..Resources::SWEEP },
             Kernel::Merge | Kernel::Append => Resources::SWEEP,
             Kernel::HopperBackward(tile) => tile.resources(),

@@ -95,9 +95,12 @@ const HOPPER: &[Hopper] = &[
     Hopper { cluster_blocks: 2, ..hopper(256, 128, 64, 32) },
     // Small problems and decode.
     Hopper { stages: 8, key_groups: 2, q_in_registers: true, ..hopper(64, 64, 64, 32) },
+    Hopper { stages: 4, key_groups: 2, q_in_registers: true, ..hopper(128, 64, 64, 32) },
     Hopper { stages: 3, ..hopper(128, 64, 128, 64) },
     Hopper { stages: 4, ..hopper(192, 64, 64, 48) },
     Hopper { stages: 3, ..hopper(256, 64, 64, 48) },
+    // Decode with more than 64 rows to a KV head.
+    Hopper { stages: 5, ..hopper(128, 128, 64, 32) },
     // An e4m3 cache: for prefill, for decode, and for general scores.
     Hopper { fp8_stages: 8, ..hopper(64, 128, 128, 32) },
     Hopper { fp8_stages: 2, ..hopper(128, 128, 128, 32) },

@@ -10,11 +10,14 @@ use super::Config;
 use crate::abi::{Forward, MAX_ROWS, Problem, View};
 use crate::attention::{KeyBlocks, Span, Work};
 use crate::isa::barrier::MBarrier;
-use crate::isa::loops::opaque;
+use crate::isa::loops::{self, opaque};
 use crate::isa::tma::Map;
 use crate::isa::warp::lane_id;
 use crate::isa::{Stored, thread};
 use crate::tile::{Cluster, Extent, Ring, SharedTile};
+
+/// The page numbers that a lane holds: one for every 32 keys.
+const MOST_GROUPS: u32 = 8;
 
 fn walk<C: Config>(problem: &Problem, work: &Work) -> (Work, KeyBlocks) {
     let (work, blocks) = work.walk(problem, C::Keys::LEN, C::TILE.listed);
@@ -36,39 +39,50 @@ pub fn gather<C: Config, E: Stored, D: Extent>(
     let last_key = work.key_end.saturating_sub(1);
     let key = |first_key: u32, group: u32| (first_key + 32 * group + lane_id()).min(last_key);
     let columns = if work.key_begin < work.key_end { columns } else { 0 };
-    let look_up = |first_key: u32| {
+    let (is_roomy, groups) = (C::TILE.has_roomy_loaders(), C::Keys::LEN.div_ceil(32));
+    // A page number arrives only after all the copies that were started before it. So a warp with
+    // the registers for it looks up several blocks at once, and as many ahead.
+    let at_once = if is_roomy { MOST_GROUPS / groups } else { 1 };
+    let look_up = |blocks: &mut KeyBlocks| {
         // Here and below, addresses that were kept would take more registers than a loader has.
         let keys = Span { entry: opaque(work.keys.entry), ..work.keys };
-        let mut numbers = C::Keys::splat(0);
-        for group in 0..C::Keys::BLOCKS.div_ceil(2) {
-            // SAFETY: the key is one of the sequence's, or 0; a table is never empty.
-            numbers[group] = unsafe { pages.entry_for(keys, key(first_key, group as u32)) };
+        let (mut numbers, first_key) = ([0; MOST_GROUPS as usize], blocks.upcoming());
+        for block in 0..at_once {
+            let first_key = blocks.advance();
+            for group in 0..groups {
+                // SAFETY: the key is one of the sequence's, or 0; a table is never empty.
+                numbers[(block * groups + group) as usize] =
+                    unsafe { pages.entry_for(keys, key(first_key, group)) };
+            }
         }
         // Each line of the table is read once, and so would come from memory just when it is needed.
-        let later = first_key + 2 * C::Keys::LEN + lane_id() * (C::Keys::LEN / 32);
+        let reach = at_once * C::Keys::LEN;
         // SAFETY: as above.
-        unsafe { pages.prefetch(keys, key(later, 0)) };
+        unsafe { pages.prefetch(keys, key(first_key + 2 * reach + lane_id() * (reach / 32), 0)) };
         numbers
     };
     thread::wait_for_earlier_kernels();
-    let mut numbers = look_up(blocks.upcoming());
-    let is_roomy = C::TILE.has_roomy_loaders();
-    while let Some(first_key) = blocks.next() {
-        // With the registers for both, the next block's page numbers arrive behind this one's copies.
-        let early = is_roomy.then(|| look_up(blocks.upcoming()));
-        let locate = |group| {
-            // An index that is no constant would leave a stack frame.
-            let mut number = numbers[0];
-            for later in 1..C::Keys::BLOCKS.div_ceil(2) {
-                number = select_unpredictable(group == later as u32, numbers[later], number);
-            }
-            let (page, row) = pages.page_and_row(number, key(first_key, group));
-            view.at(page, row, opaque(head))
-        };
-        // SAFETY: page numbers are clamped, so every row is within the tensor.
-        unsafe { ring.acquire().gather(columns, is_roomy, locate) };
-        numbers = early.unwrap_or_else(|| look_up(blocks.upcoming()));
-        started(&blocks);
+    let mut ahead = blocks.clone();
+    let mut numbers = look_up(&mut ahead);
+    while !blocks.is_over() {
+        let early = is_roomy.then(|| look_up(&mut ahead));
+        loops::repeat(at_once, at_once > 1, |block| {
+            let Some(first_key) = blocks.next() else { return };
+            let locate = |group| {
+                // An index that is no constant would leave a stack frame.
+                let mut number = numbers[0];
+                for later in 1..at_once * groups {
+                    let is_own = block * groups + group == later;
+                    number = select_unpredictable(is_own, numbers[later as usize], number);
+                }
+                let (page, row) = pages.page_and_row(number, key(first_key, group));
+                view.at(page, row, opaque(head))
+            };
+            // SAFETY: page numbers are clamped, so every row is within the tensor.
+            unsafe { ring.acquire().gather(columns, is_roomy, locate) };
+            started(&blocks);
+        });
+        numbers = early.unwrap_or_else(|| look_up(&mut blocks.clone()));
     }
 }
 

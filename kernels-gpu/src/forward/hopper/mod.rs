@@ -100,10 +100,10 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
         let Shared { q, k, v, narrow_k, narrow_v, v_patch, work, announcer, .. } = shared;
         match (warp, C::TILE.has_fp8_cache()) {
             (0, false) => {
-                producer::schedule::<C, C::Element>(params, work, announcer, [k_map, v_map])
+                producer::schedule::<C, C::Element>(params, work, announcer, [q_map, k_map, v_map])
             }
             (0, true) => {
-                producer::schedule::<C, C::Narrow>(params, work, announcer, [k_map, v_map])
+                producer::schedule::<C, C::Narrow>(params, work, announcer, [q_map, k_map, v_map])
             }
             (1, false) => producer::load_keys::<C, _>(params, work, k, k_map),
             (1, true) => producer::load_keys::<C, _>(params, work, narrow_k, k_map),

@@ -1,10 +1,13 @@
 //! The warps that schedule and load. Each operand has its own, so that none waits behind another's
 //! full ring. The rings may hold any type.
 
+use core::mem::replace;
+
 use super::blocks::Block;
 use super::{Config, KTile, QTile, VTile, WorkBox, blocks};
 use crate::abi::{Forward, Problem, Schedule};
-use crate::attention::{Item, Items, KeyBlocks, Work};
+use crate::attention::{Item, Items, KeyBlocks, Run, Work};
+use crate::isa::loops::opaque;
 use crate::isa::tma::Map;
 use crate::isa::warp::{lane_id, sync_warp};
 use crate::isa::{Stored, cp_async, thread};
@@ -14,12 +17,13 @@ use crate::tile::{Announcer, Barrier, Cluster, Extent, Patch, Ring};
 /// the drawing of the work and the loading of its Q. Drawing any earlier would balance the blocks worse.
 const KEYS_LEFT_WHEN_ASKING: u32 = 384;
 
-/// Draws the cluster's work, and tells the block's other warps. K and V hold `E`.
+/// Draws the cluster's work, and tells the block's other warps. The `maps` are those of Q, K and V,
+/// and the last two hold `E`.
 pub fn schedule<C: Config, E: Stored>(
     params: &Forward,
     messages: Ring<WorkBox>,
     announcer: Announcer,
-    maps: [Map; 2],
+    maps: [Map; 3],
 ) {
     schedule_and::<C, E>(params, messages, announcer, maps, |_| {});
 }
@@ -29,32 +33,88 @@ pub fn schedule_and<C: Config, E: Stored>(
     params: &Forward,
     mut messages: Ring<WorkBox>,
     announcer: Announcer,
-    [k_map, v_map]: [Map; 2],
+    maps: [Map; 3],
+    sent: impl FnMut(&Work),
+) {
+    if C::TILE.takes_runs() && params.schedule.runs.are_given() {
+        send_run::<C, E>(params, &mut messages, maps, sent);
+    } else {
+        let items = Items::new(&params.schedule, C::CLUSTER, announcer);
+        send_items::<C, E>(params, items, &mut messages, maps, sent);
+    }
+    messages.acquire().send_work(None);
+}
+
+/// The work comes from numbered items.
+fn send_items<C: Config, E: Stored>(
+    params: &Forward,
+    items: Items,
+    messages: &mut Ring<WorkBox>,
+    maps: [Map; 3],
     mut sent: impl FnMut(&Work),
 ) {
-    let Problem { queries, keys, pages, .. } = &params.problem;
-    let schedule = &params.schedule;
-    let is_decode = schedule.order.tiles_per_column == 1 && schedule.columns_per_kv_head.get() == 1;
-    if !C::TILE.listed && (is_decode || schedule.shares.are_given()) {
-        prefetch_first_blocks::<C, E>(params, k_map, v_map);
-    }
+    let Forward { problem: Problem { queries, keys, pages, .. }, schedule, .. } = params;
+    let is_decode = schedule.order.tiles_per_column == 1 || schedule.shares.are_given();
+    let mut prefetches = is_decode && !C::TILE.listed;
     // Where nothing on the device decides it, the first tile is found while earlier kernels run.
+    // Otherwise the host's numbering is a guess at it, which keeps memory busy meanwhile.
     if C::TILE.listed || queries.is_on_device() || keys.is_on_device() || pages.table != 0 {
+        let number = thread::block_idx_x() / C::CLUSTER.blocks;
+        if replace(&mut prefetches, false)
+            && number < schedule.items_by_host
+            && let Some(work) =
+                Work::of(params, Item::numbered_by_host(params, number), C::Keys::LEN)
+        {
+            prefetch::<C, E>(params, &work, maps);
+        }
         thread::wait_for_earlier_kernels();
-        // The prefetch may have left stale lengths and page numbers in L1.
-        thread::device_fence();
     }
-    for number in Items::new(schedule, C::CLUSTER, announcer) {
+    for number in items {
         let item = Item::numbered(params, number);
         let find = if C::TILE.listed { Work::listed } else { Work::of };
         let Some(work) = find(params, item, C::Keys::LEN) else { continue };
         messages.acquire().send_work(Some(work));
+        if replace(&mut prefetches, false) {
+            prefetch::<C, E>(params, &work, maps);
+        }
         sent(&work);
         Barrier::MoreWork.wait();
         // The kernel before this one zeroes the counter.
         thread::wait_for_earlier_kernels();
     }
-    messages.acquire().send_work(None);
+}
+
+/// The run is found while earlier kernels may still change the lengths, and again if they have.
+fn send_run<C: Config, E: Stored>(
+    params: &Forward,
+    messages: &mut Ring<WorkBox>,
+    maps: [Map; 3],
+    mut sent: impl FnMut(&Work),
+) {
+    let (mut run, mut is_early) = (Run::new(params), true);
+    loop {
+        let has_piece = run.advance(C::Keys::LEN * C::TILE.key_groups);
+        // One copy of that code serves both times.
+        if opaque(replace(&mut is_early, false).into()) != 0 {
+            if has_piece {
+                prefetch::<C, E>(params, &run.work(), maps);
+            }
+            thread::wait_for_earlier_kernels();
+            if run.is_stale() {
+                run = Run::new(params);
+                continue;
+            }
+        }
+        if has_piece {
+            messages.acquire().send_work(Some(run.work()));
+        }
+        run.note_cut();
+        if !has_piece {
+            return;
+        }
+        sent(&run.work());
+        Barrier::MoreWork.wait();
+    }
 }
 
 /// Loads K.
@@ -136,20 +196,18 @@ pub fn for_each_work(mut messages: Ring<WorkBox>, mut load: impl FnMut(&Work)) {
     cp_async::wait::<0>();
 }
 
-/// Brings the first keys and values into L2 while earlier kernels may still run. What it reads of
-/// lengths and pages may then be stale, which is harmless: it is clamped, and only a hint. So is
-/// the host's numbering where the device makes its own, which keeps memory busy meanwhile.
-fn prefetch_first_blocks<C: Config, E: Stored>(params: &Forward, k_map: Map, v_map: Map) {
-    let problem = &params.problem;
-    let number = thread::block_idx_x() / C::CLUSTER.blocks;
-    if number >= params.schedule.items_by_host {
-        return;
+/// Brings the queries and the first keys and values of `work` into L2, while earlier kernels may still
+/// run. Lengths and pages may then be stale, which is harmless: they are clamped, and only a hint.
+fn prefetch<C: Config, E: Stored>(params: &Forward, work: &Work, [q_map, k_map, v_map]: [Map; 3]) {
+    let Forward { problem, schedule, .. } = params;
+    let panels = QTile::<C>::PANELS.max(1);
+    let (group, column) = (lane_id() / panels, lane_id() % panels * QTile::<C>::PANEL_COLUMNS);
+    if C::TILE.has_roomy_loaders() && group < C::TILE.row_groups() {
+        q_map.prefetch_4d(query_corner(schedule, work, group, column));
     }
-    let item = Item::numbered_by_host(params, number);
-    let Some(work) = Work::of(params, item, C::Keys::LEN) else { return };
     let offset = lane_id() * problem.pages.chunk_rows.get();
     let key = work.key_begin + offset;
-    if offset < C::TILE.stages * C::Keys::LEN && key < work.key_end {
+    if offset < (C::TILE.stages + C::TILE.fp8_stages) * C::Keys::LEN && key < work.key_end {
         let (entry, row) = problem.pages.locate(work.keys, key);
         let corner =
             |panel: u32| [panel * KTile::<C, E>::PANEL_COLUMNS, row, work.kv_head(problem), entry];

@@ -6,7 +6,7 @@ use crate::abi::Forward;
 use crate::attention::Epilogue;
 use crate::isa::thread;
 use crate::isa::warp::warp_vote_any;
-use crate::tile::{Accumulator, Extent, InFlight};
+use crate::tile::{Accumulator, Extent, InFlight, uniform};
 
 /// The main loop of a `warp`, counted from 0 over both adders.
 pub fn run<C: Config>(params: &Forward, mut shared: Shared<C>, warp: u32) {
@@ -17,9 +17,9 @@ pub fn run<C: Config>(params: &Forward, mut shared: Shared<C>, warp: u32) {
         message.release();
         widener.widen_block();
         let mut out = Accumulator::<C::HalfDim>::zero();
-        let mut blocks = work.key_blocks(Side::LEN).in_rounds_of(1).dealt_to(0, 1);
-        while blocks.next().is_some() {
-            if !blocks.is_over() {
+        // Work with no keys has one block too.
+        for later_blocks in (0..uniform(work.blocks(Side::LEN).max(1))).rev() {
+            if later_blocks > 0 {
                 widener.widen_block();
             }
             let parcel = shared.parcels.receive();
@@ -27,7 +27,7 @@ pub fn run<C: Config>(params: &Forward, mut shared: Shared<C>, warp: u32) {
             if warp_vote_any(shrink != [1.0; 2]) {
                 out.scale_rows(shrink);
             }
-            if half < C::TILE.waiting_adders() && !blocks.is_over() {
+            if half < C::TILE.waiting_adders() && later_blocks > 0 {
                 turn_of_adder(half).wait();
             }
             out = InFlight::add_product_in_pieces::<C::Piece>(out, &weights, values.receive())

@@ -68,7 +68,7 @@ fn schedule<C: Config, E: Stored>(params: &WideForward, shared: &Shared<C>, maps
         }
         copy_queries(q.acquire(), rows, qv_map, corner(C::HalfDim::LEN));
     };
-    let (forward, maps) = (&params.forward, [k_map, v_map]);
+    let (forward, maps) = (&params.forward, [q_map, k_map, v_map]);
     producer::schedule_and::<Loads<C>, E>(forward, work, announcer, maps, load_queries);
 }
 

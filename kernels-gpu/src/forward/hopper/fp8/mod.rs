@@ -46,7 +46,7 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
         thread::shrink_registers::<PRODUCER_REGISTERS>();
         let Shared { q, k, v, v_patch, work, announcer, .. } = shared;
         match warp {
-            0 => producer::schedule::<C, E4m3>(params, work, announcer, [k_map, v_map]),
+            0 => producer::schedule::<C, E4m3>(params, work, announcer, [q_map, k_map, v_map]),
             1 => producer::load_keys::<C, _>(params, work, k, k_map),
             2 => producer::load_values::<C, _>(params, work, (v, v_patch), v_map),
             3 => producer::load_queries::<C, _>(params, work, q, q_map.streaming()),
