@@ -29,6 +29,8 @@ macro_rules! entry {
     };
 
     (@HopperFp8 $name:ident, $config:expr) => {
+        #[allow(unused_imports)]
+        use $crate::variants::Fp8Step::*;
         const FP8: HopperFp8 = $config;
         $crate::entry!(@hopper_config FP8.loaders());
         impl forward::hopper::fp8::Config for Compiled {

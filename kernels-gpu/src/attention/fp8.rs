@@ -40,33 +40,63 @@ pub struct Fp8Attention<'a> {
     sum: Rows<f32>,
 }
 
+/// A block of keys on its way from scores to weights, in steps that a kernel can spread between its others.
+pub struct Weighing<N: Extent> {
+    /// The scores, then their base-2 exponents, and then their weights.
+    values: Accumulator<N>,
+    /// A score times this, less its row's reference, is its exponent.
+    rate: f32,
+    reference: Rows<f32>,
+    /// The sum of this thread's weights so far.
+    sums: Rows<f32>,
+    /// What the block's rows of V are multiplied by.
+    pub weights: Rounded<N>,
+    /// What each row's output so far must be multiplied by, before those are added to it.
+    pub factors: Rows<f32>,
+}
+
+impl<N: Extent> Weighing<N> {
+    /// Turns all scores into exponents, and [weighs](Self::weigh) the first `keys`.
+    pub fn start(&mut self, keys: u32) {
+        let (rate, reference) = (self.rate, self.reference);
+        self.values.for_each(|at, value| *value = fma(*value, rate, neg(reference[at.row])));
+        self.weigh(0..keys);
+    }
+
+    /// Turns the exponents of `keys`, whole blocks of 16, into weights. Adds those up, and rounds them.
+    pub fn weigh(&mut self, keys: Range<u32>) {
+        self.values.for_each(|at, value| {
+            if keys.contains(&at.column_offset()) {
+                *value = exp2(*value);
+                self.sums[at.row] += *value;
+            }
+        });
+        // Left free, the compiler puts the additions off, and keeps all the weights in registers.
+        self.sums.iter_mut().for_each(pin);
+        for block in keys.start / 16..keys.end / 16 {
+            self.weights.round(block as usize, &self.values);
+        }
+    }
+
+    /// A number that is known once the weights so far are.
+    pub fn progress(&self) -> f32 {
+        self.sums[0] + self.sums[1]
+    }
+
+    /// As [`Accumulator::pin`], for the exponents of `keys`.
+    pub fn pin(&mut self, keys: Range<u32>) {
+        self.values.for_each(|at, value| {
+            if keys.contains(&at.column_offset()) {
+                pin(value);
+            }
+        });
+    }
+}
+
 /// A block's scores, with the largest of each row.
 pub struct Searched<N: Extent> {
     scores: Accumulator<N>,
     largest: Rows<f32>,
-}
-
-/// The base-2 exponents of a block's weights.
-pub struct Exponents<N: Extent> {
-    exponents: Accumulator<N>,
-    factors: Rows<f32>,
-}
-
-impl<N: Extent> Exponents<N> {
-    /// As [`Accumulator::pin`].
-    pub fn pin(&mut self) {
-        self.exponents.pin();
-    }
-}
-
-/// A block's weights.
-pub struct Weighed<N: Extent> {
-    /// What the block's values are multiplied by.
-    pub weights: Rounded<N>,
-    /// What each row's output so far must be multiplied by, before those are added to it.
-    pub factors: Rows<f32>,
-    /// A number that is known once the weights have been added up.
-    pub progress: f32,
 }
 
 impl<'a> Fp8Attention<'a> {
@@ -105,11 +135,8 @@ impl<'a> Fp8Attention<'a> {
         Searched { largest: products.row_max_by_bits(), scores: products }
     }
 
-    /// Gives a block its reference, and subtracts that from its scores.
-    pub fn refer<N: Extent>(
-        &mut self,
-        Searched { mut scores, largest }: Searched<N>,
-    ) -> Exponents<N> {
+    /// Gives a block its reference.
+    pub fn refer<N: Extent>(&mut self, Searched { scores, largest }: Searched<N>) -> Weighing<N> {
         let (rate, earlier) = (if self.is_plain { self.rate } else { 1.0 }, self.reference);
         self.reference = per_row(|row| {
             let top = largest[row] * rate;
@@ -117,22 +144,15 @@ impl<'a> Fp8Attention<'a> {
         });
         self.floor = per_row(|row| max(self.floor[row], self.reference[row] - DEEPEST_FALL));
         let factors = per_row(|row| exp2(earlier[row] - self.reference[row]));
-        scores.for_each(|at, score| *score = fma(*score, rate, neg(self.reference[at.row])));
-        Exponents { exponents: scores, factors }
+        let (reference, weights) = (self.reference, Rounded::zero());
+        // Adding to -0, unlike 0, takes no instruction.
+        Weighing { values: scores, rate, reference, sums: [-0.0; 2], weights, factors }
     }
 
-    /// Turns a block's exponents into weights, and counts them in.
-    pub fn weigh<N: Extent>(&mut self, block: Exponents<N>) -> Weighed<N> {
-        let Exponents { exponents: mut weights, factors } = block;
-        weights.for_each(|_, weight| *weight = exp2(*weight));
-        let sums = weights.own_sums(Accumulator::<N>::OCTETS);
-        self.sum = per_row(|row| fma(self.sum[row], factors[row], sums[row]));
-        // Left free, the compiler puts the additions off, and keeps all the weights in registers.
+    /// Counts in a `block` that has been weighed to its end.
+    pub fn count<N: Extent>(&mut self, block: &Weighing<N>) {
+        self.sum = per_row(|row| fma(self.sum[row], block.factors[row], block.sums[row]));
         self.sum.iter_mut().for_each(pin);
-        let mut weights = weights.to_e4m3();
-        // Likewise the rounding, which costs nothing between the exponentials.
-        weights.pin();
-        Weighed { weights, factors, progress: self.sum[0] + self.sum[1] }
     }
 
     /// Ends the softmax, and writes the LSE. `work` and `first_row` are those given to

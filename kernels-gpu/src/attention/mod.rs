@@ -40,7 +40,7 @@ pub use block_mask::Columns;
 pub use chosen::ChosenKeys;
 pub use descales::Descale;
 pub use epilogue::Epilogue;
-pub use fp8::{Fp8Attention, Searched, Weighed};
+pub use fp8::{Fp8Attention, Searched, Weighing};
 pub use gradient::{QueryTile, ScoreGradients, ScoreTile, score_gradients};
 pub use item::{Item, Items};
 pub use key_blocks::KeyBlocks;

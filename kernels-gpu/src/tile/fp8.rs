@@ -7,13 +7,7 @@
 //! It also sorts every 16 columns into the even and the odd ones, as is cheapest. The product is then
 //! *interleaved*: each thread has four adjacent columns, which it can store without a shuffle.
 
-use core::marker::PhantomData;
-use core::ops::Deref;
-
-use super::{
-    Accumulator, Buffer, Empty, Extent, Full, Lease, LeftOperand, Rows, SharedTile, per_row,
-    quad_reduce,
-};
+use super::{Accumulator, Empty, Extent, LeftOperand, Rows, SharedTile, per_row, quad_reduce};
 use crate::abi::PANEL_ROW_BYTES;
 use crate::isa::fp8::pack_e4m3;
 use crate::isa::global::Word;
@@ -27,11 +21,18 @@ use crate::isa::{E4m3, barrier, shared};
 pub struct Rounded<N: Extent>(N::Array<Rows<u32>>);
 
 impl<N: Extent> Rounded<N> {
-    /// As [`Accumulator::pin`].
-    pub fn pin(&mut self) {
-        for block in 0..N::BLOCKS {
-            self.0[block] = per_row(|row| opaque(self.0[block][row]));
-        }
+    /// All zeros.
+    pub fn zero() -> Self {
+        Self(N::splat([0; 2]))
+    }
+
+    /// Rounds the 16 columns of `from` that start at `16 * block` into their place.
+    pub fn round(&mut self, block: usize, from: &Accumulator<N>) {
+        self.0[block] = per_row(|row| {
+            let ([a, b], [c, d]) = (from.pair(row, 2 * block), from.pair(row, 2 * block + 1));
+            // Put off, the rounding would keep the columns in registers.
+            opaque(pack_e4m3([a, b, c, d]))
+        });
     }
 }
 
@@ -45,18 +46,6 @@ impl<N: Extent> LeftOperand<E4m3, N> for Rounded<N> {
 }
 
 impl<N: Extent> Accumulator<N> {
-    /// Rounds to e4m3.
-    pub fn to_e4m3(&self) -> Rounded<N> {
-        let mut blocks = N::splat([0; 2]);
-        for block in 0..N::BLOCKS {
-            blocks[block] = per_row(|row| {
-                let ([a, b], [c, d]) = (self.pair(row, 2 * block), self.pair(row, 2 * block + 1));
-                pack_e4m3([a, b, c, d])
-            });
-        }
-        Rounded(blocks)
-    }
-
     /// The largest element of each row. The whole warp must call it.
     ///
     /// Hopper compares three integers in one instruction, but only two floats. The largest bits, as
@@ -76,11 +65,14 @@ impl<N: Extent> Accumulator<N> {
     /// Combines the bits of this thread's elements in a row.
     fn reduce_bits(&self, row: usize, combine: impl Fn(i32, i32) -> i32) -> i32 {
         let bits = |octet, nth: usize| self.pair(row, octet)[nth].to_bits() as i32;
-        let mut result = combine(bits(0, 0), bits(0, 1));
-        for octet in 1..Self::OCTETS {
-            result = combine(combine(result, bits(octet, 0)), bits(octet, 1));
+        let with = |result, octet| combine(combine(result, bits(octet, 0)), bits(octet, 1));
+        // Two independent chains, so that one's latency hides the other's.
+        let [mut even, mut odd] = [bits(0, 0), bits(0, 1)];
+        for block in 1..N::BLOCKS {
+            even = opaque(with(even, 2 * block) as u32) as i32;
+            odd = opaque(with(odd, 2 * block - 1) as u32) as i32;
         }
-        result
+        combine(with(odd, Self::OCTETS - 1), even)
     }
 
     /// Writes the first `columns` of each row of an interleaved product to the row's address, with
@@ -124,35 +116,6 @@ impl<N: Extent> Accumulator<N> {
                 pin(sum);
             }
         }
-    }
-}
-
-/// Some rows of a stage, for one of the products that share it.
-pub struct Part<'a, R, C> {
-    rows: SharedTile<E4m3, R, C>,
-    stage: PhantomData<&'a ()>,
-}
-
-impl<R, C> Deref for Part<'_, R, C> {
-    type Target = SharedTile<E4m3, R, C>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.rows
-    }
-}
-
-impl<R, C> Lease for Part<'_, R, C> {
-    fn end(self) {}
-}
-
-impl<R: Extent, C: Extent> Full<SharedTile<E4m3, R, C>> {
-    /// The `nth` group of `P` rows.
-    pub fn part<P: Extent>(&self, nth: usize) -> Part<'_, P, C> {
-        const { assert!(C::LEN <= PANEL_ROW_BYTES, "the rows lie in one panel") }
-        assert!(nth < R::BLOCKS / P::BLOCKS);
-        // SAFETY: the rows are within the stage, and start on a whole period of the swizzle.
-        let rows = unsafe { Buffer::at(self.panel_row(0, nth as u32 * P::LEN)) };
-        Part { rows, stage: PhantomData }
     }
 }
 

@@ -74,13 +74,23 @@ impl<'l, E: Stored, N: Extent, K: Extent, R: Lease<Target = SharedTile<E, N, K>>
 {
     /// Starts `left * rightᵀ`.
     pub fn product_transposed(left: &'l impl LeftOperand<E, K>, right: R) -> Self {
+        Self::product_with_part(left, right, 0)
+    }
+}
+
+impl<'l, E: Stored, N: Extent, M: Extent, K: Extent, R: Lease<Target = SharedTile<E, M, K>>>
+    InFlight<'l, N, R>
+{
+    /// Starts `left * partᵀ`, for the `nth` part of `N` rows of `right`.
+    pub fn product_with_part(left: &'l impl LeftOperand<E, K>, right: R, nth: usize) -> Self {
+        assert!(nth < M::BLOCKS / N::BLOCKS);
         let mut result = Accumulator::<N>::zero();
         let (a, b) = (left.blocks(), right.descriptors(0));
         wgmma::fence();
         for step in 0..K::LEN as usize / E::DEPTH {
             let k = step * (E::DEPTH / 16);
             // SAFETY: the accumulator and the stage are out of reach until `finish`.
-            unsafe { N::wgmma::<E, 0, 0>(&mut result.0, a(k), b(0, k), k > 0) }
+            unsafe { N::wgmma::<E, 0, 0>(&mut result.0, a(k), b(nth * N::BLOCKS, k), k > 0) }
         }
         wgmma::commit();
         Self { result, left: PhantomData, right }

@@ -26,8 +26,19 @@ configuration! {
         /// Whether the next block's scores are computed behind a block's exponentials, which takes
         /// registers for both.
         pub looks_ahead: bool,
-        /// Whether the warpgroups take turns at the exponentials, so that one multiplies meanwhile.
-        pub takes_turns: bool,
+        /// The keys of a block that are weighed before that look ahead; a multiple of 16. Their
+        /// exponentials hide the multiply-adds of the output and the scores.
+        pub early_keys: u32,
+        /// The step at which the warpgroups take turns, if any. It keeps them out of phase.
+        pub turns_at: Option<Fp8Step>,
+    }
+
+    /// A step in the loop of a [`HopperFp8`] kernel.
+    pub enum Fp8Step {
+        /// `Q Kᵀ`.
+        Products,
+        /// The exponentials.
+        Weights,
     }
 }
 
@@ -60,15 +71,17 @@ impl HopperFp8 {
 
     /// The rule that it breaks, if any.
     pub const fn broken_rule(&self) -> Option<&'static str> {
-        let &Self { dim_qk, dim_v, block_n, part_v, .. } = self;
+        let &Self { dim_qk, dim_v, block_n, part_v, early_keys, .. } = self;
         if dim_qk % 32 != 0 || block_n % 32 != 0 || dim_v % 64 != 0 {
             Some("dim_qk and block_n must be multiples of 32, and dim_v of 64")
         } else if block_n > 128 {
             Some("block_n must be at most 128, or the tensor cores lose too much of a sum")
         } else if !dim_v.is_multiple_of(part_v) || part_v % 64 != 0 {
             Some("part_v must be a multiple of 64 that divides dim_v")
-        } else if self.looks_ahead && (part_v < dim_v || self.takes_turns) {
+        } else if self.looks_ahead && (part_v < dim_v || self.turns_at.is_some()) {
             Some("a kernel that looks ahead multiplies by all of V at once, and takes no turns")
+        } else if early_keys % 16 != 0 || early_keys > block_n * self.looks_ahead as u32 {
+            Some("early_keys must be a multiple of 16 up to block_n, and 0 without looks_ahead")
         } else if !matches!(self.transposed_stages, 2..=8) {
             Some("transposed_stages must be from 2 to 8")
         } else {
@@ -134,6 +147,14 @@ impl fmt::Display for HopperFp8 {
         if self.part_v != self.dim_v {
             write!(f, "_p{}", self.part_v)?;
         }
-        write_flags(f, &[(self.looks_ahead, "ahead"), (self.takes_turns, "turns")])
+        if self.early_keys != 0 {
+            write!(f, "_e{}", self.early_keys)?;
+        }
+        let at = |step| self.turns_at == Some(step);
+        let (at_products, at_weights) = (at(Fp8Step::Products), at(Fp8Step::Weights));
+        write_flags(
+            f,
+            &[(self.looks_ahead, "ahead"), (at_products, "qkturns"), (at_weights, "turns")],
+        )
     }
 }

@@ -30,7 +30,7 @@ use crate::abi::{Balance, BiasGradient};
 pub use ampere::Ampere;
 pub use backward::{AmpereTile, BackwardTile, HopperTile, TwoPassTile, WideTile};
 pub use budget::Refusal;
-pub use fp8::HopperFp8;
+pub use fp8::{Fp8Step, HopperFp8};
 pub use hopper::Hopper;
 pub use scores::Scores;
 pub use table::{UNTYPED, shipped};

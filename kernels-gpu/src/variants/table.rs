@@ -1,8 +1,8 @@
 //! The table of shipped variants.
 
 use super::{
-    Ampere, AmpereTile, BackwardTile, Element, Hopper, HopperFp8, HopperTile, Kernel, Scores,
-    Target, Tiled, TwoPassTile, Variant, Wide, WideTile,
+    Ampere, AmpereTile, BackwardTile, Element, Fp8Step, Hopper, HopperFp8, HopperTile, Kernel,
+    Scores, Target, Tiled, TwoPassTile, Variant, Wide, WideTile,
 };
 
 /// Every variant that the library ships.
@@ -139,16 +139,17 @@ const fn fp8(dim: u32, block_m: u32, block_n: u32, stages: u32) -> HopperFp8 {
         transposed_stages: 3,
         part_v: dim,
         looks_ahead: false,
-        takes_turns: false,
+        early_keys: 0,
+        turns_at: None,
     }
 }
 
 #[rustfmt::skip]
 const HOPPER_FP8: &[HopperFp8] = &[
     // Enough queries to fill the card.
-    fp8(64, 256, 96, 3),
-    HopperFp8 { looks_ahead: true, ..fp8(128, 128, 128, 3) },
-    HopperFp8 { transposed_stages: 2, part_v: 64, takes_turns: true, ..fp8(256, 128, 128, 2) },
+    HopperFp8 { turns_at: Some(Fp8Step::Products), ..fp8(64, 256, 96, 3) },
+    HopperFp8 { looks_ahead: true, early_keys: 96, ..fp8(128, 128, 128, 3) },
+    HopperFp8 { transposed_stages: 2, part_v: 64, turns_at: Some(Fp8Step::Weights), ..fp8(256, 128, 128, 2) },
     // Small problems and decode.
     HopperFp8 { looks_ahead: true, ..fp8(128, 64, 128, 4) },
 ];

@@ -9,7 +9,7 @@ use super::{Case, Tier, Trial, block_masks, case};
 use crate::kernels::KernelInfo;
 use crate::workload::Distribution::{Aligned, HeavyTails, Normal};
 use crate::workload::{
-    Chosen, Extent, Latent, Layout, Place, Slopes, Tree, Workload, cached, dense, packed,
+    Chosen, Extent, Fp8Use, Latent, Layout, Place, Slopes, Tree, Workload, cached, dense, packed,
 };
 
 /// Every case of `kernel`. One of them is part of the covering subset.
@@ -119,6 +119,11 @@ fn options(kernel: &KernelInfo) -> Vec<Case> {
         case("packed", packed(&[m + 1, 0, 1, m], &[n - 1, 5, 3 * n, n]).causal().splits(1)),
         case("left-padding", cache().left_padding(&[n + 3, 0, 1, 0]).splits(1)),
     ];
+    if kernel.fp8 == Some(Fp8Use::All) {
+        // Warpgroups may take turns in long tiles alone.
+        let mixed = packed(&[m, 70, m], &[1600, 200, 1700]).heads(1, 1).causal().splits(1);
+        cases.push(Case { sms: Some(1), ..case("long-and-short-tiles", mixed) });
+    }
     if kernel.is_backward {
         cases.extend([
             case("deterministic", shape().heads(2, 1).causal().deterministic()),
