@@ -102,9 +102,13 @@ impl<C: Config> Share<C> {
         dq: &Accumulator<Panel>,
     ) {
         let columns = strips.columns_from(column);
+        let strip = self.wait_for_turn(strips, step, column);
         // SAFETY: the sums are aligned, and this kernel only adds to them.
-        let add = |strip| unsafe { dq.add_to_dump(strips.sums_at(strip, column), columns) };
-        self.in_turn(strips, work, step, column, add, Some(|| {}));
+        unsafe { dq.add_to_dump(strips.sums_at(strip, column), columns) }
+        if let Some(turn) = strips.turn_of(strip, column) {
+            // SAFETY: that is a turn.
+            unsafe { Self::pass_turn(work, lane_id() == 0, turn) }
+        }
     }
 
     /// Writes that panel instead, where no other block of keys adds to it.
@@ -121,35 +125,28 @@ impl<C: Config> Share<C> {
         sync_warp();
     }
 
-    /// Has `add` add to that panel of the strip that it is given, once it is the step's turn. If
-    /// later blocks of keys may wait for this one, it needs a `flush` that waits for `add` to be done.
-    pub fn in_turn(
-        &self,
-        strips: &Strips,
-        work: &KeyWork,
-        step: Step,
-        column: u32,
-        add: impl FnOnce(u32),
-        flush: Option<impl FnOnce()>,
-    ) {
+    /// Waits until the step may add to that panel, and returns its strip. The whole warp must call it.
+    pub fn wait_for_turn(&self, strips: &Strips, step: Step, column: u32) -> u32 {
         let strip = step.strip + self.query_row / Strips::ROWS;
         let has_turn = column < strips.columns;
         let turn = strips.turn_at(strip, column);
         // Those blocks were drawn earlier, so they are running or done, and never wait for this one.
         // SAFETY: a step has a turn only if the workspace has.
         unsafe { wait_for(turn, if has_turn { step.turn } else { 0 }) };
-        add(strip);
-        if let Some(flush) = flush
-            && strips.turns != 0
-            && has_turn
-        {
-            flush();
-            sync_warp();
-            let blocks_past = work.first_key / C::Keys::LEN + 1;
-            // SAFETY: there is a turn for each panel of each strip.
-            unsafe { global::raise_releasing_if(lane_id() == 0, turn, blocks_past) }
-            sync_warp();
-        }
+        strip
+    }
+
+    /// Lets later blocks of keys add to a panel, in each lane that `has_turn`. The whole warp must
+    /// call it, once its own additions are done.
+    ///
+    /// # Safety
+    /// In those lanes, `turn` must be a panel's.
+    pub unsafe fn pass_turn(work: &KeyWork, has_turn: bool, turn: u64) {
+        sync_warp();
+        let blocks_past = work.first_key / C::Keys::LEN + 1;
+        // SAFETY: the caller vouches for the turn.
+        unsafe { global::raise_releasing_if(has_turn, turn, blocks_past) }
+        sync_warp();
     }
 
     /// Hands in its dK and dV. The whole warp must call it.

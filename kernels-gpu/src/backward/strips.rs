@@ -23,6 +23,11 @@ impl Strips {
         self.turns + 4 * (strip as u64 * turns as u64 + (column / PANEL_COLUMNS) as u64)
     }
 
+    /// The same, if the panel has a turn.
+    pub(super) fn turn_of(&self, strip: u32, column: u32) -> Option<u64> {
+        (self.turns != 0 && column < self.columns).then(|| self.turn_at(strip, column))
+    }
+
     pub(super) fn statistics_at(&self, strip: u32) -> u64 {
         self.statistics + strip as u64 * Self::STATISTICS_BYTES as u64
     }

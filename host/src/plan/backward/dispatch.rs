@@ -111,8 +111,6 @@ fn estimate<'d>(
         if let Some(sharing) = sharing {
             layout::share(&mut params, &description.tile, sharing)?;
         }
-        params.strips.first_stores =
-            layout::first_stores(request, &description, &params.shares).into();
         rank = (needed > allowed, cycles * (needed as f32 / allowed as f32).max(1.0));
     }
     let rank = (rank.0, rank.1, description.tile.scores == Scores::General);

@@ -14,7 +14,7 @@ use crate::plan::{LINE_BYTES, contiguous, schedule};
 use crate::validate::{BackwardRequest, sweep};
 
 /// The keys of the average query, up to which [`first_stores`] gains.
-const MOST_KEYS_TO_STORE: u32 = 1664;
+const MOST_KEYS_TO_STORE: u32 = 4224;
 
 /// The parameters with no block shared, and the workspace's addresses left out.
 pub(super) fn unshared(request: &BackwardRequest, kernel: &Description) -> Result<Backward> {
@@ -44,6 +44,8 @@ pub(super) fn unshared(request: &BackwardRequest, kernel: &Description) -> Resul
     params.schedule.is_general = kernel.tile.scores.are_unbounded().into();
     params.strips = strips(problem, kernel)?;
     params.strips.is_ordered = request.deterministic.into();
+    params.strips.first_stores =
+        (params.schedule.items > 0 && first_stores(request, kernel)).into();
     params.shares.first_block = params.schedule.items;
     Ok(params)
 }
@@ -65,19 +67,6 @@ pub(super) fn share(params: &mut Backward, tile: &BackwardTile, sharing: Sharing
     };
     params.schedule.items += blocks * (most - 1);
     Ok(())
-}
-
-/// Whether the sums are better stored by their first block of keys than cleared. That saves each
-/// query's a trip to memory and back. But it slows that block, and the others wait for it, which
-/// costs more if they are many, or if there are no other columns to work on.
-pub(super) fn first_stores(
-    request: &BackwardRequest,
-    kernel: &Description,
-    shares: &KeyShares,
-) -> bool {
-    let (keys, _) = Workload::of(&request.forward).keys_visited(kernel.tile.block_m);
-    let gains = keys <= MOST_KEYS_TO_STORE && shares.first_block > 0;
-    kernel.dq == Dq::SummedOrStored && (gains || request.deterministic)
 }
 
 /// The size of one of the [`KeyShares`]' slots.
@@ -158,6 +147,13 @@ fn strips(problem: &Problem, &Description { tile, dq, .. }: &Description) -> Res
         direct_keys,
         ..Strips::default()
     })
+}
+
+/// Whether the sums are better stored by their first block of keys than cleared. That saves each
+/// query's a trip to memory and back, but later blocks wait for the first.
+fn first_stores(request: &BackwardRequest, kernel: &Description) -> bool {
+    let (keys, _) = Workload::of(&request.forward).keys_visited(kernel.tile.block_m);
+    kernel.dq == Dq::SummedOrStored && (keys <= MOST_KEYS_TO_STORE || request.deterministic)
 }
 
 fn number_key_blocks(request: &BackwardRequest, kernel: &Description) -> Result<KeySchedule> {

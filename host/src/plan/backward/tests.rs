@@ -68,11 +68,11 @@ fn many_blocks_of_keys_are_left_whole() {
 }
 
 #[test]
-fn sums_are_stored_for_many_short_sequences_and_cleared_for_long_or_few() {
+fn sums_are_cleared_only_for_long_sequences() {
     for (shape, is_stored) in [
         (dense(16, 1024, [16, 16], 128), true),
-        (dense(2, 8192, [16, 16], 128), false),
-        (dense(1, 2048, [32, 1], 128), false),
+        (dense(1, 16384, [16, 16], 128), false),
+        (dense(1, 2048, [32, 1], 128), true),
     ] {
         let BackwardPlan { mut request, choice, .. } = shape.plan(H100).unwrap();
         assert_eq!(choice.params.strips.first_stores, 1, "{} waits anyway", choice.kernel.name);

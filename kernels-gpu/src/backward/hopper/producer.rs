@@ -87,38 +87,40 @@ pub fn load_keys<C: Config>(params: &Backward, mut shared: Shared<C>, [k_map, v_
     }
 }
 
+/// The first steps of an item pass their turns on at once, since other blocks have just started too.
+const PROMPT_STEPS: u32 = 4;
+
 /// Adds what one consumer warpgroup leaves in its outbox to the sums.
 pub fn send_dq<C: Config>(params: &Backward, mut shared: Shared<C>, group: u32) {
     let (strips, mut outbox) = (&params.strips, shared.dq.lone_stage(group));
     let share = Share::<C>::of_warpgroup(group);
     let first_stores = HopperTile(C::TILE).can_store_sums() && strips.first_stores != 0;
+    let (column, is_ordered) = (share.dq_column, strips.is_ordered != 0);
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
-        let work = work.uniform();
+        let (work, mut held) = (work.uniform(), 0);
         for nth in work.steps() {
             let step = work.step(params, &C::TILE, nth);
             let is_first = first_stores && step.turn == 0;
             // Where the order is free, blocks wait only for the first.
-            let is_ordered = !first_stores || strips.is_ordered != 0;
-            let step = Step { turn: if is_ordered { step.turn } else { step.turn.min(1) }, ..step };
-            for column in share.dq_panels() {
-                // SAFETY: the sums are aligned. This kernel only adds to them, but for a first block
-                // that stores them, which the others wait for.
-                let add = |strip| unsafe {
-                    outbox.receive().add_to_dumps(
-                        |warp| strips.sums_at(strip + warp, column),
-                        strips.columns_from(column),
-                        is_first,
-                    );
-                };
-                share.in_turn(
-                    strips,
-                    &work,
-                    step,
-                    column,
-                    add,
-                    (is_ordered || is_first).then_some(flush_outboxes),
-                );
+            let turn = if is_ordered { step.turn } else { step.turn.min(1) };
+            let strip = share.wait_for_turn(strips, Step { turn, ..step }, column);
+            let sums = |warp| strips.sums_at(strip + warp, column);
+            // SAFETY: the sums are aligned. This kernel only adds to them, but for a first block
+            // that stores them, which the others wait for.
+            unsafe { outbox.receive().add_to_dumps(sums, strips.columns_from(column), is_first) }
+
+            // Passing a turn on takes longer than a step, so a first block passes two at a time.
+            let turn =
+                strips.turn_of(strip, column).filter(|_| is_ordered || is_first).unwrap_or(0);
+            if !is_ordered && held == 0 && nth >= PROMPT_STEPS && nth + 1 < work.steps().end {
+                held = turn;
+            } else if turn | held != 0 {
+                flush_outboxes();
+                let own = if lane_id() == 0 { turn } else { held };
+                // SAFETY: each is a turn, or 0.
+                unsafe { Share::<C>::pass_turn(&work, lane_id() < 2 && own != 0, own) }
+                held = 0;
             }
         }
     }
