@@ -6,7 +6,7 @@ use flashcore_kernels::variants::Scores;
 
 use super::cost::Model;
 use super::demands::Demands;
-use super::family::{Description, Family, family_of};
+use super::family::{Description, Dq, Family, family_of};
 use super::{layout, listed};
 use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
@@ -17,6 +17,9 @@ use crate::{Error, Result};
 
 /// The workspace should be at most this many times Q, K and V together.
 const WORKSPACE_PER_INPUT: u64 = 3;
+/// Up to this head dim, the model favours a pass for dQ only on short work items, where that takes
+/// up to twice what it expects.
+const SUMMED_DIM: u32 = 128;
 
 /// A kernel, and its parameters but for the addresses of the gradients and the workspace.
 pub(super) struct Choice<'d> {
@@ -111,6 +114,9 @@ fn estimate<'d>(
         if let Some(sharing) = sharing {
             layout::share(&mut params, &description.tile, sharing)?;
         }
+        let is_narrow = params.problem.dim_qk.max(params.problem.dim_v) <= SUMMED_DIM;
+        let is_misjudged = is_narrow && matches!(description.dq, Dq::OwnPass { .. });
+        let cycles = if is_misjudged { 2.0 * cycles } else { cycles };
         rank = (needed > allowed, cycles * (needed as f32 / allowed as f32).max(1.0));
     }
     let rank = (rank.0, rank.1, description.tile.scores == Scores::General);

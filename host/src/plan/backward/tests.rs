@@ -88,6 +88,8 @@ fn each_kind_of_shape_gets_its_family() {
         (dense(4, 4096, [32, 32], 64), "hopper_backward_bf16_d64"),
         (dense(1, 512, [8, 8], 64), "hopper_backward_bf16_d64"),
         (dense(2, 8192, [32, 8], 128), "hopper_backward_bf16_d128"),
+        (dense(1, 1024, [32, 1], 128), "hopper_backward_bf16_d128"),
+        (dense(48, 100, [16, 4], 128), "hopper_backward_bf16_d128"),
         (dense(2, 4096, [16, 16], 192), "two_pass_backward_bf16_d192_"),
         (dense(4, 2048, [8, 1], 256), "two_pass_backward_bf16_d256"),
         (dense(2, 4096, [8, 1], 264), "wide_backward_bf16_d512"),
