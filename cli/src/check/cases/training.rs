@@ -238,6 +238,8 @@ fn launches() -> Vec<Case> {
         repeated("deterministic-window", dense(1, 400, 400).heads(1, 1).window(140, 30).deterministic()).only(Element::Bf16).tier(Tier::Full),
         repeated("deterministic-packed", packed(&[130, 0, 70], &[300, 5, 270]).sinks().deterministic()).only(Element::F16).tier(Tier::Full),
         repeated("deterministic-large", dense(1, 256, 5000).heads(4, 1).deterministic()).only(Element::Bf16).tier(Tier::Huge),
+        // Enough steps that the block which stores dQ's sums passes two turns on at once.
+        Case { sms: Some(2), ..case("long-first-block", dense(1, 500, 250).heads(1, 1).dim(128)) },
         case("graph", shape().deterministic()).trial(Trial::Replayed { growth: 0 }),
     ]
 }
