@@ -51,13 +51,14 @@ pub use query_work::QueryWork;
 pub use run::Run;
 pub use schedule::{QueryRow, Work, sweep_number};
 pub use sequence::Span;
-pub use softmax::RowTotal;
+pub use softmax::{Caution, RowTotal};
 pub use statistics::{QueryStatistics, Statistics};
 pub use strips::StripAttention;
 
 use crate::abi::{Forward, Schedule};
 use crate::isa::Half;
 use crate::isa::math::fma;
+use crate::isa::warp::warp_vote_any;
 use crate::tile::{Accumulator, Empty, Extent, Full, Handover, Operand, Place, Rows, per_row};
 use crate::variants::Scores;
 use dropout::RowDropout;
@@ -117,11 +118,13 @@ impl<'a> Attention<'a> {
         &mut self,
         mut products: Accumulator<N>,
         keys: impl Into<Columns>,
+        caution: &Caution,
     ) -> Guess<N> {
         let keys @ Columns { first: first_key, .. } = keys.into();
         self.score::<E, N>(&mut products, keys);
+        let shrink = caution.is_due().then(|| self.softmax.make_room(&products));
         let (weights, sums) = self.softmax.guess(&products);
-        Guess { scores: products, weights, sums, first_key }
+        Guess { scores: products, weights, sums, shrink, first_key }
     }
 
     /// The second half: returns the weights, having shrunk `out` in the rare case that it must.
@@ -129,24 +132,33 @@ impl<'a> Attention<'a> {
         &mut self,
         guess: Guess<N>,
         out: &mut Accumulator<D>,
+        caution: &mut Caution,
     ) -> Operand<E, N> {
-        let Guess { mut scores, mut weights, mut sums, first_key } = guess;
+        let Guess { scores, mut weights, mut sums, shrink, first_key } = guess;
         self.drop_out(&mut weights, first_key);
-        let mut weights = weights.to_operand();
+        let mut rounded = weights.to_operand();
         // Rounded only after the branch, the weights would need twice the registers until then.
-        weights.pin();
-        if !self.softmax.accept(sums) {
-            if !self.softmax.accept_dominant::<E>(sums) {
-                out.scale_rows(self.softmax.correct::<E, N>(&mut sums, &mut scores));
+        rounded.pin();
+        let is_too_bold = OnlineSoftmax::is_too_bold(sums);
+        if warp_vote_any(is_too_bold | shrink.is_some()) {
+            let shrink = shrink.unwrap_or_else(|| {
+                let shrink = self.softmax.make_room(&scores);
+                (weights, sums) = self.softmax.guess(&scores);
                 if self.scores.may_drop() {
                     // In its short form, which shares no registers with the first time.
-                    self.dropout.apply(Scores::General, &mut scores, first_key);
+                    self.dropout.apply(Scores::General, &mut weights, first_key);
                 }
-                weights = scores.to_operand();
+                rounded = weights.to_operand();
+                shrink
+            });
+            if warp_vote_any(is_too_bold | (shrink[0] * shrink[1] != 1.0)) {
+                caution.count_miss();
+                out.scale_rows(shrink);
             }
-            self.softmax.follow_rounding(sums, &weights);
         }
-        weights
+        caution.count_block();
+        self.softmax.accept(sums);
+        rounded
     }
 
     /// Hands the rows' state and their `out` to the warp that has their other keys.
@@ -203,6 +215,8 @@ pub struct Guess<N: Extent> {
     scores: Accumulator<N>,
     weights: Accumulator<N>,
     sums: Rows<f32>,
+    /// If room was made for the weights first, they are certain, and the output must shrink by this.
+    shrink: Option<Rows<f32>>,
     first_key: u32,
 }
 

@@ -1,23 +1,22 @@
 //! The online softmax: weights relative to a reference score, corrected whenever that changes.
 //!
 //! The usual reference is the row's largest score so far, which [`OnlineSoftmax::absorb`] keeps.
-//! But any score of the row will do while no weight overflows, since the reference cancels when the
-//! weights are normalised. [`OnlineSoftmax::guess`] therefore keeps the old one and skips the
+//! But any score of the row will do while no weight is far above 1, since the reference cancels when
+//! the weights are normalised. [`OnlineSoftmax::guess`] therefore keeps the old one and skips the
 //! search for a maximum, a quarter of the work; the weights' sum then shows if that was too bold.
 //!
-//! It also shows a key that dominates its row. Such a key's weight is no longer exactly 1, so it is
-//! rounded before it multiplies V, and the row's sum must [follow](OnlineSoftmax::follow_rounding).
+//! A key that dominates its row must become the reference all the same. Its weight is then exactly
+//! 1, and no rounding scales its value row.
 
 use core::f32::consts::{LN_2, LOG2_E};
 
 use super::functions::{ScoreFunction, with_function};
 use crate::abi::Problem;
-use crate::isa::Half;
 use crate::isa::math::{exp2, fma, log2, max, neg, recip};
 use crate::isa::warp::warp_vote_any;
 use crate::isa::wgmma::pin;
-use crate::tile::{Accumulator, Extent, Operand, Rows, per_row, quad_reduce};
-use crate::variants::{Element, Scores};
+use crate::tile::{Accumulator, Extent, Rows, per_row, quad_reduce};
+use crate::variants::Scores;
 
 /// The running state of a thread's two rows. The whole warp must call each function together.
 pub struct OnlineSoftmax {
@@ -33,8 +32,6 @@ pub struct OnlineSoftmax {
     offset: Rows<f32>,
     /// The sum of this thread's weights; its quad has the rest.
     sum: Rows<f32>,
-    /// The most that this thread's guessed weights in one block may add up to unexamined.
-    limit: Rows<f32>,
 }
 
 impl OnlineSoftmax {
@@ -42,27 +39,29 @@ impl OnlineSoftmax {
     const COARSE: f32 = (1 << 26) as f32;
     /// How far a natural exponent may pass the reference before a lazy update follows it.
     const SLACK: f32 = 5.0;
-    /// How many times the row's sum a weight must be to dominate it.
-    const DOMINANT: f32 = 64.0;
+    /// The most that a thread's guessed weights in one row of a block may add up to unexamined.
+    const LIMIT: f32 = 127.0;
+    /// The base-2 exponent of a weight that is sure to break that limit.
+    const HEADROOM: f32 = 7.0;
 
     /// Starts with no scores.
     pub fn new(kind: Scores, problem: &Problem) -> Self {
         // A bias can make a score the lowest float, and a guess then gives it weight 1.
         let lowest = if kind.are_unbounded() { f32::MIN } else { f32::NEG_INFINITY };
         let unit = with_function!(kind, F => F::unit(problem), kind.unit(problem.scale));
-        let (reference, offset, limit) = ([lowest; 2], [f32::MIN; 2], [Self::DOMINANT; 2]);
-        Self { kind, unit, reference, rate: [1.0; 2], offset, sum: [0.0; 2], limit }
+        let (reference, offset) = ([lowest; 2], [f32::MIN; 2]);
+        Self { kind, unit, reference, rate: [1.0; 2], offset, sum: [0.0; 2] }
     }
 
     /// Replaces scores by weights. Returns the factor by which each row's earlier weights shrink.
     pub fn absorb<N: Extent>(&mut self, scores: &mut Accumulator<N>) -> Rows<f32> {
-        self.absorb_against(scores.row_max(self.reference), scores).0
+        self.absorb_against(scores.row_max(self.reference), scores)
     }
 
     /// [`absorb`](Self::absorb), but a reference follows only a much larger score, so that most
     /// factors are exactly 1. Unlike a guess, this needs no second copy of the scores.
     pub fn absorb_lazily<N: Extent>(&mut self, scores: &mut Accumulator<N>) -> Rows<f32> {
-        self.absorb_against(self.lazy_reference(scores.row_max(self.reference)), scores).0
+        self.absorb_against(self.lazy_reference(scores.row_max(self.reference)), scores)
     }
 
     /// [`absorb_lazily`](Self::absorb_lazily) with the same results, for a warp whose chain of
@@ -95,56 +94,34 @@ impl OnlineSoftmax {
         (weights, sums)
     }
 
-    /// Counts the guessed weights with these `sums` in, unless one in the warp dominates its row.
-    pub fn accept(&mut self, sums: Rows<f32>) -> bool {
-        self.accept_up_to(self.limit, sums)
+    /// Whether a [`guess`](Self::guess) with these `sums` may have a weight that is too large.
+    pub fn is_too_bold(sums: Rows<f32>) -> bool {
+        (sums[0] > Self::LIMIT) | (sums[1] > Self::LIMIT)
     }
 
-    /// Counts them in all the same, unless one in the warp is too large.
-    pub fn accept_dominant<E: Half>(&mut self, sums: Rows<f32>) -> bool {
-        self.follows_rounding() && self.accept_up_to([self.ceiling::<E>(); 2], sums)
-    }
-
-    /// [`absorb`](Self::absorb), after a guess whose `sums` were too large; they become those of
-    /// the new weights. A row that was not to blame keeps its reference, so that no result depends
-    /// on its neighbours in the tile.
-    pub fn correct<E: Half, N: Extent>(
-        &mut self,
-        sums: &mut Rows<f32>,
-        scores: &mut Accumulator<N>,
-    ) -> Rows<f32> {
-        let largest = scores.row_max(self.reference);
-        let overflowed = per_row(|row| quad_reduce(sums[row], max) > self.ceiling::<E>());
-        let reference =
-            per_row(|row| if overflowed[row] { largest[row] } else { self.reference[row] });
-        self.limit = per_row(|row| if overflowed[row] { Self::DOMINANT } else { self.limit[row] });
-        let shrink;
-        (shrink, *sums) = self.absorb_against(reference, scores);
+    /// Moves the reference of each row in which a guess would give one of `scores` too large a
+    /// weight. Returns the factor by which each row's earlier weights shrink.
+    ///
+    /// It changes nothing in a row whose guess is not too bold. So no result depends on whether
+    /// the warp calls it, nor on the row's neighbours.
+    pub fn make_room<N: Extent>(&mut self, scores: &Accumulator<N>) -> Rows<f32> {
+        let own = scores.own_max(self.reference);
+        let is_passed = |row, score| self.exponent(row, score) > Self::HEADROOM;
+        if !warp_vote_any(is_passed(0, own[0]) | is_passed(1, own[1])) {
+            return [1.0; 2];
+        }
+        let reference = per_row(|row| {
+            let largest = quad_reduce(own[row], max);
+            if is_passed(row, largest) { largest } else { self.reference[row] }
+        });
+        let shrink = self.refer_to(reference);
+        self.sum = per_row(|row| self.sum[row] * shrink[row]);
         shrink
     }
 
-    /// Makes the sum of a row that these `weights` dominate the sum of their rounded values, so
-    /// that a lone key gives exactly its value row. The reference moves by as much, which leaves
-    /// the LSE as it was. `sums` are those of the weights before rounding.
-    pub fn follow_rounding<E: Half, N: Extent>(
-        &mut self,
-        sums: Rows<f32>,
-        weights: &Operand<E, N>,
-    ) {
-        if !self.follows_rounding() {
-            return;
-        }
-        let (rounded, mut reference) = (weights.own_sums(), self.reference);
-        for row in 0..2 {
-            let error = quad_reduce(rounded[row] - sums[row], |a, b| a + b);
-            let total = quad_reduce(self.sum[row], |a, b| a + b);
-            if quad_reduce(sums[row], max) > self.limit[row] {
-                reference[row] -= error * recip(total) * recip(self.unit);
-                self.limit[row] = (Self::DOMINANT * total).min(self.ceiling::<E>());
-            }
-        }
-        let growth = self.refer_to(reference);
-        self.sum = per_row(|row| self.sum[row] * growth[row]);
+    /// Counts in the guessed weights that have these `sums`.
+    pub fn accept(&mut self, sums: Rows<f32>) {
+        self.sum = per_row(|row| self.sum[row] + sums[row]);
     }
 
     /// The state, for [`merge`](Self::merge) in another thread.
@@ -163,30 +140,6 @@ impl OnlineSoftmax {
         (own, others)
     }
 
-    fn accept_up_to(&mut self, limit: Rows<f32>, sums: Rows<f32>) -> bool {
-        let holds = !warp_vote_any((sums[0] > limit[0]) | (sums[1] > limit[1]));
-        if holds {
-            self.sum = per_row(|row| self.sum[row] + sums[row]);
-        }
-        holds
-    }
-
-    /// Dropout hides how weights were rounded, so a dominant key must become the reference instead.
-    fn follows_rounding(&self) -> bool {
-        !self.kind.may_drop() && !self.kind.are_unbounded()
-    }
-
-    /// The most that a thread's guessed weights in one row of a block may ever add up to.
-    fn ceiling<E: Half>(&self) -> f32 {
-        match E::ELEMENT {
-            _ if !self.follows_rounding() => Self::DOMINANT,
-            // Each weight must fit the type.
-            Element::F16 => (1u64 << 14) as f32,
-            // Any weight does, but its products with the values must add up within `f32`.
-            Element::Bf16 => (1u64 << 40) as f32,
-        }
-    }
-
     /// Changes the reference. Returns the factor by which that shrinks each row's weights.
     fn refer_to(&mut self, reference: Rows<f32>) -> Rows<f32> {
         let earlier = self.offset;
@@ -202,40 +155,39 @@ impl OnlineSoftmax {
         })
     }
 
-    /// Returns the factors by which earlier weights shrink, and this thread's sums of the new ones.
+    /// Returns the factors by which earlier weights shrink.
     fn absorb_against<N: Extent>(
         &mut self,
         reference: Rows<f32>,
         scores: &mut Accumulator<N>,
-    ) -> (Rows<f32>, Rows<f32>) {
+    ) -> Rows<f32> {
         let shrink = self.refer_to(reference);
-        (shrink, self.add_weights(shrink, scores))
+        self.add_weights(shrink, scores);
+        shrink
     }
 
-    /// Replaces scores by weights, and adds them to the earlier ones. Returns this thread's sums of them.
-    fn add_weights<N: Extent>(
-        &mut self,
-        shrink: Rows<f32>,
-        scores: &mut Accumulator<N>,
-    ) -> Rows<f32> {
+    /// Replaces scores by weights, and adds them to the earlier ones.
+    fn add_weights<N: Extent>(&mut self, shrink: Rows<f32>, scores: &mut Accumulator<N>) {
         let sums = self.exponentiate(scores);
         self.sum = per_row(|row| fma(self.sum[row], shrink[row], sums[row]));
         // Left free, the compiler puts the additions off, and keeps all the weights in registers.
         self.sum.iter_mut().for_each(pin);
-        sums
     }
 
     /// Replaces scores by weights, and returns this thread's sums of them.
     fn exponentiate<N: Extent>(&self, scores: &mut Accumulator<N>) -> Rows<f32> {
-        scores.for_each(|at, score| {
-            *score = match self.kind.are_unbounded() {
-                // One multiply-add. The offset is rounded, but alike for all of a row's weights.
-                false => exp2(fma(*score, self.rate[at.row], neg(self.offset[at.row]))),
-                // A bias can take scores to the end of the range, where only differences scale.
-                true => exp(*score - self.offset[at.row]),
-            }
-        });
+        scores.for_each(|at, score| *score = exp2(self.exponent(at.row, *score)));
         scores.own_sums(Accumulator::<N>::OCTETS)
+    }
+
+    /// The base-2 exponent of the weight of a `score` in this `row`.
+    fn exponent(&self, row: usize, score: f32) -> f32 {
+        match self.kind.are_unbounded() {
+            // One multiply-add. The offset is rounded, but alike for all of a row's weights.
+            false => fma(score, self.rate[row], neg(self.offset[row])),
+            // A bias can take scores to the end of the range, where only differences scale.
+            true => (score - self.offset[row]) * LOG2_E,
+        }
     }
 
     /// What turns a bounded score into a base-2 exponent, in a row with this `reference`.
@@ -268,6 +220,30 @@ impl OnlineSoftmax {
             let total = RowTotal { reference, sum: sum_of_total, unit };
             (recip(if sum == 0.0 { 1.0 } else { sum }), total)
         })
+    }
+}
+
+/// How often a warp has lately met scores that a guess gets wrong. Peaked scores do that in many
+/// blocks, and it is then cheaper to search first than to weigh twice.
+#[derive(Default)]
+pub struct Caution(i32);
+
+impl Caution {
+    /// Searching pays from one miss in this many blocks on. Each miss adds as much, and each block takes off 1.
+    const MISS: i32 = 24;
+    const MOST: i32 = 3 * Self::MISS;
+
+    /// Whether to search the next block first. A lone miss is not enough.
+    pub(super) fn is_due(&self) -> bool {
+        self.0 > Self::MISS
+    }
+
+    pub(super) fn count_block(&mut self) {
+        self.0 = self.0.wrapping_sub(1);
+    }
+
+    pub(super) fn count_miss(&mut self) {
+        self.0 = self.0.clamp(0, Self::MOST - Self::MISS) + Self::MISS;
     }
 }
 

@@ -184,18 +184,6 @@ impl<E: Half, N: Extent> Operand<E, N> {
             }
         }
     }
-
-    /// The sum of this thread's elements in each row.
-    pub fn own_sums(&self) -> Rows<f32> {
-        per_row(|row| {
-            let (mut even, mut odd) = (0.0, 0.0);
-            for octet in 0..Accumulator::<N>::OCTETS {
-                let pair = math::unpack::<E>(self.0[octet / 2][octet % 2 * 2 + row]);
-                (even, odd) = (even + pair[0], odd + pair[1]);
-            }
-            even + odd
-        })
-    }
 }
 
 /// Combines the values of a quad's four lanes, for all of them. The whole warp must call it.

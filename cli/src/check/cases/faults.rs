@@ -36,6 +36,8 @@ pub fn all() -> Vec<Case> {
         case("late-peak-overflows-weights", dense(1, 70, 900).splits(1)).edit(late_peaks),
         case("late-peak-in-a-neighbour", packed(&[5, 9, 20], &[600; 3]).heads(1, 1).splits(1))
             .edit(late_peaks).trial(Trial::BatchInvariant),
+        case("peaked-after-peaked", packed(&[70, 9, 130, 20], &[900, 600, 700, 400]).heads(2, 1).scale(0.5).splits(1))
+            .trial(Trial::BatchInvariant),
         case("nan-beyond-used-lengths", cached(5, 128, &[32, 64, 96, 48])),
         case("nan-in-visible-input", dense(4, 70, 200)).edit(plant_nans).trial(Trial::NanSpreads),
         case("nan-in-visible-input-split", dense(4, 3, 300).splits(2)).edit(plant_nans).trial(Trial::NanSpreads),

@@ -7,7 +7,7 @@
 
 use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
-use crate::attention::{Attention, BiasAhead, Columns, Descale, Epilogue, KeyBlocks, Work};
+use crate::attention::{Attention, BiasAhead, Caution, Columns, Descale, Epilogue, KeyBlocks, Work};
 use crate::isa::loops::opaque;
 use crate::isa::{Half, barrier, thread, warp};
 use crate::tile::{
@@ -23,7 +23,7 @@ type PendingOutput<'w, C> = InFlight<'w, <C as Config>::DimV, Full<VTile<C>>>;
 
 /// The main loop of consumer warp `warp`, counted from 0.
 pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
-    let mut consumer = Consumer::new(params, shared, warp);
+    let (mut consumer, mut caution) = (Consumer::new(params, shared, warp), Caution::default());
     while let Some(work) = consumer.shared.work.next_work() {
         let mut tile = consumer.begin(work);
         let keys = tile.keys.peek();
@@ -35,7 +35,7 @@ pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
             while tile.has_more_keys() {
                 let keys = tile.keys.peek();
                 let (scores, pending) = consumer.start_both(&tile, &weights, out).finish_first();
-                (weights, out) = tile.weigh_later(scores, keys, pending);
+                (weights, out) = tile.weigh_later(scores, keys, pending, &mut caution);
             }
             // Keys that only other warpgroups see would stand between this tile and the next.
             if !tile.keys.is_over() || !C::TILE.overlaps_tiles() {
@@ -239,16 +239,17 @@ impl<'a, C: Config> Tile<'a, C> {
         mut scores: Scores<C>,
         keys: Columns,
         out: PendingOutput<C>,
+        caution: &mut Caution,
     ) -> (Weights<C>, Output<C>) {
         self.advance();
         self.descale.products(&mut scores);
         self.add_bias(&mut scores, keys);
-        let guess = self.attention.guess::<C::Given, _>(scores, keys);
+        let guess = self.attention.guess::<C::Given, _>(scores, keys, caution);
         let mut out = match C::TILE.early_keys {
             0 => out.finish(),
             keys => out.finish_after(guess.sum_of_first(keys)),
         };
-        (self.attention.confirm(guess, &mut out), out)
+        (self.attention.confirm(guess, &mut out, caution), out)
     }
 
     /// Adds the bias that was loaded ahead, if any, and starts on the next block's.
