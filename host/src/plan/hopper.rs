@@ -108,8 +108,8 @@ fn load_cycles(config: &Hopper, needs: &Needs) -> u32 {
     let cycles_per_row = |dim: u32| {
         let per_panel = match dim {
             _ if dim <= PANEL_COLUMNS || dim.is_multiple_of(PANEL_COLUMNS) => 0,
-            _ if dim.is_multiple_of(16) => 6,
-            _ => 10,
+            _ if dim.is_multiple_of(16) => 3,
+            _ => 5,
         };
         per_panel * dim.div_ceil(PANEL_COLUMNS)
     };

@@ -57,8 +57,8 @@ impl Encoded {
     }
 }
 
-const _: () = assert!(size_of::<HopperForward>() == 3 * 128 + size_of::<Forward>());
-const _: () = assert!(size_of::<HopperBackward>() == 4 * 128 + size_of::<Backward>());
+const _: () = assert!(size_of::<HopperForward>() == 3 * 256 + size_of::<Forward>());
+const _: () = assert!(size_of::<HopperBackward>() == 4 * 256 + size_of::<Backward>());
 const _: () = assert!(size_of::<HopperWide>() == 4 * 128 + size_of::<WideForward>());
 const _: () = assert!(size_of::<HopperWide>() <= size_of::<HopperBackward>());
 
@@ -86,6 +86,9 @@ impl Parameters {
         let mut encoded = Encoded(Default::default());
         for map in maps {
             encoded.push(&encode_map(map)?);
+            if !matches!(self, Self::Wide { .. }) {
+                encoded.push(&map.of_last_panel().map_or(Ok([0; 128]), |map| encode_map(&map))?);
+            }
         }
         encoded.push(rest);
         Ok(encoded)
@@ -129,7 +132,7 @@ impl MapElement {
 }
 
 /// A tensor map swizzled over the width of a panel, with zeros out of bounds. Dimensions go innermost first.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct TensorMapLayout {
     pub element: MapElement,
     pub base: u64,
@@ -152,6 +155,12 @@ impl TensorMapLayout {
             strides_bytes: padded.map(|axis| axis.stride_bytes),
             box_dims: padded.map(|axis| axis.copied),
         }
+    }
+
+    /// The second of its [`PanelMaps`](flashcore_kernels::abi::PanelMaps), if it needs one.
+    fn of_last_panel(mut self) -> Option<Self> {
+        self.box_dims[0] = self.dims[0] as u32 % self.box_dims[0];
+        (self.box_dims[0] != 0).then_some(self)
     }
 
     pub fn dims(&self) -> &[u64] {

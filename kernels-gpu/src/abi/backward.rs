@@ -1,6 +1,6 @@
 //! The parameters of the backward pass, whose three kernels all take the same.
 
-use super::{Divisor, Order, Problem, Sweep, TensorMap, View};
+use super::{Divisor, Order, PanelMaps, Problem, Sweep, View};
 
 /// A problem, what the forward pass made of it, and where its gradients go.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -187,13 +187,13 @@ pub struct QuerySchedule {
 #[repr(C)]
 pub struct HopperBackward {
     /// Q.
-    pub q_map: TensorMap,
+    pub q_map: PanelMaps,
     /// K.
-    pub k_map: TensorMap,
+    pub k_map: PanelMaps,
     /// V.
-    pub v_map: TensorMap,
+    pub v_map: PanelMaps,
     /// The gradient of the output.
-    pub dout_map: TensorMap,
+    pub dout_map: PanelMaps,
     /// What every backward kernel takes.
     pub backward: Backward,
 }

@@ -91,6 +91,20 @@ impl View {
 #[repr(C, align(16))]
 pub struct TensorMap(pub [u64; 16]);
 
+/// The maps of a tensor whose rows may end within a panel.
+///
+/// TMA takes up to twice as long for a box that reaches past the last column. A narrower box lands
+/// in the same places, and leaves a *gap* at the end of each row, which the kernel zeroes once.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[cfg_attr(feature = "bytemuck", derive(bytemuck::NoUninit))]
+#[repr(C)]
+pub struct PanelMaps {
+    /// With a box as wide as a panel.
+    pub whole: TensorMap,
+    /// With a box as wide as the columns after the whole panels; all zeros if there are none.
+    pub narrow: TensorMap,
+}
+
 /// The parameters of the `hopper` forward kernel. Every map has 128-byte swizzle, and fills what
 /// is out of bounds with zeros.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -99,12 +113,12 @@ pub struct TensorMap(pub [u64; 16]);
 pub struct HopperForward {
     /// Q as `[dim, heads, rows, batch]`, innermost first, with a box of
     /// `[PANEL_COLUMNS, heads_per_group, queries_per_group, 1]`.
-    pub q_map: TensorMap,
+    pub q_map: PanelMaps,
     /// K as `[dim, rows, kv_heads, batch or pages]`, with a box of
     /// `[PANEL_COLUMNS, chunk_rows, 1, 1]`; see [`Pages::chunk_rows`].
-    pub k_map: TensorMap,
+    pub k_map: PanelMaps,
     /// V, in the same way as K.
-    pub v_map: TensorMap,
+    pub v_map: PanelMaps,
     /// What every forward kernel takes.
     pub forward: Forward,
 }

@@ -28,11 +28,27 @@ impl Maps {
     /// # Safety
     /// There must be a [`HopperBackward`] at `launch_params`.
     pub unsafe fn fetch(launch_params: u64) -> Self {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Self::fetch_with_gaps(launch_params, [PANEL_COLUMNS; 2]) }
+    }
+
+    /// The same, for copies that leave a [gap](crate::abi::PanelMaps) after these dims.
+    ///
+    /// # Safety
+    /// As for [`fetch`](Self::fetch). Each dim must be the problem's, or else whole panels.
+    pub unsafe fn fetch_with_gaps(launch_params: u64, [dim_qk, dim_v]: [u32; 2]) -> Self {
         // SAFETY: the caller vouches for the maps.
-        let map = |offset: usize| unsafe { Map::at(launch_params + offset as u64) };
-        let queries =
-            [map(offset_of!(HopperBackward, q_map)), map(offset_of!(HopperBackward, dout_map))];
-        let keys = [map(offset_of!(HopperBackward, k_map)), map(offset_of!(HopperBackward, v_map))];
+        let map = |offset: usize, dim| unsafe {
+            Map::of_panels(launch_params + offset as u64, dim, PANEL_COLUMNS)
+        };
+        let queries = [
+            map(offset_of!(HopperBackward, q_map), dim_qk),
+            map(offset_of!(HopperBackward, dout_map), dim_v),
+        ];
+        let keys = [
+            map(offset_of!(HopperBackward, k_map), dim_qk),
+            map(offset_of!(HopperBackward, v_map), dim_v),
+        ];
         match thread::thread_idx_x() {
             32 => queries.into_iter().for_each(Map::prefetch),
             64 => keys.into_iter().for_each(Map::prefetch),

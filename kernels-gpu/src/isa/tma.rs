@@ -4,6 +4,7 @@ use core::arch::asm;
 
 use super::barrier::MBarrier;
 use super::ordering;
+use crate::abi::TensorMap;
 
 ordering! {
     /// Closes a group of this thread's copies to global memory.
@@ -55,11 +56,13 @@ pub unsafe fn add(to: u64, from: u32, bytes: u32) {
     }
 }
 
-/// The address of an encoded [`TensorMap`](crate::abi::TensorMap), and how L2 treats its loads.
+/// The address of an encoded [`TensorMap`], and how L2 treats its loads.
 #[derive(Clone, Copy)]
 pub struct Map {
     address: u64,
     policy: u64,
+    /// The column at which a box is that of the next map instead.
+    narrow_column: Option<u32>,
 }
 
 impl Map {
@@ -71,7 +74,24 @@ impl Map {
         unsafe {
             asm!("createpolicy.fractional.L2::evict_normal.b64 {};", out(reg64) policy, options(pure, nomem, nostack));
         }
-        Self { address, policy }
+        Self { address, policy, narrow_column: None }
+    }
+
+    /// The same for a tensor of so many `columns`, and boxes of `box_columns`.
+    ///
+    /// # Safety
+    /// As for [`at`](Self::at), and `address` must hold its [`PanelMaps`](crate::abi::PanelMaps).
+    pub unsafe fn of_panels(address: u64, columns: u32, box_columns: u32) -> Self {
+        let narrow = columns % box_columns;
+        // SAFETY: the caller vouches for the maps.
+        Self {
+            narrow_column: (narrow != 0).then_some(columns - narrow),
+            ..unsafe { Self::at(address) }
+        }
+    }
+
+    fn address_for(self, column: u32) -> u64 {
+        self.address + (self.narrow_column == Some(column)) as u64 * size_of::<TensorMap>() as u64
     }
 
     /// The same map, for data that is read once, and so should be the first to leave L2.
@@ -86,8 +106,13 @@ impl Map {
 
     /// Starts fetching the map itself, so that the first copy need not wait for it.
     pub fn prefetch(self) {
-        // SAFETY: the address is that of a map.
-        unsafe { asm!("prefetch.tensormap [{}];", in(reg64) self.address, options(nostack)) }
+        // SAFETY: each address is that of a map.
+        let fetch =
+            |map: u64| unsafe { asm!("prefetch.tensormap [{}];", in(reg64) map, options(nostack)) };
+        fetch(self.address);
+        if let Some(column) = self.narrow_column {
+            fetch(self.address_for(column));
+        }
     }
 
     /// Starts bringing a box of a four-dimensional tensor into L2.
@@ -95,7 +120,7 @@ impl Map {
         // SAFETY: the copy engine keeps to the map's bounds.
         unsafe {
             asm!("cp.async.bulk.prefetch.tensor.4d.L2.global [{}, {{{}, {}, {}, {}}}];",
-                in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
+                in(reg64) self.address_for(a), in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
         }
     }
 
@@ -108,7 +133,7 @@ impl Map {
         unsafe {
             asm!("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint \
                   [{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
-                in(reg32) to, in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+                in(reg32) to, in(reg64) self.address_for(a), in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
                 in(reg32) done.address(), in(reg64) self.policy, options(nostack));
         }
     }
@@ -123,7 +148,7 @@ impl Map {
         unsafe {
             asm!("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint \
                   [{}], [{}, {{{}, {}, {}, {}}}], [{}], {}, {};",
-                in(reg32) to, in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+                in(reg32) to, in(reg64) self.address_for(a), in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
                 in(reg32) done.address(), in(reg16) ranks, in(reg64) self.policy, options(nostack));
         }
     }

@@ -22,6 +22,8 @@ pub struct Ring<B> {
     lap: u32,
     /// How far it goes on with each stage that it uses.
     stride: u32,
+    /// The bytes in each row of a stage that no copy writes.
+    gap_bytes: u32,
     cluster: Cluster,
     buffer: PhantomData<B>,
 }
@@ -37,6 +39,7 @@ impl<B: Buffer> Ring<B> {
             next: 0,
             lap: 0,
             stride: 1,
+            gap_bytes: 0,
             cluster: Cluster::LONE,
             buffer: PhantomData,
         }
@@ -93,7 +96,7 @@ impl<B: Buffer> Ring<B> {
     pub fn acquire(&mut self) -> Empty<B> {
         let ((buffer, filled, freed), lap) = self.advance();
         while !freed.try_wait(lap ^ 1) {}
-        Empty { buffer, filled }
+        Empty { buffer, filled, gap_bytes: self.gap_bytes }
     }
 
     /// Waits until the next stage has been filled, so that it may be read.
@@ -122,6 +125,19 @@ impl<B: Buffer> Ring<B> {
 }
 
 impl<B: RowBuffer> Ring<B> {
+    /// The ring for a filler whose copies leave a [gap](crate::abi::PanelMaps) in each row.
+    /// `zero_gap` zeroes that in a stage, and returns its bytes. The whole warp must call this.
+    pub fn with_gap(mut self, zero_gap: impl Fn(B) -> u32) -> Self {
+        for stage in 0..self.stages {
+            self.gap_bytes = zero_gap(self.stage(stage).0);
+        }
+        if self.gap_bytes != 0 {
+            barrier::fence_async_proxy();
+        }
+        warp::sync_warp();
+        self
+    }
+
     /// Zeroes the rows of every stage from `first_row` on, for a filler that never writes them.
     /// Its whole warp must call this before it acquires a stage.
     pub fn zero_rows_from(&self, first_row: u32) {
@@ -138,6 +154,7 @@ impl<B: RowBuffer> Ring<B> {
 pub struct Empty<B> {
     buffer: B,
     filled: MBarrier,
+    gap_bytes: u32,
 }
 
 impl<B> Empty<B> {
@@ -193,10 +210,17 @@ pub trait RowBuffer: Buffer {
 }
 
 impl<B: RowBuffer> Empty<B> {
+    /// [`expect`](Self::expect), for copies of so many `rows`.
+    pub fn expect_rows(self, rows: u32) -> (B, MBarrier) {
+        const { assert!(B::COPIED_BYTES % B::ROWS == 0) };
+        let bytes = rows * (B::COPIED_BYTES / B::ROWS - self.gap_bytes);
+        self.expect(bytes)
+    }
+
     /// Hands the stage to the readers once the copies that `copy` starts have filled all of it.
     /// They must report to the barrier that it is given. The whole warp must call it.
     pub fn fill(self, copy: impl FnOnce(B, MBarrier)) {
-        let (tile, done) = self.expect(B::COPIED_BYTES);
+        let (tile, done) = self.expect_rows(B::ROWS);
         copy(tile, done);
         warp::sync_warp();
     }
@@ -206,7 +230,7 @@ impl<B: RowBuffer> Empty<B> {
     pub fn fill_rows(self, rows: u32, patch: &mut Patch, copy: impl FnOnce(B, MBarrier)) {
         let is_whole = rows >= B::ROWS;
         let landed = if is_whole { self.filled } else { patch.landed };
-        Self { buffer: self.buffer, filled: landed }.fill(copy);
+        Self { filled: landed, ..self }.fill(copy);
         if is_whole {
             return;
         }

@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use super::{Blocks, Extent, Operand, Place, RowBuffer, SharedStrip, TransposedStrip, unrolled};
 use crate::abi::PANEL_ROW_BYTES;
 use crate::isa::wgmma::Descriptor;
-use crate::isa::{Half, Stored, shared, warp};
+use crate::isa::{Half, Stored, loops, shared, warp};
 
 /// Something that occupies shared memory.
 pub trait Buffer: Copy {
@@ -124,6 +124,25 @@ impl<E: Stored, R: Extent, C: Extent> SharedTile<E, R, C> {
                 + (first ^ Self::offset(0, in_panel))
                 + Self::offset(16 * row_block as u32, column - in_panel)
         }
+    }
+
+    /// Zeroes the [gap](crate::abi::PanelMaps) that copies of so many `columns` leave in each row,
+    /// and returns its bytes. The whole warp must call it.
+    pub fn zero_gap(self, columns: u32) -> u32 {
+        let end = columns.next_multiple_of(Self::PANEL_COLUMNS);
+        let mut column = columns;
+        while column < end {
+            loops::keep_rolled();
+            for first_row in (0..R::LEN).step_by(32) {
+                let row = first_row + warp::lane_id();
+                if row < R::LEN {
+                    // SAFETY: the piece is within the tile, and neither a copy nor another lane writes it.
+                    unsafe { shared::store(self.element(row, column), [0u32; 4]) }
+                }
+            }
+            column += 16 / E::BYTES;
+        }
+        (end - columns) * E::BYTES
     }
 
     /// How the tensor cores address the tile, from the corner of a row and a column block on. Row

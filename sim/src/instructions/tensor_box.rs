@@ -45,6 +45,7 @@ pub fn read_map(step: &mut Step, address: u64, rank: usize, lane: usize) -> Chec
 }
 
 /// The box whose first element is at `corner`. In shared memory its rows follow each other, swizzled.
+/// A row that is narrower than its swizzle still takes a whole span, as measured on an H100.
 pub fn tensor_box(map: &EncodedMap, corner: [i64; MAX_RANK], shared: u32) -> Checked<Vec<Piece>> {
     let element_bytes = i64::from(map.element.bytes());
     let row_bytes = map.box_dims[0] * map.element.bytes();
@@ -53,12 +54,7 @@ pub fn tensor_box(map: &EncodedMap, corner: [i64; MAX_RANK], shared: u32) -> Che
     check_alignment("the shared address", shared.into(), 128)?;
     check_alignment("the box's byte offset in its row", first_byte as u64, CHUNK_BYTES)?;
     check_size(rows * u64::from(row_bytes))?;
-    if map.swizzle != Swizzle::None && row_bytes != map.swizzle.span_bytes() {
-        violation!(
-            InvalidOperand,
-            "the simulator needs box rows as wide as their swizzle, not {row_bytes} bytes"
-        );
-    }
+    let pitch = if map.swizzle == Swizzle::None { row_bytes } else { map.swizzle.span_bytes() };
     let mut pieces = Vec::with_capacity(rows as usize * (row_bytes / CHUNK_BYTES) as usize);
     for row in 0..rows as u32 {
         let start = row_address(map, corner, row);
@@ -66,7 +62,7 @@ pub fn tensor_box(map: &EncodedMap, corner: [i64; MAX_RANK], shared: u32) -> Che
             let byte = first_byte + i64::from(offset);
             let inside = if start.is_some() && byte >= 0 { end_byte - byte } else { 0 };
             Piece {
-                shared: map.swizzle.apply(shared.wrapping_add(row * row_bytes + offset)),
+                shared: map.swizzle.apply(shared.wrapping_add(row * pitch + offset)),
                 global: start.unwrap_or(0).wrapping_add_signed(byte),
                 bytes: inside.clamp(0, CHUNK_BYTES.into()) as u32,
             }

@@ -119,6 +119,16 @@ fn swizzles_permute_chunks_as_the_manual_draws_them() {
 }
 
 #[test]
+fn a_narrow_row_takes_the_whole_span_of_its_swizzle() {
+    let test = box_load(matrix(16, 16, Swizzle::Bytes128), "0, 0").input(0..256);
+    let starts_of_two_chunks = |offset: u32| {
+        let halves = test.with("[%s], 512", &format!("[%s+{offset}], 32")).halves();
+        [halves[0], halves[8]]
+    };
+    assert_eq!([0, 128, 256 + 32].map(starts_of_two_chunks), [[0, 8], [24, 16], [32, 40]]);
+}
+
+#[test]
 fn a_box_is_zero_outside_its_tensor_and_touches_nothing_there() {
     // The third dimension repeats, and the fourth overlaps.
     let map = Map {

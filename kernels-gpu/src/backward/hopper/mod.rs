@@ -27,7 +27,9 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
     let shared =
         Shared::<C>::new(unsafe { Arena::new(HopperTile(C::TILE).resources().shared_bytes) });
     // SAFETY: the caller vouches for the maps.
-    let maps = unsafe { Maps::fetch(launch_params) };
+    let maps = unsafe {
+        Maps::fetch_with_gaps(launch_params, [params.problem.dim_qk, params.problem.dim_v])
+    };
 
     if thread::thread_idx_x() == 0 {
         shared.init();

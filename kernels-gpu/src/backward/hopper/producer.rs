@@ -1,7 +1,7 @@
 //! The warps that drive the copy engine.
 
 use super::{Config, Shared};
-use crate::abi::{Backward, Strips};
+use crate::abi::{Backward, Problem, Strips};
 use crate::attention::{KeyWork, Statistics, Step};
 use crate::backward::rows::Rows;
 use crate::backward::share::Share;
@@ -17,6 +17,9 @@ pub fn schedule_and_load_queries<C: Config>(
     mut shared: Shared<C>,
     maps: [Map; 2],
 ) {
+    let Problem { dim_qk, dim_v, .. } = params.problem;
+    shared.queries =
+        shared.queries.with_gap(|part| part.q.zero_gap(dim_qk) + part.dout.zero_gap(dim_v));
     while let Some(work) = KeyWork::draw(params, &C::TILE) {
         shared.work.acquire().send_work(Some(work));
         for nth in work.steps() {
@@ -64,6 +67,8 @@ fn load_part<C: Config>(
 /// Loads K and V.
 pub fn load_keys<C: Config>(params: &Backward, mut shared: Shared<C>, [k_map, v_map]: [Map; 2]) {
     let (k_map, v_map) = (k_map.streaming(), v_map.streaming());
+    let Problem { dim_qk, dim_v, .. } = params.problem;
+    shared.keys = shared.keys.with_gap(|block| block.k.zero_gap(dim_qk) + block.v.zero_gap(dim_v));
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
         let rows = Rows { span: work.keys, first: work.first_key, head: work.kv_head };

@@ -89,7 +89,12 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
     // SAFETY: the caller vouches for the shared memory.
     let shared = Shared::<C>::new(unsafe { Arena::new(C::TILE.resources().shared_bytes) });
     // SAFETY: the caller vouches for the maps.
-    let [q_map, k_map, v_map] = unsafe { start::<C>(launch_params, || shared.init()) };
+    let [q_map, k_map, v_map] = unsafe {
+        match C::TILE.has_fp8_cache() {
+            false => start::<C, C::Element, C::Element>(params, launch_params, || shared.init()),
+            true => start::<C, C::Element, C::Narrow>(params, launch_params, || shared.init()),
+        }
+    };
 
     // The producers give the consumers the registers that they do not need.
     let warp = warp_index();
@@ -123,16 +128,24 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
     C::CLUSTER.leave();
 }
 
-/// Has one thread `init` the barriers, and returns the maps of Q, K and V. Every thread must call it.
+/// Has one thread `init` the barriers, and returns the maps of Q, K and V, which hold `Q` and `Kv`.
+/// Every thread must call it.
 ///
 /// # Safety
 /// `launch_params` must be the address of the kernel's [`HopperForward`].
-unsafe fn start<C: Config>(launch_params: u64, init: impl FnOnce()) -> [Map; 3] {
+unsafe fn start<C: Config, Q: Stored, Kv: Stored>(
+    Forward { problem, .. }: &Forward,
+    launch_params: u64,
+    init: impl FnOnce(),
+) -> [Map; 3] {
     // SAFETY: the caller vouches for the maps.
-    let map = |offset: usize| unsafe { Map::at(launch_params + offset as u64) };
-    let q_map = map(offset_of!(HopperForward, q_map));
-    let k_map = map(offset_of!(HopperForward, k_map));
-    let v_map = map(offset_of!(HopperForward, v_map));
+    let map = |offset: usize, dim, panel| unsafe {
+        Map::of_panels(launch_params + offset as u64, dim, panel)
+    };
+    let (q_panel, kv_panel) = (QTile::<C, Q>::PANEL_COLUMNS, KTile::<C, Kv>::PANEL_COLUMNS);
+    let q_map = map(offset_of!(HopperForward, q_map), problem.dim_qk, q_panel);
+    let k_map = map(offset_of!(HopperForward, k_map), problem.dim_qk, kv_panel);
+    let v_map = map(offset_of!(HopperForward, v_map), problem.dim_v, kv_panel);
 
     thread::allow_next_kernel();
     match thread::thread_idx_x() {

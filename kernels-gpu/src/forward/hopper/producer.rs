@@ -131,6 +131,7 @@ pub fn load_keys<C: Config, E: Stored>(
             blocks::gather::<C, _, _>(params, work, keys, &mut ring, ask_for_more());
         });
     }
+    let mut ring = ring.with_gap(|tile| tile.zero_gap(problem.dim_qk));
     for_each_work(messages, |work| {
         let mut started = ask_for_more();
         blocks::for_each::<C>(params, work, map, |block, left| {
@@ -164,6 +165,7 @@ pub fn load_values<C: Config, E: Stored>(
             blocks::gather::<C, _, _>(params, work, (&problem.v, problem.dim_v), &mut ring, |_| {});
         });
     }
+    let mut ring = ring.with_gap(|tile| tile.zero_gap(problem.dim_v));
     for_each_work(messages, |work| {
         blocks::for_each::<C>(params, work, map, |block, _| {
             let (rows, cluster) = rows_and_copiers::<C>(problem, work, &block);
@@ -219,13 +221,14 @@ fn prefetch<C: Config, E: Stored>(params: &Forward, work: &Work, [q_map, k_map, 
 
 /// Loads each row group of Q.
 pub fn load_queries<C: Config, E: Stored>(
-    Forward { schedule, .. }: &Forward,
+    Forward { problem, schedule, .. }: &Forward,
     mut messages: Ring<WorkBox>,
-    mut ring: Ring<QTile<C, E>>,
+    ring: Ring<QTile<C, E>>,
     map: Map,
 ) {
     let rows = schedule.queries_per_group * schedule.heads_per_group();
     let panels = 0..QTile::<C, E>::PANELS;
+    let mut ring = ring.with_gap(|tile| tile.zero_gap(problem.dim_qk));
     // Idle rows have no result, but their weights still have a vote.
     ring.zero_rows_from(rows);
     while let Some((work, message)) = messages.next_work() {
@@ -242,7 +245,7 @@ pub fn load_queries<C: Config, E: Stored>(
         }
         sync_warp();
         for group in 0..C::TILE.row_groups() {
-            let (tile, done) = ring.acquire().expect(panels.end * rows * QTile::<C, E>::ROW_BYTES);
+            let (tile, done) = ring.acquire().expect_rows(rows);
             thread::wait_for_earlier_kernels();
             if lane_id() == 0 {
                 for panel in panels.clone() {

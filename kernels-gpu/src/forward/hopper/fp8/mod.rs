@@ -40,7 +40,8 @@ pub unsafe fn run<C: Config, const PRODUCER_REGISTERS: u32, const CONSUMER_REGIS
     // SAFETY: the caller vouches for the shared memory.
     let shared = Shared::<C>::new(unsafe { Arena::new(C::FP8.resources().shared_bytes) });
     // SAFETY: the caller vouches for the maps.
-    let [q_map, k_map, v_map] = unsafe { start::<C>(launch_params, || shared.init()) };
+    let [q_map, k_map, v_map] =
+        unsafe { start::<C, E4m3, E4m3>(params, launch_params, || shared.init()) };
     let warp = warp_index();
     if warp < 8 {
         thread::shrink_registers::<PRODUCER_REGISTERS>();
