@@ -100,12 +100,8 @@ fn bad_packed_and_cached_calls() {
         call().cu_seqlens_k(&starts).max_seqlen_k(5).mask(&short_mask),
         "`mask` has shape [4, 4]",
     );
-    let (call, short_bias) = (|| call().cu_seqlens_k(&starts), raw(F16, &[1, 4]));
-    refused(call().mask(&short_mask), "`mask` covers 4 of each sequence's queries, but 9 are");
-    refused(call().bias(&short_bias), "`bias` covers 4 of each sequence's keys, but 9 are");
-    for has_unused_rows in [call().max_seqlen_k(4), call().seqused_k(&used)] {
-        has_unused_rows.bias(&short_bias).plan(&simulator()).unwrap();
-    }
+    // The other rows may belong to no sequence.
+    call().cu_seqlens_k(&starts).mask(&short_mask).plan(&simulator()).unwrap();
 
     let (new, cache, table) =
         (raw(F16, &[2, 1, 2, 64]), raw(F16, &[2, 32, 2, 64]), raw(I32, &[2, 1]));

@@ -40,6 +40,7 @@ pub(super) fn apply(call: &Call, problem: &mut Problem, element: DType) -> Resul
     }
     if let Some(storage) = call.optional.block_mask {
         let shape = call.settings.block_mask_shape;
+        require_own_rows(shape, call, problem)?;
         cover("block_mask", &shape, false, call, problem)?;
         problem.block_mask = MaskLayout::new("block_mask", shape)?.of_storage(storage)?;
     }
@@ -129,28 +130,21 @@ fn score_view(argument: Argument, call: &Call, problem: &mut Problem) -> Result<
     Ok(argument.by_scores())
 }
 
-/// Without a `max_seqlen`, only the mean length of packed sequences can show that `cover` would cut one.
-fn require_mean_length(
-    name: &'static str,
-    [.., queries, keys]: [usize; 4],
-    repeats_rows: bool,
-    call: &Call,
-    problem: &Problem,
-) -> Result<()> {
+/// A block mask repeats no query or key, so `cover` would cut packed sequences to one that is
+/// meant to, or that was made for shorter ones. Their mean length shows that.
+fn require_own_rows([.., queries, keys]: [usize; 4], call: &Call, problem: &Problem) -> Result<()> {
     let (given, settings) = (&call.optional, &call.settings);
     for (what, size, sequences, starts, longest, hint) in [
         ("queries", queries, &problem.queries, given.cu_seqlens_q, settings.max_seqlen_q, "q"),
         ("keys", keys, &problem.keys, given.cu_seqlens_k, settings.max_seqlen_k, "k"),
     ] {
         let (rows, batch) = (sequences.rows, problem.batch);
-        let is_shortened = sequences.used | sequences.left_padding != 0;
         require!(
             starts.is_none()
                 || longest.is_some()
                 || batch == 0
-                || (repeats_rows && (size == 1 || is_shortened))
                 || size >= rows.div_ceil(batch) as usize,
-            name,
+            "block_mask",
             "covers {size} of each sequence's {what}, but {rows} are packed into {batch} sequences; \
              make it as long as the longest, and give `max_seqlen_{hint}` if some rows are unused"
         );
@@ -182,7 +176,6 @@ fn cover(
         "has shape {shape:?}, which does not broadcast to [batch, heads, seq_q, seq_k] = [{}]{advice}",
         needed.map(|extent| extent.to_string()).join(", ")
     );
-    require_mean_length(name, sizes, repeats_rows, call, problem)?;
 
     for (sequences, axis) in [(&mut problem.queries, 2), (&mut problem.keys, 3)] {
         if !broadcasts(axis) {
