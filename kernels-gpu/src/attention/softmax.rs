@@ -40,9 +40,10 @@ impl OnlineSoftmax {
     /// How far a natural exponent may pass the reference before a lazy update follows it.
     const SLACK: f32 = 5.0;
     /// The most that a thread's guessed weights in one row of a block may add up to unexamined.
-    const LIMIT: f32 = 127.0;
-    /// The base-2 exponent of a weight that is sure to break that limit.
-    const HEADROOM: f32 = 7.0;
+    const LIMIT: f32 = 1023.0;
+    /// The base-2 exponent of a weight that is sure to break that limit. From 11 on, the rounding of a
+    /// dominant key's weight in bf16 would show in the gradients.
+    const HEADROOM: f32 = 10.0;
 
     /// Starts with no scores.
     pub fn new(kind: Scores, problem: &Problem) -> Self {
