@@ -9,7 +9,7 @@ use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
 use crate::attention::{Attention, BiasAhead, Caution, Columns, Descale, Epilogue, KeyBlocks, Work};
 use crate::isa::loops::opaque;
-use crate::isa::{Half, barrier, thread, warp};
+use crate::isa::{Half, barrier, thread};
 use crate::tile::{
     Accumulator, Barrier, Extent, Full, InFlight, InOrder, Operand, Rows, Turns, uniform,
 };
@@ -119,13 +119,6 @@ impl<'a, C: Config> Consumer<'a, C> {
                 None => self.make_f16(&queries),
             });
         }
-        if C::TILE.q_in_registers {
-            // TMA could otherwise refill the stage before those loads have read it.
-            barrier::fence_async_proxy();
-            warp::sync_warp();
-        }
-        // SAFETY: a tile with its queries in registers leaves their stage alone.
-        unsafe { queries.release_if(C::TILE.q_in_registers) };
         Tile { message, queries, query_registers, attention, descale, bias, keys, seen_end }
     }
 
@@ -200,7 +193,7 @@ struct Tile<'a, C: Config> {
     /// The work stays in shared memory, and is read again at the end, to save registers.
     message: Full<WorkBox>,
     queries: Full<QTile<C>>,
-    /// A copy of the queries, if the configuration keeps one; their stage is then released.
+    /// A copy of the queries, if the configuration keeps one.
     query_registers: Option<Operand<C::Element, C::DimQk>>,
     attention: Attention<'a>,
     descale: Descale,
@@ -264,11 +257,9 @@ impl<'a, C: Config> Tile<'a, C> {
     /// Counts off a block whose scores are in.
     fn advance(&mut self) {
         self.keys.advance();
-        if !C::TILE.q_in_registers {
-            // Once the last scores are in, the next tile's Q can load behind their softmax.
-            // SAFETY: a tile with no more keys starts no more scores, and does not advance again.
-            unsafe { self.queries.release_if(!self.has_more_keys()) };
-        }
+        // Once the last scores are in, the next tile's Q can load behind their softmax.
+        // SAFETY: a tile with no more keys starts no more scores, and does not advance again.
+        unsafe { self.queries.release_if(!self.has_more_keys()) };
     }
 
     fn finish(self, first_row: u32) -> Epilogue<'a> {
