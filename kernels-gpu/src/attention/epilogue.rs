@@ -12,7 +12,60 @@ use crate::isa::global::Word;
 use crate::isa::math::pack;
 use crate::isa::warp::{sync_warp, warp_vote_any};
 use crate::isa::wgmma::pin;
-use crate::tile::{Accumulator, Extent, Place, Rows, per_row, unrolled};
+use crate::tile::{Accumulator, Extent, Place, Rows, per_row, settled, unrolled};
+
+/// Where the results of a thread's two rows go.
+#[derive(Clone, Copy)]
+pub struct Destinations {
+    out: Rows<u64>,
+    /// That of the LSE, or with split keys of the total; 0 if this thread writes none.
+    total: Rows<u64>,
+    heads: Rows<u32>,
+    is_live: Rows<bool>,
+    is_partial: bool,
+}
+
+impl Destinations {
+    /// For these `rows` of `work`. The whole warp must call it.
+    pub(super) fn new(params: &Forward, work: &Work, rows: Rows<QueryRow>) -> Self {
+        let Forward { output, partial, .. } = params;
+        // A vote shows ptxas that the lanes stay together.
+        let is_partial = warp_vote_any(work.partial_row != Work::UNSPLIT);
+        let both = per_row(|row| {
+            let QueryRow { query, head, is_live } = rows[row];
+            let in_output =
+                |view: &View| view.at(work.queries.entry, work.queries.start + query, head);
+            let (part, part_total) = partial.at(work.partial_row.wrapping_add(query), head);
+            let total = select_unpredictable(is_partial, part_total, in_output(&output.lse));
+            let writes =
+                is_live & (Place::first_column() == 0) & (is_partial | (output.lse.address != 0));
+            (
+                select_unpredictable(is_partial, part, in_output(&output.out)),
+                select_unpredictable(writes, total, 0),
+            )
+        });
+        Self {
+            out: per_row(|row| both[row].0),
+            total: per_row(|row| both[row].1),
+            heads: per_row(|row| rows[row].head),
+            is_live: per_row(|row| rows[row].is_live),
+            is_partial,
+        }
+    }
+
+    /// The same, [`settled`].
+    pub(super) fn settled(self) -> Self {
+        let halves =
+            |address: u64| [address, address >> 32].map(|half| settled(half as u32) as u64);
+        let address = |[low, high]: [u64; 2]| high << 32 | low;
+        Self {
+            out: per_row(|row| address(halves(self.out[row]))),
+            total: per_row(|row| address(halves(self.total[row]))),
+            is_live: per_row(|row| settled(self.is_live[row] as u32) != 0),
+            ..self
+        }
+    }
+}
 
 /// All that is needed to write a thread's two rows, once their last product is in.
 #[must_use]
@@ -26,48 +79,30 @@ pub struct Epilogue<'a> {
 
 impl<'a> Epilogue<'a> {
     /// Writes the live rows' LSE, or with split keys their totals, and prepares for their output.
-    /// `finish_softmax` gives the factor that normalises each row, and its total.
+    /// `totals` has the factor that normalises each row, and its total.
     pub(super) fn new(
         params: &'a Forward,
-        work: &Work,
-        rows: Rows<QueryRow>,
-        finish_softmax: impl FnOnce() -> Rows<(f32, RowTotal)>,
+        to: Destinations,
+        totals: Rows<(f32, RowTotal)>,
     ) -> Self {
-        let Forward { problem, output, partial, .. } = params;
-        // A vote shows ptxas that the lanes stay together.
-        let is_partial = warp_vote_any(work.partial_row != Work::UNSPLIT);
-        let in_output = |view: &View, row: QueryRow| {
-            view.at(work.queries.entry, work.queries.start + row.query, row.head)
-        };
-        let in_partial =
-            |row: QueryRow| partial.at(work.partial_row.wrapping_add(row.query), row.head);
-        let totals = finish_softmax();
         let factors = per_row(|row| {
-            let ((factor, total), row) = (totals[row], rows[row]);
-            let writes = row.is_live & (Place::first_column() == 0);
-            if is_partial {
-                if writes {
+            let ((factor, total), address) = (totals[row], to.total[row]);
+            if to.is_partial {
+                if address != 0 {
                     // SAFETY: a live row lies within the results, and one lane of its quad writes.
-                    unsafe { [total.reference, total.sum].store(in_partial(row).1) }
+                    unsafe { [total.reference, total.sum].store(address) }
                 }
                 return factor;
             }
-            let (share, lse) = total.share_and_lse(problem.sink(row.head));
-            if writes & (output.lse.address != 0) {
+            let (share, lse) = total.share_and_lse(params.problem.sink(to.heads[row]));
+            if address != 0 {
                 // SAFETY: as above.
-                unsafe { lse.store(in_output(&output.lse, row)) }
+                unsafe { lse.store(address) }
             }
             factor * share
         });
         sync_warp();
-        let addresses = per_row(|row| {
-            select_unpredictable(
-                is_partial,
-                in_partial(rows[row]).0,
-                in_output(&output.out, rows[row]),
-            )
-        });
-        Self { params, factors, addresses, is_live: per_row(|row| rows[row].is_live), is_partial }
+        Self { params, factors, addresses: to.out, is_live: to.is_live, is_partial: to.is_partial }
     }
 
     /// The same, with the output multiplied by `scale`.

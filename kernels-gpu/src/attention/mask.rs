@@ -5,7 +5,7 @@ use core::ops::Range;
 use super::{KeyWork, QueryRow, Work};
 use crate::abi::Window;
 use crate::isa::warp::{warp_shuffle_idx, warp_vote_any};
-use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
+use crate::tile::{Accumulator, Extent, Place, Rows, per_row, settled};
 
 impl Window {
     /// The position of the first of `queries` among `keys`.
@@ -65,6 +65,12 @@ impl VisibleColumns {
             ),
             end: per_row(|row| seeing[row].end),
         }
+    }
+
+    /// The same, [`settled`].
+    pub fn settled(&self) -> Self {
+        let each = |columns: Rows<i32>| per_row(|row| settled(columns[row] as u32) as i32);
+        Self { begin: each(self.begin), end: each(self.end) }
     }
 
     /// The columns that all of the warp's rows see. The whole warp must call it.

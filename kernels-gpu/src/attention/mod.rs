@@ -39,7 +39,7 @@ pub use bias_gradient::{BiasTerm, BiasTile};
 pub use block_mask::Columns;
 pub use chosen::ChosenKeys;
 pub use descales::Descale;
-pub use epilogue::Epilogue;
+pub use epilogue::{Destinations, Epilogue};
 pub use fp8::{Fp8Attention, Searched, Weighing};
 pub use gradient::{QueryTile, ScoreGradients, ScoreTile, score_gradients};
 pub use item::{Item, Items};
@@ -199,13 +199,22 @@ impl<'a> Attention<'a> {
         self.dropout.apply(self.scores, weights, first_key);
     }
 
-    /// Ends the softmax, and writes the LSE. `work` and `first_row` are those given to
-    /// [`new`](Self::new).
-    pub fn finish(self, work: &Work, first_row: u32) -> Epilogue<'a> {
-        Epilogue::new(self.params, work, query_rows(&self.params.schedule, work, first_row), || {
-            self.softmax.finish()
-        })
-        .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
+    /// Where the rows' results go. `work` and `first_row` are those given to [`new`](Self::new).
+    pub fn destinations(&self, work: &Work, first_row: u32) -> Destinations {
+        Destinations::new(self.params, work, query_rows(&self.params.schedule, work, first_row))
+    }
+
+    /// [`destinations`](Self::destinations), for a warp that has time now and none later. It also
+    /// finds which keys the rows see.
+    pub fn plan_ahead(&mut self, work: &Work, first_row: u32) -> Destinations {
+        self.visible = self.visible.settled();
+        self.destinations(work, first_row).settled()
+    }
+
+    /// Ends the softmax, and writes the LSE.
+    pub fn finish(self, to: Destinations) -> Epilogue<'a> {
+        Epilogue::new(self.params, to, self.softmax.finish())
+            .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
     }
 }
 

@@ -132,6 +132,11 @@ pub fn uniform(value: u32) -> u32 {
     warp::warp_shuffle_idx(value, 0)
 }
 
+/// `value`, which ptxas must compute here, and not only where it is used. The whole warp must call it.
+pub fn settled(value: u32) -> u32 {
+    warp::warp_shuffle_xor(value, 0)
+}
+
 /// This warp's index in its block. The whole warp must call it.
 pub fn warp_index() -> u32 {
     uniform(thread::thread_idx_x() / 32)

@@ -128,6 +128,12 @@ impl Hopper {
         !matches!(self.scores, Scores::General) && self.key_groups == 1
     }
 
+    /// Whether a tile finds the addresses of its results before it starts. That shortens a small
+    /// problem's chain of steps, and takes a dozen registers.
+    pub const fn plans_ahead(&self) -> bool {
+        self.key_groups == 2 && self.dim_v <= 64 && !self.has_fp8_cache()
+    }
+
     /// The tiles whose Q fits beside K and V: two if they can, so that the next is there in time.
     pub const fn q_stages(&self) -> u32 {
         if self.shared_bytes(2) <= Target::Sm90a.shared_bytes_limit() { 2 } else { 1 }

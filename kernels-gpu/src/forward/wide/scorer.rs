@@ -33,7 +33,8 @@ pub fn run<C: Config>(params: &WideForward, mut shared: Shared<C>, warp: u32) {
             shared.parcels.acquire().send_weights(&weights, shrink);
             is_first = false;
         }
-        let epilogue = descale.output(attention.finish(&message.work(), first_row));
+        let to = attention.destinations(&message.work(), first_row);
+        let epilogue = descale.output(attention.finish(to));
         message.release();
         shared.parcels.acquire().send_words(epilogue.to_words());
     }
