@@ -120,7 +120,7 @@ impl Map {
         // SAFETY: the copy engine keeps to the map's bounds.
         unsafe {
             asm!("cp.async.bulk.prefetch.tensor.4d.L2.global [{}, {{{}, {}, {}, {}}}];",
-                in(reg64) self.address_for(a), in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
+                in(reg64) self.address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, options(nostack));
         }
     }
 

@@ -106,6 +106,11 @@ impl<B: Buffer> Ring<B> {
         Full { buffer, freed, cluster: self.cluster }
     }
 
+    /// Waits as [`receive`](Self::receive) does, but leaves the stage for that.
+    pub fn look_at_next(&self) {
+        while !self.stage(self.next).1.try_wait(self.lap) {}
+    }
+
     /// The next stage, and the parity of the lap that it belongs to.
     fn advance(&mut self) -> ((B, MBarrier, MBarrier), u32) {
         let current = (self.stage(self.next), self.lap);
