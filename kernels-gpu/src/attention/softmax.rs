@@ -108,7 +108,10 @@ impl OnlineSoftmax {
     pub fn make_room<N: Extent>(&mut self, scores: &Accumulator<N>) -> Rows<f32> {
         let own = scores.own_max(self.reference);
         let is_passed = |row, score| self.exponent(row, score) > Self::HEADROOM;
-        if !warp_vote_any(is_passed(0, own[0]) | is_passed(1, own[1])) {
+        // General scores leave no registers for this shortcut.
+        if self.kind != Scores::General
+            && !warp_vote_any(is_passed(0, own[0]) | is_passed(1, own[1]))
+        {
             return [1.0; 2];
         }
         let reference = per_row(|row| {
