@@ -86,7 +86,7 @@ impl Hopper {
             ..=1 => [248, 248],
             2 if self.key_groups == 2 && self.dim_v <= 64 => [88, 208],
             2 if self.has_registers_to_spare() => [88, 208],
-            2 if self.scores.may_drop() && self.dim_v <= 128 => [40, 232],
+            2 if self.scores.may_drop() && self.block_n + self.dim_v <= 192 => [40, 232],
             2 => [24, 240],
             3 => [32, 160],
             4.. => [32, 112],
