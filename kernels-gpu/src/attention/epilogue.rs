@@ -14,59 +14,6 @@ use crate::isa::warp::{sync_warp, warp_vote_any};
 use crate::isa::wgmma::pin;
 use crate::tile::{Accumulator, Extent, Place, Rows, per_row, settled, unrolled};
 
-/// Where the results of a thread's two rows go.
-#[derive(Clone, Copy)]
-pub struct Destinations {
-    out: Rows<u64>,
-    /// That of the LSE, or with split keys of the total; 0 if this thread writes none.
-    total: Rows<u64>,
-    heads: Rows<u32>,
-    is_live: Rows<bool>,
-    is_partial: bool,
-}
-
-impl Destinations {
-    /// For these `rows` of `work`. The whole warp must call it.
-    pub(super) fn new(params: &Forward, work: &Work, rows: Rows<QueryRow>) -> Self {
-        let Forward { output, partial, .. } = params;
-        // A vote shows ptxas that the lanes stay together.
-        let is_partial = warp_vote_any(work.partial_row != Work::UNSPLIT);
-        let both = per_row(|row| {
-            let QueryRow { query, head, is_live } = rows[row];
-            let in_output =
-                |view: &View| view.at(work.queries.entry, work.queries.start + query, head);
-            let (part, part_total) = partial.at(work.partial_row.wrapping_add(query), head);
-            let total = select_unpredictable(is_partial, part_total, in_output(&output.lse));
-            let writes =
-                is_live & (Place::first_column() == 0) & (is_partial | (output.lse.address != 0));
-            (
-                select_unpredictable(is_partial, part, in_output(&output.out)),
-                select_unpredictable(writes, total, 0),
-            )
-        });
-        Self {
-            out: per_row(|row| both[row].0),
-            total: per_row(|row| both[row].1),
-            heads: per_row(|row| rows[row].head),
-            is_live: per_row(|row| rows[row].is_live),
-            is_partial,
-        }
-    }
-
-    /// The same, [`settled`].
-    pub(super) fn settled(self) -> Self {
-        let halves =
-            |address: u64| [address, address >> 32].map(|half| settled(half as u32) as u64);
-        let address = |[low, high]: [u64; 2]| high << 32 | low;
-        Self {
-            out: per_row(|row| address(halves(self.out[row]))),
-            total: per_row(|row| address(halves(self.total[row]))),
-            is_live: per_row(|row| settled(self.is_live[row] as u32) != 0),
-            ..self
-        }
-    }
-}
-
 /// All that is needed to write a thread's two rows, once their last product is in.
 #[must_use]
 pub struct Epilogue<'a> {
@@ -79,30 +26,67 @@ pub struct Epilogue<'a> {
 
 impl<'a> Epilogue<'a> {
     /// Writes the live rows' LSE, or with split keys their totals, and prepares for their output.
-    /// `totals` has the factor that normalises each row, and its total.
+    /// `finish_softmax` gives the factor that normalises each row, and its total.
     pub(super) fn new(
         params: &'a Forward,
-        to: Destinations,
-        totals: Rows<(f32, RowTotal)>,
+        work: &Work,
+        rows: Rows<QueryRow>,
+        finish_softmax: impl FnOnce() -> Rows<(f32, RowTotal)>,
     ) -> Self {
+        let Forward { problem, output, .. } = params;
+        // A vote shows ptxas that the lanes stay together.
+        let is_partial = warp_vote_any(work.partial_row != Work::UNSPLIT);
+        let totals = finish_softmax();
         let factors = per_row(|row| {
-            let ((factor, total), address) = (totals[row], to.total[row]);
-            if to.is_partial {
-                if address != 0 {
+            let ((factor, total), row) = (totals[row], rows[row]);
+            let writes = row.is_live & (Place::first_column() == 0);
+            if is_partial {
+                if writes {
                     // SAFETY: a live row lies within the results, and one lane of its quad writes.
-                    unsafe { [total.reference, total.sum].store(address) }
+                    unsafe { [total.reference, total.sum].store(work.in_partial(params, row).1) }
                 }
                 return factor;
             }
-            let (share, lse) = total.share_and_lse(params.problem.sink(to.heads[row]));
-            if address != 0 {
+            let (share, lse) = total.share_and_lse(problem.sink(row.head));
+            if writes & (output.lse.address != 0) {
                 // SAFETY: as above.
-                unsafe { lse.store(address) }
+                unsafe { lse.store(work.in_view(&output.lse, row)) }
             }
             factor * share
         });
         sync_warp();
-        Self { params, factors, addresses: to.out, is_live: to.is_live, is_partial: to.is_partial }
+        let addresses = Self::addresses(params, work, rows, is_partial);
+        Self { params, factors, addresses, is_live: per_row(|row| rows[row].is_live), is_partial }
+    }
+
+    fn addresses(
+        params: &Forward,
+        work: &Work,
+        rows: Rows<QueryRow>,
+        is_partial: bool,
+    ) -> Rows<u64> {
+        per_row(|row| {
+            let (part, whole) =
+                (work.in_partial(params, rows[row]).0, work.in_view(&params.output.out, rows[row]));
+            select_unpredictable(is_partial, part, whole)
+        })
+    }
+
+    /// Where the output of these `rows` goes, [`settled`].
+    pub(super) fn settled_addresses(
+        params: &Forward,
+        work: &Work,
+        rows: Rows<QueryRow>,
+    ) -> Rows<u64> {
+        let addresses = Self::addresses(params, work, rows, work.partial_row != Work::UNSPLIT);
+        let half =
+            |row: usize, shift: u32| (settled((addresses[row] >> shift) as u32) as u64) << shift;
+        per_row(|row| half(row, 32) | half(row, 0))
+    }
+
+    /// The same, which need not find its addresses if they are `known`.
+    pub(super) fn with_addresses(self, known: Option<Rows<u64>>) -> Self {
+        Self { addresses: known.unwrap_or(self.addresses), ..self }
     }
 
     /// The same, with the output multiplied by `scale`.
@@ -184,6 +168,17 @@ impl<'a> Epilogue<'a> {
         }
         // Without this, ptxas takes the lanes to be apart in whatever loop follows, and slows it.
         sync_warp();
+    }
+}
+
+impl Work {
+    fn in_view(&self, view: &View, row: QueryRow) -> u64 {
+        view.at(self.queries.entry, self.queries.start + row.query, row.head)
+    }
+
+    /// Where a row's partial output is, and its total.
+    fn in_partial(&self, params: &Forward, row: QueryRow) -> (u64, u64) {
+        params.partial.at(self.partial_row.wrapping_add(row.query), row.head)
     }
 }
 

@@ -8,7 +8,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 use core::ops::Range;
 
 use super::mask::VisibleColumns;
-use super::{Destinations, Epilogue, RowTotal, Work, query_rows};
+use super::{Epilogue, RowTotal, Work, query_rows};
 use crate::abi::{E4M3_MAX, Forward};
 use crate::isa::math::{abs, exp2, fma, max, neg, recip, tanh};
 use crate::isa::wgmma::pin;
@@ -168,8 +168,8 @@ impl<'a> Fp8Attention<'a> {
                 (recip(if sum == 0.0 { 1.0 } else { sum }), total)
             })
         };
-        let to = Destinations::new(self.params, work, query_rows(schedule, work, first_row));
-        Epilogue::new(self.params, to, totals()).scaled(v_descale)
+        Epilogue::new(self.params, work, query_rows(schedule, work, first_row), totals)
+            .scaled(v_descale)
     }
 
     /// Turns products into base-2 exponents.

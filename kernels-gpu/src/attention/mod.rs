@@ -39,7 +39,7 @@ pub use bias_gradient::{BiasTerm, BiasTile};
 pub use block_mask::Columns;
 pub use chosen::ChosenKeys;
 pub use descales::Descale;
-pub use epilogue::{Destinations, Epilogue};
+pub use epilogue::Epilogue;
 pub use fp8::{Fp8Attention, Searched, Weighing};
 pub use gradient::{QueryTile, ScoreGradients, ScoreTile, score_gradients};
 pub use item::{Item, Items};
@@ -79,6 +79,8 @@ pub struct Attention<'a> {
     modifiers: RowModifiers<'a>,
     softmax: OnlineSoftmax,
     dropout: RowDropout<'a>,
+    /// Those of the rows' output, if they were [found ahead](Self::plan_ahead).
+    addresses: Option<Rows<u64>>,
 }
 
 impl<'a> Attention<'a> {
@@ -95,6 +97,7 @@ impl<'a> Attention<'a> {
             modifiers: RowModifiers::new(problem, work, rows),
             softmax: OnlineSoftmax::new(scores, problem),
             dropout: RowDropout::new(problem, work, rows),
+            addresses: None,
         }
     }
 
@@ -199,22 +202,21 @@ impl<'a> Attention<'a> {
         self.dropout.apply(self.scores, weights, first_key);
     }
 
-    /// Where the rows' results go. `work` and `first_row` are those given to [`new`](Self::new).
-    pub fn destinations(&self, work: &Work, first_row: u32) -> Destinations {
-        Destinations::new(self.params, work, query_rows(&self.params.schedule, work, first_row))
-    }
-
-    /// [`destinations`](Self::destinations), for a warp that has time now and none later. It also
-    /// finds which keys the rows see.
-    pub fn plan_ahead(&mut self, work: &Work, first_row: u32) -> Destinations {
+    /// Finds now which keys the rows see, and where their output goes, for a warp that has no time
+    /// later. `work` and `first_row` are those given to [`new`](Self::new).
+    pub fn plan_ahead(&mut self, work: &Work, first_row: u32) {
+        let rows = query_rows(&self.params.schedule, work, first_row);
         self.visible = self.visible.settled();
-        self.destinations(work, first_row).settled()
+        self.addresses = Some(Epilogue::settled_addresses(self.params, work, rows));
     }
 
-    /// Ends the softmax, and writes the LSE.
-    pub fn finish(self, to: Destinations) -> Epilogue<'a> {
-        Epilogue::new(self.params, to, self.softmax.finish())
-            .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
+    /// Ends the softmax, and writes the LSE. `work` and `first_row` are as above.
+    pub fn finish(self, work: &Work, first_row: u32) -> Epilogue<'a> {
+        Epilogue::new(self.params, work, query_rows(&self.params.schedule, work, first_row), || {
+            self.softmax.finish()
+        })
+        .with_addresses(self.addresses)
+        .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
     }
 }
 

@@ -4,8 +4,8 @@
 use core::ops::Range;
 
 use super::{
-    Columns, Descale, Destinations, Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers,
-    VisibleColumns, Work, query_rows,
+    Columns, Descale, Epilogue, OnlineSoftmax, QueryRow, RowDropout, RowModifiers, VisibleColumns,
+    Work, query_rows,
 };
 use crate::abi::{Forward, Schedule};
 use crate::isa::Half;
@@ -83,8 +83,7 @@ impl<'a, const M: usize> StripAttention<'a, M> {
         let rows: [_; M] = unrolled(|strip| self.rows(strip));
         let scale = self.params.problem.modifiers.dropout.scale(self.scores);
         unrolled_zip(self.softmax, out, |strip, softmax, out| {
-            let to = Destinations::new(self.params, self.work, rows[strip]);
-            let epilogue = Epilogue::new(self.params, to, softmax.finish());
+            let epilogue = Epilogue::new(self.params, self.work, rows[strip], || softmax.finish());
             descale.output(epilogue.scaled(scale)).store::<E, N>(out);
         });
     }

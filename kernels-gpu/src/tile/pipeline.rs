@@ -138,8 +138,8 @@ impl<B: RowBuffer> Ring<B> {
         }
         if self.gap_bytes != 0 {
             barrier::fence_async_proxy();
+            warp::sync_warp();
         }
-        warp::sync_warp();
         self
     }
 
@@ -234,7 +234,7 @@ impl<B: RowBuffer> Empty<B> {
     /// more, this warp waits for the copies, and overwrites them.
     pub fn fill_rows(self, rows: u32, patch: &mut Patch, copy: impl FnOnce(B, MBarrier)) {
         let is_whole = rows >= B::ROWS;
-        let landed = if is_whole { self.filled } else { patch.landed };
+        let landed = select_unpredictable(is_whole, self.filled, patch.landed);
         Self { filled: landed, ..self }.fill(copy);
         if is_whole {
             return;

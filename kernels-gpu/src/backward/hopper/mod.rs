@@ -13,7 +13,7 @@ use crate::abi::Backward;
 use crate::attention::KeyWork;
 use crate::isa::{barrier, thread};
 use crate::tile::{Arena, Mailbox, Outbox, Patch, Ring, warp_index};
-use crate::variants::HopperTile;
+use crate::variants::{HopperTile, Scores};
 
 /// The kernel.
 ///
@@ -28,7 +28,12 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
         Shared::<C>::new(unsafe { Arena::new(HopperTile(C::TILE).resources().shared_bytes) });
     // SAFETY: the caller vouches for the maps.
     let maps = unsafe {
-        Maps::fetch_with_gaps(launch_params, [params.problem.dim_qk, params.problem.dim_v])
+        match const { has_gaps::<C>() } {
+            true => {
+                Maps::fetch_with_gaps(launch_params, [params.problem.dim_qk, params.problem.dim_v])
+            }
+            false => Maps::fetch(launch_params),
+        }
     };
 
     if thread::thread_idx_x() == 0 {
@@ -59,6 +64,12 @@ pub unsafe fn run<C: Config>(params: &Backward, launch_params: u64) {
         thread::grow_registers::<232>();
         consumer::run(params, shared, warp / 4 % 2);
     }
+}
+
+/// Whether copies leave a [gap](crate::abi::PanelMaps). Only the plain kernels up to dim 128 have
+/// the registers for that; the others copy whole panels.
+const fn has_gaps<C: Config>() -> bool {
+    matches!(C::TILE.scores, Scores::Plain) && !C::TILE.listed && C::TILE.dim_qk <= 128
 }
 
 /// The block's shared memory.

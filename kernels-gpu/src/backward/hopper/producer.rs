@@ -1,6 +1,6 @@
 //! The warps that drive the copy engine.
 
-use super::{Config, Shared};
+use super::{Config, Shared, has_gaps};
 use crate::abi::{Backward, Problem, Strips};
 use crate::attention::{KeyWork, Statistics, Step};
 use crate::backward::rows::Rows;
@@ -17,9 +17,11 @@ pub fn schedule_and_load_queries<C: Config>(
     mut shared: Shared<C>,
     maps: [Map; 2],
 ) {
-    let Problem { dim_qk, dim_v, .. } = params.problem;
-    shared.queries =
-        shared.queries.with_gap(|part| part.q.zero_gap(dim_qk) + part.dout.zero_gap(dim_v));
+    if const { has_gaps::<C>() } {
+        let Problem { dim_qk, dim_v, .. } = params.problem;
+        shared.queries =
+            shared.queries.with_gap(|part| part.q.zero_gap(dim_qk) + part.dout.zero_gap(dim_v));
+    }
     while let Some(work) = KeyWork::draw(params, &C::TILE) {
         shared.work.acquire().send_work(Some(work));
         for nth in work.steps() {
@@ -67,8 +69,11 @@ fn load_part<C: Config>(
 /// Loads K and V.
 pub fn load_keys<C: Config>(params: &Backward, mut shared: Shared<C>, [k_map, v_map]: [Map; 2]) {
     let (k_map, v_map) = (k_map.streaming(), v_map.streaming());
-    let Problem { dim_qk, dim_v, .. } = params.problem;
-    shared.keys = shared.keys.with_gap(|block| block.k.zero_gap(dim_qk) + block.v.zero_gap(dim_v));
+    if const { has_gaps::<C>() } {
+        let Problem { dim_qk, dim_v, .. } = params.problem;
+        shared.keys =
+            shared.keys.with_gap(|block| block.k.zero_gap(dim_qk) + block.v.zero_gap(dim_v));
+    }
     while let Some((work, message)) = shared.work.next_work() {
         message.release();
         let rows = Rows { span: work.keys, first: work.first_key, head: work.kv_head };

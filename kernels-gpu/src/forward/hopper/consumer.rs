@@ -8,7 +8,7 @@
 use super::{Config, KTile, QTile, Shared, VTile, WorkBox};
 use crate::abi::Forward;
 use crate::attention::{
-    Attention, BiasAhead, Caution, Columns, Descale, Destinations, Epilogue, KeyBlocks, Work,
+    Attention, BiasAhead, Caution, Columns, Descale, Epilogue, KeyBlocks, Work,
 };
 use crate::isa::loops::opaque;
 use crate::isa::{Half, barrier, thread};
@@ -106,12 +106,11 @@ impl<'a, C: Config> Consumer<'a, C> {
             rows if rows == ROW_GROUP || C::TILE.listed => keys.end(),
             _ => uniform(work.key_end_of_group(self.params, self.row_group())),
         };
-        let destinations = C::TILE.plans_ahead().then(|| {
-            let destinations = attention.plan_ahead(&work, self.first_row());
+        if C::TILE.plans_ahead() {
+            attention.plan_ahead(&work, self.first_row());
             // ptxas would otherwise wait for earlier kernels before that.
             self.shared.q.look_at_next();
-            destinations
-        });
+        }
         thread::wait_for_earlier_kernels();
         let mut bias = attention.bias_ahead(&work);
         if let Some(bias) = &mut bias {
@@ -127,17 +126,7 @@ impl<'a, C: Config> Consumer<'a, C> {
                 None => self.make_f16(&queries),
             });
         }
-        Tile {
-            message,
-            destinations,
-            queries,
-            query_registers,
-            attention,
-            descale,
-            bias,
-            keys,
-            seen_end,
-        }
+        Tile { message, queries, query_registers, attention, descale, bias, keys, seen_end }
     }
 
     /// Turns bf16 queries into f16, and returns what their rows must now be multiplied by.
@@ -210,8 +199,6 @@ impl<'a, C: Config> Consumer<'a, C> {
 struct Tile<'a, C: Config> {
     /// The work stays in shared memory, and is read again at the end, to save registers.
     message: Full<WorkBox>,
-    /// Where that would delay a small problem, what is needed from it is found at the start.
-    destinations: Option<Destinations>,
     queries: Full<QTile<C>>,
     /// A copy of the queries, if the configuration keeps one.
     query_registers: Option<Operand<C::Element, C::DimQk>>,
@@ -283,9 +270,8 @@ impl<'a, C: Config> Tile<'a, C> {
     }
 
     fn finish(self, first_row: u32) -> Epilogue<'a> {
-        let find = || self.attention.destinations(&self.message.work(), first_row);
-        let to = self.destinations.unwrap_or_else(find);
+        let work = self.message.work();
         self.message.release();
-        self.descale.output(self.attention.finish(to))
+        self.descale.output(self.attention.finish(&work, first_row))
     }
 }

@@ -33,8 +33,7 @@ pub fn run<C: Config>(params: &WideForward, mut shared: Shared<C>, warp: u32) {
             shared.parcels.acquire().send_weights(&weights, shrink);
             is_first = false;
         }
-        let to = attention.destinations(&message.work(), first_row);
-        let epilogue = descale.output(attention.finish(to));
+        let epilogue = descale.output(attention.finish(&message.work(), first_row));
         message.release();
         shared.parcels.acquire().send_words(epilogue.to_words());
     }
