@@ -78,6 +78,9 @@ pub struct Attention<'a> {
     queries: Rows<u32>,
     modifiers: RowModifiers<'a>,
     softmax: OnlineSoftmax,
+    /// What the latest search has shrunk earlier weights by. Set in some blocks only and kept in
+    /// the [`Guess`], it would hold its registers between tiles too.
+    shrink: Rows<f32>,
     dropout: RowDropout<'a>,
     /// Those of the rows' output, if they were [found ahead](Self::plan_ahead).
     addresses: Option<Rows<u64>>,
@@ -96,6 +99,7 @@ impl<'a> Attention<'a> {
             queries: per_row(|row| rows[row].query),
             modifiers: RowModifiers::new(problem, work, rows),
             softmax: OnlineSoftmax::new(scores, problem),
+            shrink: [1.0; 2],
             dropout: RowDropout::new(problem, work, rows),
             addresses: None,
         }
@@ -125,9 +129,12 @@ impl<'a> Attention<'a> {
     ) -> Guess<N> {
         let keys @ Columns { first: first_key, .. } = keys.into();
         self.score::<E, N>(&mut products, keys);
-        let shrink = caution.is_due().then(|| self.softmax.make_room(&products));
+        let is_searched = caution.is_due();
+        if is_searched {
+            self.shrink = self.softmax.make_room(&products);
+        }
         let (weights, sums) = self.softmax.guess(&products);
-        Guess { scores: products, weights, sums, shrink, first_key }
+        Guess { scores: products, weights, sums, is_searched, first_key }
     }
 
     /// The second half: returns the weights, having shrunk `out` in the rare case that it must.
@@ -137,26 +144,25 @@ impl<'a> Attention<'a> {
         out: &mut Accumulator<D>,
         caution: &mut Caution,
     ) -> Operand<E, N> {
-        let Guess { scores, mut weights, mut sums, shrink, first_key } = guess;
+        let Guess { scores, mut weights, mut sums, is_searched, first_key } = guess;
         self.drop_out(&mut weights, first_key);
         let mut rounded = weights.to_operand();
         // Rounded only after the branch, the weights would need twice the registers until then.
         rounded.pin();
         let is_too_bold = OnlineSoftmax::is_too_bold(sums);
-        if warp_vote_any(is_too_bold | shrink.is_some()) {
-            let shrink = shrink.unwrap_or_else(|| {
-                let shrink = self.softmax.make_room(&scores);
+        if warp_vote_any(is_too_bold | is_searched) {
+            if !is_searched {
+                self.shrink = self.softmax.make_room(&scores);
                 (weights, sums) = self.softmax.guess(&scores);
                 if self.scores.may_drop() {
                     // In its short form, which shares no registers with the first time.
                     self.dropout.apply(Scores::General, &mut weights, first_key);
                 }
                 rounded = weights.to_operand();
-                shrink
-            });
-            if warp_vote_any(is_too_bold | (shrink[0] * shrink[1] != 1.0)) {
+            }
+            if warp_vote_any(is_too_bold | (self.shrink[0] * self.shrink[1] != 1.0)) {
                 caution.count_miss();
-                out.scale_rows(shrink);
+                out.scale_rows(self.shrink);
             }
         }
         caution.count_block();
@@ -226,8 +232,8 @@ pub struct Guess<N: Extent> {
     scores: Accumulator<N>,
     weights: Accumulator<N>,
     sums: Rows<f32>,
-    /// If room was made for the weights first, they are certain, and the output must shrink by this.
-    shrink: Option<Rows<f32>>,
+    /// Whether room was made for the weights first, so that they are certain.
+    is_searched: bool,
     first_key: u32,
 }
 
