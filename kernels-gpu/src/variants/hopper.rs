@@ -131,7 +131,9 @@ impl Hopper {
     /// Whether a tile finds the addresses of its results before it starts. That shortens a small
     /// problem's chain of steps, and takes a dozen registers.
     pub const fn plans_ahead(&self) -> bool {
-        self.key_groups == 2 && self.dim_v <= 64 && !self.has_fp8_cache()
+        matches!((self.key_groups, self.scores), (2, Scores::Plain))
+            && self.dim_v <= 64
+            && !self.has_fp8_cache()
     }
 
     /// The tiles whose Q fits beside K and V: two if they can, so that the next is there in time.
