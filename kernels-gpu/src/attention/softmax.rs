@@ -5,8 +5,8 @@
 //! the weights are normalised. [`OnlineSoftmax::guess`] therefore keeps the old one and skips the
 //! search for a maximum, a quarter of the work; the weights' sum then shows if that was too bold.
 //!
-//! A key that dominates its row must become the reference all the same. Its weight is then exactly
-//! 1, and no rounding scales its value row.
+//! A key that dominates its row must become the reference all the same. Its weight then rounds to
+//! 1, and no rounding error scales its value row.
 
 use core::f32::consts::{LN_2, LOG2_E};
 

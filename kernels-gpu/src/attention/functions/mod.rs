@@ -25,7 +25,7 @@ pub struct Pair {
 }
 
 /// A function of each scaled product `scale * q·k`. It is also called for pairs that are hidden or
-/// do not exist, and its results for those are not used.
+/// do not exist. Its results for those are not used, unless it [is linear](Self::IS_LINEAR).
 pub trait ScoreFunction {
     /// Whether scores tend to fall with the distance. The keys then come from the diagonal outwards,
     /// so that the first block has a reference score that will last.
