@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 import flashcore
-from flashcore import fa3
 
 from . import peers
 from .arguments import Forward
@@ -30,7 +29,7 @@ def forward_call(contender: Contender, inputs: Inputs) -> Forward:
     if contender.is_peer:
         call = peers.forward_call(contender.backend, problem, inputs)
     else:
-        call = peers.fa3_call(fa3, problem, inputs)
+        call = peers.fa3_call(flashcore.fa3, problem, inputs)
     shape = (problem.batch * len(problem.lengths_k), problem.kv_heads)
     descale = torch.full(shape, DESCALE, device=q.device)
     q_descale = descale if problem.fp8 == "all" else None
