@@ -79,14 +79,13 @@ pub(super) fn settle_fp8(
     if runs { Ok(()) } else { request.widen_queries() }
 }
 
-/// Whether it is a decode whose rows end in the middle of a panel. The FP8 tensor cores' kernels have
-/// TMA fill the rest with zeros, which is slower than the memory. With fixed splits, the choice must
-/// not depend on the batch.
+/// Whether it is a decode of narrow heads, for which the FP8 tensor cores' kernels have no short tile.
+/// With fixed splits, the choice must not depend on the batch.
 fn is_faster_widened(Request { problem, quantize, splits, max_queries, .. }: &Request) -> bool {
     let reads_cache = problem.pages.table | problem.keys.used != 0;
     let is_decode = max_queries.saturating_mul(problem.head_ratio.get()) <= 2 * ROW_GROUP;
-    let has_half_panel = matches!(problem.dim_qk.max(problem.dim_v), 0..=64 | 129..=192);
-    reads_cache && is_decode && has_half_panel && !quantize && splits.is_none()
+    let is_narrow = problem.dim_qk.max(problem.dim_v) <= 64;
+    reads_cache && is_decode && is_narrow && !quantize && splits.is_none()
 }
 
 /// Why no default kernel can run the call.

@@ -247,8 +247,10 @@ fn fp8_queries_are_widened_to_decode_at_dim_64_unless_the_splits_are_fixed() {
         choice(&Attention::new(&q, &k, &k).seqused_k(&used).splits(splits)).kernel.variant.storage()
     };
     assert_eq!(storage(1, 64, None), Storage::Fp8Cache);
-    let others = [storage(99, 64, None), storage(1, 128, None), storage(1, 64, Some(2))];
-    assert_eq!(others, [Storage::Fp8; 3]);
+    for (queries, dim, splits) in [(99, 64, None), (1, 128, None), (1, 192, None), (1, 64, Some(2))]
+    {
+        assert_eq!(storage(queries, dim, splits), Storage::Fp8);
+    }
 }
 
 #[test]
