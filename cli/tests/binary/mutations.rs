@@ -92,16 +92,25 @@ fn drop_mask(ptx: &str) -> String {
 fn drop_rescale(ptx: &str) -> String {
     let products: Vec<&str> =
         regex(r"mul(\.rn)?\.f32.*").find_iter(ptx).map(|m| m.as_str()).collect();
-    let uses = |register: &str| {
-        let mentions =
-            |product: &&&str| product.split([' ', ',', ';']).any(|word| word == register);
-        products.iter().filter(mentions).count()
+    let names =
+        |text: &str, register: &str| text.split([' ', ',', ';']).any(|word| word == register);
+    let uses = |register: &str| products.iter().filter(|product| names(product, register)).count();
+    // The compiler may pack both rows' factors into one register on the way.
+    let copy = regex(r"(?:mov\.b\d+|cvt\.u\d+\.u\d+|shl\.b64|or\.b64)\s+(?:\{_, )?(%\w+)(.*);");
+    let copies: Vec<_> = copy.captures_iter(ptx).collect();
+    let uses_with_copies = |register: &str| -> usize {
+        let (mut holders, mut next) = (vec![register], 0);
+        while let Some(&holder) = holders.get(next) {
+            for copy in copies.iter().filter(|copy| names(&copy[2], holder)) {
+                if !holders.contains(&&copy[1]) {
+                    holders.push(&copy[1]);
+                }
+            }
+            next += 1;
+        }
+        holders.into_iter().map(uses).sum()
     };
-    let copies: Vec<_> = regex(r"mov\.b32\s+(%\w+), (%\w+);").captures_iter(ptx).collect();
-    let uses_of_copies = |register: &str| -> usize {
-        copies.iter().filter(|copy| &copy[2] == register).map(|copy| uses(&copy[1])).sum()
-    };
-    let replace = |power: &Captures| match uses(&power[1]) + uses_of_copies(&power[1]) {
+    let replace = |power: &Captures| match uses_with_copies(&power[1]) {
         8.. => format!("mov.b32 {}, 0f3F800000;", &power[1]),
         _ => power[0].to_owned(),
     };
