@@ -109,7 +109,7 @@ fn load_cycles(config: &Hopper, needs: &Needs) -> u32 {
         let per_panel = match dim {
             _ if dim <= PANEL_COLUMNS || dim.is_multiple_of(PANEL_COLUMNS) => 0,
             _ if dim.is_multiple_of(16) => 3,
-            _ => 6,
+            _ => 8,
         };
         per_panel * dim.div_ceil(PANEL_COLUMNS)
     };

@@ -88,7 +88,7 @@ fn only_long_sequences_get_clusters() {
 
 #[test]
 fn dims_that_load_slowly_get_clusters_sooner() {
-    for (dim, sms) in [(40, 1), (96, 1), (104, 2), (128, 1), (136, 2)] {
+    for (dim, sms) in [(40, 1), (72, 2), (88, 2), (96, 1), (104, 2), (128, 1), (136, 2)] {
         let x = f16(&[8, 729, 16, dim]);
         assert_eq!(choice(&Attention::new(&x, &x, &x)).tile.sms_per_item, sms, "dim {dim}");
     }
