@@ -79,13 +79,13 @@ pub(super) fn settle_fp8(
     if runs { Ok(()) } else { request.widen_queries() }
 }
 
-/// Whether it is a decode of narrow heads, for which the FP8 tensor cores' kernels have no short tile.
+/// Whether it is a decode up to dim 64, for which the FP8 tensor cores' kernels have no short tile.
 /// With fixed splits, the choice must not depend on the batch.
 fn is_faster_widened(Request { problem, quantize, splits, max_queries, .. }: &Request) -> bool {
     let reads_cache = problem.pages.table | problem.keys.used != 0;
     let is_decode = max_queries.saturating_mul(problem.head_ratio.get()) <= 2 * ROW_GROUP;
-    let is_narrow = problem.dim_qk.max(problem.dim_v) <= 64;
-    reads_cache && is_decode && is_narrow && !quantize && splits.is_none()
+    let has_small_heads = problem.dim_qk.max(problem.dim_v) <= 64;
+    reads_cache && is_decode && has_small_heads && !quantize && splits.is_none()
 }
 
 /// Why no default kernel can run the call.
