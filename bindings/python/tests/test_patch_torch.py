@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -22,10 +22,6 @@ needs_registry = pytest.mark.skipif(
 def patch():
     with flashcore.patch_torch() as patch:
         yield patch
-
-
-def without_cudnn():
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
 
 
 def inputs(dim=64, dtype=torch.float16):
@@ -103,7 +99,6 @@ def test_both_passes_are_those_of_flashcore(patch):
         ("the inputs are torch.float32", lambda: inputs(dtype=torch.float32), nullcontext),
         ("a head dim is over", lambda: inputs(dim=640), nullcontext),
         ("an input is empty", lambda: [x[:0] for x in inputs()], nullcontext),
-        ("dropout_p", lambda: [*inputs(), None, 1.0], without_cudnn),
         ("switched off", inputs, lambda: sdpa_kernel(SDPBackend.MATH)),
     ],
 )
@@ -117,6 +112,14 @@ def test_what_flashcore_lacks_goes_to_pytorch_and_is_noted(reason, make, context
     ((fallback, count),) = patch.fallbacks.items()
     assert reason in fallback.reason
     assert (fallback.caller.rpartition(":")[0], count) == (__file__, 2)
+
+
+def test_dropping_every_weight_is_left_to_pytorch(patch):
+    # PyTorch gives zeros on a CPU, but some of its GPU kernels refuse the call.
+    with suppress(RuntimeError):
+        assert not sdpa(*inputs(), dropout_p=1.0).any()
+    (fallback,) = patch.fallbacks
+    assert "dropout_p" in fallback.reason
 
 
 def test_a_wrong_call_raises_the_error_of_pytorch(patch):

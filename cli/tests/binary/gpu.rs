@@ -45,6 +45,7 @@ fn bench_checks_and_times() {
 #[test]
 #[ignore = "needs a GPU"]
 fn too_little_memory_is_one_line() {
-    let bench = flashcore("bench --device gpu --batch 4096 --seq 4096 --heads 32 --dim 128");
+    // The bias alone takes 256 GiB, so the test never fills a card that other programs are using.
+    let bench = flashcore("bench --device gpu --batch 2 --seq 65536 --bias full --f32-bias");
     bench.refuses(&["out of memory"]);
 }
