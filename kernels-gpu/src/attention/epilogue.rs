@@ -72,21 +72,15 @@ impl<'a> Epilogue<'a> {
         })
     }
 
-    /// Where the output of these `rows` goes, [`settled`].
-    pub(super) fn settled_addresses(
-        params: &Forward,
-        work: &Work,
-        rows: Rows<QueryRow>,
-    ) -> Rows<u64> {
-        let addresses = Self::addresses(params, work, rows, work.partial_row != Work::UNSPLIT);
-        let half =
-            |row: usize, shift: u32| (settled((addresses[row] >> shift) as u32) as u64) << shift;
-        per_row(|row| half(row, 32) | half(row, 0))
+    /// For rows whose `destination` [is bare](Destination::is_bare), and that `factors` normalise.
+    pub(super) fn bare(params: &'a Forward, destination: Destination, factors: Rows<f32>) -> Self {
+        let Destination { addresses, is_live, .. } = destination;
+        Self { params, factors, addresses, is_live, is_partial: false }
     }
 
-    /// The same, which need not find its addresses if they are `known`.
-    pub(super) fn with_addresses(self, known: Option<Rows<u64>>) -> Self {
-        Self { addresses: known.unwrap_or(self.addresses), ..self }
+    /// The same, which need not find its addresses if their destination is `known`.
+    pub(super) fn with_addresses(self, known: Option<Destination>) -> Self {
+        Self { addresses: known.map_or(self.addresses, |known| known.addresses), ..self }
     }
 
     /// The same, with the output multiplied by `scale`.
@@ -168,6 +162,31 @@ impl<'a> Epilogue<'a> {
         }
         // Without this, ptxas takes the lanes to be apart in whatever loop follows, and slows it.
         sync_warp();
+    }
+}
+
+/// Where a thread's two rows go, for a warp that finds that out before it has any scores.
+#[derive(Clone, Copy)]
+pub(super) struct Destination {
+    addresses: Rows<u64>,
+    is_live: Rows<bool>,
+    /// Whether there is only the output to write: no LSE, no sink, and no other split.
+    pub is_bare: bool,
+}
+
+impl Destination {
+    /// That of these `rows`, [`settled`].
+    pub fn settled(params: &Forward, work: &Work, rows: Rows<QueryRow>) -> Self {
+        let is_partial = work.partial_row != Work::UNSPLIT;
+        let addresses = Epilogue::addresses(params, work, rows, is_partial);
+        let half =
+            |row: usize, shift: u32| (settled((addresses[row] >> shift) as u32) as u64) << shift;
+        let has_more = is_partial | (params.output.lse.address | params.problem.sinks != 0);
+        Self {
+            addresses: per_row(|row| half(row, 32) | half(row, 0)),
+            is_live: per_row(|row| settled(rows[row].is_live.into()) != 0),
+            is_bare: !warp_vote_any(has_more),
+        }
     }
 }
 

@@ -62,6 +62,7 @@ use crate::isa::warp::warp_vote_any;
 use crate::tile::{Accumulator, Empty, Extent, Full, Handover, Operand, Place, Rows, per_row};
 use crate::variants::Scores;
 use dropout::RowDropout;
+use epilogue::Destination;
 use functions::{ScoreFunction, with_function};
 use mask::VisibleColumns;
 use modifiers::RowModifiers;
@@ -82,8 +83,8 @@ pub struct Attention<'a> {
     /// the [`Guess`], it would hold its registers between tiles too.
     shrink: Rows<f32>,
     dropout: RowDropout<'a>,
-    /// Those of the rows' output, if they were [found ahead](Self::plan_ahead).
-    addresses: Option<Rows<u64>>,
+    /// Where the rows go, if that was [found ahead](Self::plan_ahead).
+    destination: Option<Destination>,
 }
 
 impl<'a> Attention<'a> {
@@ -101,7 +102,7 @@ impl<'a> Attention<'a> {
             softmax: OnlineSoftmax::new(scores, problem),
             shrink: [1.0; 2],
             dropout: RowDropout::new(problem, work, rows),
-            addresses: None,
+            destination: None,
         }
     }
 
@@ -213,16 +214,23 @@ impl<'a> Attention<'a> {
     pub fn plan_ahead(&mut self, work: &Work, first_row: u32) {
         let rows = query_rows(&self.params.schedule, work, first_row);
         self.visible = self.visible.settled();
-        self.addresses = Some(Epilogue::settled_addresses(self.params, work, rows));
+        self.destination = Some(Destination::settled(self.params, work, rows));
     }
 
     /// Ends the softmax, and writes the LSE. `work` and `first_row` are as above.
     pub fn finish(self, work: &Work, first_row: u32) -> Epilogue<'a> {
-        Epilogue::new(self.params, work, query_rows(&self.params.schedule, work, first_row), || {
-            self.softmax.finish()
-        })
-        .with_addresses(self.addresses)
-        .scaled(self.params.problem.modifiers.dropout.scale(self.scores))
+        let Self { params, softmax, destination, .. } = self;
+        let epilogue = match destination {
+            Some(destination) if destination.is_bare => {
+                let totals = softmax.finish();
+                Epilogue::bare(params, destination, per_row(|row| totals[row].0))
+            }
+            _ => {
+                let rows = query_rows(&params.schedule, work, first_row);
+                Epilogue::new(params, work, rows, || softmax.finish()).with_addresses(destination)
+            }
+        };
+        epilogue.scaled(params.problem.modifiers.dropout.scale(self.scores))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Where a sequence's rows are. Every number read from the device is clamped, so that a bad one
 //! cannot lead outside the tensors.
 
-use crate::abi::{Divisor, Pages, Rotary, Sequences};
+use crate::abi::{Divisor, Pages, Problem, Rotary, Sequences};
 use crate::isa::global::{self, Word};
 
 /// The rows of one sequence.
@@ -84,6 +84,18 @@ impl Sequences {
             (start, len) = (start + padding, len - padding);
         }
         Span { entry, start, len: len.min(self.longest) }
+    }
+}
+
+impl Problem {
+    /// The same problem, if the host knows where all its rows are. The compiler can then see that
+    /// too, and leaves out the code for lengths and pages.
+    pub fn if_dense(&self) -> Option<Self> {
+        let Self { queries, keys, pages, .. } = *self;
+        let dense = |rows| Sequences { starts: 0, used: 0, left_padding: 0, entry_of: 0, ..rows };
+        let is_dense = !(queries.is_on_device() | keys.is_on_device()) & (pages.table == 0);
+        let (queries, keys, pages) = (dense(queries), dense(keys), Pages { table: 0, ..pages });
+        is_dense.then_some(Self { queries, keys, pages, ..*self })
     }
 }
 

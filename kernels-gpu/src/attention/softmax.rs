@@ -229,25 +229,32 @@ impl OnlineSoftmax {
 
 /// How often a warp has lately met scores that a guess gets wrong. Peaked scores do that in many
 /// blocks, and it is then cheaper to search first than to weigh twice.
-#[derive(Default)]
-pub struct Caution(i32);
+pub struct Caution {
+    may_search: bool,
+    level: i32,
+}
 
 impl Caution {
     /// Searching pays from one miss in this many blocks on. Each miss adds as much, and each block takes off 1.
     const MISS: i32 = 24;
     const MOST: i32 = 3 * Self::MISS;
 
+    /// With no miss yet. Unless it `may_search`, it stays so, and costs nothing.
+    pub fn new(may_search: bool) -> Self {
+        Self { may_search, level: 0 }
+    }
+
     /// Whether to search the next block first. A lone miss is not enough.
     pub(super) fn is_due(&self) -> bool {
-        self.0 > Self::MISS
+        self.may_search && self.level > Self::MISS
     }
 
     pub(super) fn count_block(&mut self) {
-        self.0 = self.0.wrapping_sub(1);
+        self.level = self.level.wrapping_sub(1);
     }
 
     pub(super) fn count_miss(&mut self) {
-        self.0 = self.0.clamp(0, Self::MOST - Self::MISS) + Self::MISS;
+        self.level = self.level.clamp(0, Self::MOST - Self::MISS) + Self::MISS;
     }
 }
 

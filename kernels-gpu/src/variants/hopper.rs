@@ -128,12 +128,10 @@ impl Hopper {
         !matches!(self.scores, Scores::General) && self.key_groups == 1
     }
 
-    /// Whether a tile finds the addresses of its results before it starts. That shortens a small
-    /// problem's chain of steps, and takes a dozen registers.
+    /// Whether a tile finds the addresses of its results before it starts, and the first tile of a dense
+    /// batch is found by a short cut. That shortens a small problem's chain of steps, and takes a dozen registers.
     pub const fn plans_ahead(&self) -> bool {
-        matches!((self.key_groups, self.scores), (2, Scores::Plain))
-            && self.dim_v <= 64
-            && !self.has_fp8_cache()
+        matches!((self.key_groups, self.scores), (2, Scores::Plain)) && !self.has_fp8_cache()
     }
 
     /// The tiles whose Q fits beside K and V: two if they can, so that the next is there in time.

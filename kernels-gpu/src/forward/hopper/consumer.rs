@@ -25,7 +25,9 @@ type PendingOutput<'w, C> = InFlight<'w, <C as Config>::DimV, Full<VTile<C>>>;
 
 /// The main loop of consumer warp `warp`, counted from 0.
 pub fn run<C: Config>(params: &Forward, shared: Shared<C>, warp: u32) {
-    let (mut consumer, mut caution) = (Consumer::new(params, shared, warp), Caution::default());
+    let mut consumer = Consumer::new(params, shared, warp);
+    // Key groups serve small problems, which end before caution can pay, and decodes, which wait for memory.
+    let mut caution = Caution::new(C::TILE.key_groups == 1);
     while let Some(work) = consumer.shared.work.next_work() {
         let mut tile = consumer.begin(work);
         let keys = tile.keys.peek();

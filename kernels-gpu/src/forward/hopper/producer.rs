@@ -53,6 +53,7 @@ fn send_items<C: Config, E: Stored>(
     maps: [Map; 3],
     mut sent: impl FnMut(&Work),
 ) {
+    let mut is_first_sent = C::TILE.plans_ahead() && send_first_if_dense::<C>(params, messages);
     let Forward { problem: Problem { queries, keys, pages, .. }, schedule, .. } = params;
     let is_decode = schedule.order.tiles_per_column == 1 || schedule.shares.are_given();
     let mut prefetches = is_decode && !C::TILE.listed;
@@ -73,7 +74,9 @@ fn send_items<C: Config, E: Stored>(
         let item = Item::numbered(params, number);
         let find = if C::TILE.listed { Work::listed } else { Work::of };
         let Some(work) = find(params, item, C::Keys::LEN) else { continue };
-        messages.acquire().send_work(Some(work));
+        if !replace(&mut is_first_sent, false) {
+            messages.acquire().send_work(Some(work));
+        }
         if replace(&mut prefetches, false) {
             prefetch::<C, E>(params, &work, maps);
         }
@@ -82,6 +85,17 @@ fn send_items<C: Config, E: Stored>(
         // The kernel before this one zeroes the counter.
         thread::wait_for_earlier_kernels();
     }
+}
+
+/// Sends the first item's work by a short cut if the batch is dense, and says whether it is. After a
+/// kernel that lets no other start early, a small problem waits for every instruction here.
+fn send_first_if_dense<C: Config>(params: &Forward, messages: &mut Ring<WorkBox>) -> bool {
+    let Some(problem) = params.problem.if_dense() else { return false };
+    let dense = Forward { problem, ..*params };
+    let item = Item::numbered_by_host(&dense, thread::block_idx_x());
+    let Some(work) = Work::of(&dense, item, C::Keys::LEN) else { return false };
+    messages.acquire().send_work(Some(work));
+    true
 }
 
 /// The run is found while earlier kernels may still change the lengths, and again if they have.
