@@ -9,15 +9,12 @@ use super::workload::Workload;
 /// Keys are split only while the waves of tiles would fill less than this share of the SMs.
 const FULL_ENOUGH: f32 = 0.8;
 /// The latency of the kernel that combines splits.
-const COMBINE_CYCLES: f32 = 3000.0;
+const COMBINE_CYCLES: f32 = 4000.0;
 /// The partial results that one SM writes and reads back in a cycle.
 const PARTIAL_ELEMENTS_PER_CYCLE: f32 = 2.0;
 
 /// A decode is [short](Schedule::slots_of_short_decode) if an item's blocks take no longer than this.
-const SHORT_DECODE_CYCLES: u32 = 10_000;
-/// Key groups cannot start an item before they have ended the last. This part of an item's time is
-/// that wait, which the first wave is spared.
-const REGROUPING_CYCLES: u32 = 1100;
+const SHORT_DECODE_CYCLES: u32 = 13_000;
 
 /// The time that one kernel takes on one workload, as a function of the splits.
 pub(super) struct Model {
@@ -62,17 +59,15 @@ impl Model {
     }
 
     pub fn cycles(&self, splits: u32) -> f32 {
-        let item =
-            |blocks: u32| self.block_cycles(blocks, splits) + self.tile.cycles_per_item as f32;
+        let item_cycles = self.tile.cycles_per_item as f32;
+        let [mean, most] =
+            [self.mean_blocks, self.most_blocks].map(|n| self.block_cycles(n, splits));
         let sm_count = self.sm_count as f32;
         let waves = self.tiles as f32 * splits as f32 / self.slots as f32;
-        // Equal items run in whole waves. Unequal ones, taken longest first, even out.
-        let attention = if self.mean_blocks == self.most_blocks {
-            waves.ceil() * item(self.most_blocks)
-        } else {
-            (waves * item(self.mean_blocks)).max(item(self.most_blocks))
-        };
-        let attention = attention - (REGROUPING_CYCLES * (self.tile.key_groups - 1)) as f32;
+        // Equal items run in whole waves. Unequal ones, taken longest first, even out their blocks,
+        // but some SM still starts one in each wave.
+        let evened = if self.mean_blocks == self.most_blocks { waves.ceil() } else { waves };
+        let attention = (evened * mean + waves.ceil() * item_cycles).max(most + item_cycles);
         let traffic = self.elements * splits as f32 / (PARTIAL_ELEMENTS_PER_CYCLE * sm_count);
         if splits == 1 { attention } else { attention + COMBINE_CYCLES + traffic }
     }

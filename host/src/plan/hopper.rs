@@ -17,12 +17,17 @@ pub(super) const PRODUCTS_PER_CYCLE: u32 = 2048;
 const STEP_CYCLES: u32 = 240;
 const CYCLES_PER_TWO_KEYS: u32 = 7;
 /// From a tile's first load to its first product, and from its last product to its last store.
-const LATENCY_CYCLES: u32 = 1000;
+const LATENCY_CYCLES: u32 = 3500;
+/// What it adds to that for a cluster's blocks to agree on their work.
+const CLUSTER_LATENCY_CYCLES: u32 = 1000;
+/// What L2 delivers to each SM in a cycle. That bounds a tile of 64 rows.
+const BYTES_PER_CYCLE: u32 = 32;
 /// A cluster's steps take this share of a lone block's time, since they leave power for a higher clock.
 const CLUSTER_STEP_PERCENT: u32 = 97;
 
 impl Family for Hopper {
-    /// The constants are fitted to an H100's times on lengths of 1,024 and 4,096.
+    /// The constants are fitted to an H100's times on lengths of 1,024 and 4,096, and to an H200's on
+    /// 1,090 shapes drawn at random, most of them small.
     fn tile(&self, needs: &Needs, _: u32) -> Tile {
         let &Hopper { dim_qk, dim_v, block_m, block_n, key_groups, cluster_blocks, scores, .. } =
             self;
@@ -42,7 +47,9 @@ impl Family for Hopper {
             items_per_sm: 1,
             sms_per_item: cluster_blocks,
             cycles_per_block: ((products + rest) * percent / 100).max(load_cycles(self, needs)),
-            cycles_per_item: LATENCY_CYCLES * key_groups * cluster_blocks + block_m * dim_v / 8,
+            cycles_per_item: LATENCY_CYCLES
+                + CLUSTER_LATENCY_CYCLES * (cluster_blocks - 1)
+                + block_m * dim_v / 8,
         }
     }
 
@@ -114,7 +121,8 @@ fn load_cycles(config: &Hopper, needs: &Needs) -> u32 {
         per_panel * dim.div_ceil(PANEL_COLUMNS)
     };
     let rows = config.block_n / config.cluster_blocks;
-    rows * (cycles_per_row(needs.dim_qk) + cycles_per_row(needs.dim_v))
+    let from_l2 = needs.storage.cache_bytes() * (config.dim_qk + config.dim_v) / BYTES_PER_CYCLE;
+    rows * from_l2.max(cycles_per_row(needs.dim_qk) + cycles_per_row(needs.dim_v))
 }
 
 fn gcd(a: u32, b: u32) -> u32 {

@@ -12,6 +12,11 @@ use super::workload::Workload;
 /// With more keys and values than this in a tile, memory bounds a plain `hopper` decode too.
 const MOST_DECODE_BYTES: u32 = 72 << 10;
 
+/// Packed sequences leave much of a `hopper` tile empty, so they count as short up to this mean of rows.
+const MOST_MEAN_ROWS: u32 = 96;
+/// One that has more keys than this would hold the others up.
+const MOST_PACKED_KEYS: u32 = 256;
+
 pub(super) fn is_short(variant: &Variant) -> bool {
     matches!((variant.target, variant.kernel), (Target::Sm90a, Kernel::Ampere(_)))
 }
@@ -25,7 +30,11 @@ pub(super) fn wins(short: &Tile, usual: &Tile, needs: &Needs, load: &Workload) -
         // General scores hold a `hopper` decode below the memory's speed at any length.
         rows <= short.block_m && (bytes <= MOST_DECODE_BYTES || usual.scores.are_unbounded())
     } else {
-        rows <= short.block_m && keys <= short.block_n
+        let are_packed_and_short = load.has_packed_queries
+            && !load.is_decode()
+            && load.queries.saturating_mul(load.head_ratio) <= MOST_MEAN_ROWS
+            && keys <= MOST_PACKED_KEYS;
+        (rows <= short.block_m && keys <= short.block_n) || are_packed_and_short
     };
     let has_many_tiles = load.columns(load.head_ratio) > needs.machine.sm_count.into();
     // With fixed splits, the size of the batch must have no say in a sequence's result.

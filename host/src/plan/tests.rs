@@ -122,6 +122,29 @@ fn only_many_short_sequences_get_small_ctas() {
 }
 
 #[test]
+fn packed_sequences_get_small_ctas_if_most_are_short_and_none_is_long() {
+    for (mean, longest, is_small) in [(70, 200, true), (70, 2000, false), (150, 200, false)] {
+        let (x, starts) = (f16(&[64 * mean, 12, 64]), i32(&[65]));
+        let call = Attention::new(&x, &x, &x).cu_seqlens_q(&starts).cu_seqlens_k(&starts);
+        let Choice { tile, .. } = choice(&call.max_seqlen_q(longest).max_seqlen_k(longest));
+        assert_eq!(tile.grid == family::Grid::OnePerItem, is_small, "{mean}, {longest}");
+    }
+}
+
+#[test]
+fn a_prefill_gets_tall_tiles_once_short_ones_would_need_a_second_wave() {
+    for [batch, seq, heads, kv_heads, dim] in
+        [[1, 300, 32, 8, 128], [2, 171, 32, 8, 128], [2, 1165, 16, 16, 128], [2, 274, 40, 8, 256]]
+    {
+        let (q, k) = (f16(&[batch, seq, heads, dim]), f16(&[batch, seq, kv_heads, dim]));
+        assert!(
+            choice(&Attention::new(&q, &k, &k).causal(seq < 1000)).tile.block_m >= 128,
+            "{q:?}"
+        );
+    }
+}
+
+#[test]
 fn decode_packs_heads_and_splits_only_to_fill_the_card() {
     // The first is short, and leaves a quarter of the SMs free.
     for (batch, keys, splits) in [(1, 8192, 11), (1, 131_072, 16), (16, 4096, 1), (64, 8192, 1)] {
