@@ -67,7 +67,7 @@ class Cell:
 class Suite:
     subject: str
     cells: tuple[Cell, ...]
-    method: Literal["graph", "eager", "memory"] = "graph"
+    method: Literal["graph", "spaced", "eager", "memory"] = "graph"
     is_survey: bool = False
     """Its panels have many cells. Each gets a summary of its own, and a chart of ratios."""
 

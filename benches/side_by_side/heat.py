@@ -76,7 +76,8 @@ class Heat:
         calls = [contenders.make_call(contender, each) for each in self._inputs[contender.problem]]
         self._calls[contender.name] = calls
         torch.cuda.synchronize()
-        with torch.cuda.stream(timing.capture_stream() if self._method == "graph" else None):
+        is_captured = self._method in ("graph", "spaced")
+        with torch.cuda.stream(timing.capture_stream() if is_captured else None):
             self._results[contender.name] |= _observe(contender, calls[0])
             return timing.METERS[self._method](calls, partial(contenders.selecting, contender))
 

@@ -178,6 +178,12 @@ SUITES = {
     "serving": Suite("Packed batches, windows and masks", (*_packed(), *_windowed(), *_modified())),
     "masks": Suite("Sparse masks, learned biases and score functions", (*mask_cells.cells(),)),
     "zoo": Suite("Layers of real models", (*zoo_cells.cells(),), is_survey=True),
+    "zoo-spaced": Suite(
+        "Layers of real models, each after another kernel",
+        (*zoo_cells.cells(),),
+        "spaced",
+        is_survey=True,
+    ),
     "fp8-grid": Suite("FP8, 16,384 tokens, hidden size 2,048", (*fp8_cells.grid(_grid()),)),
     "fp8-steps": Suite("Steps of a serving engine, in FP8", (*fp8_cells.steps(),)),
     "fp8-decode": Suite("Batches of decodes on an FP8 cache", (*fp8_cells.decodes(),)),

@@ -1,4 +1,4 @@
-"""The three ways of measuring a call: in a CUDA graph, by the wall clock, and by its memory.
+"""The ways of measuring a call: in a CUDA graph, by the wall clock, and by its memory.
 
 A card lowers its clock under load, so a contender inherits the heat of the one before it.
 Contenders therefore take turns in shuffled order, and each timed run follows an untimed one.
@@ -65,6 +65,22 @@ class GraphMeter:
         return _device_us(self._graph.replay) / self._calls
 
 
+class SpacedMeter(GraphMeter):
+    """The same with a tiny kernel of PyTorch's before each call, whose time is included.
+
+    As in a model, a call then cannot prepare while the call before it still runs.
+    """
+
+    def __init__(self, calls: list[Call], selecting: Selecting) -> None:
+        with selecting():
+            self._counter = calls[0]()[0].new_zeros(1)
+        super().__init__([functools.partial(self._spaced, call) for call in calls], selecting)
+
+    def _spaced(self, call: Call) -> Results:
+        self._counter.add_(1)
+        return call()
+
+
 class EagerMeter:
     """Wall-clock time for each call of a long run, the wait for the last included."""
 
@@ -106,6 +122,7 @@ def with_extra_bytes(call: Call) -> tuple[Results, int]:
 
 METERS: dict[str, Callable[[list[Call], Selecting], Meter]] = {
     "graph": GraphMeter,
+    "spaced": SpacedMeter,
     "eager": EagerMeter,
     "memory": MemoryMeter,
 }

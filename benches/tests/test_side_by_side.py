@@ -52,7 +52,7 @@ def test_every_kind_of_problem_is_measured_and_checked(measure, name):
     assert len(result["kernels"]) == 1 + problem.training
 
 
-@pytest.mark.parametrize("method", ["graph", "eager"])
+@pytest.mark.parametrize("method", ["graph", "spaced", "eager"])
 def test_a_refusal_or_a_failure_spares_the_other_contenders(measure, method):
     results = measure(
         Contender("too wide", replace(TINY, dim=4096)),
