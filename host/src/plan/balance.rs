@@ -13,7 +13,7 @@ use crate::validate::{NARROW_DIM, Request};
 const SHORT_ITEM_CYCLES: u64 = 16_000;
 /// Nor can an SM whose items take less than this in all. A third of the SMs can keep memory busy, so
 /// time is lost only if the longest is thrice the mean.
-const SHORT_CALL_CYCLES: u64 = 60_000;
+const SHORT_CALL_CYCLES: u64 = 70_000;
 /// A sequence with this many waves of tiles keeps all SMs busy by itself.
 const ENOUGH_WAVES: u64 = 2;
 /// Finer splits even out no more than their partial results cost.

@@ -20,6 +20,8 @@ const CYCLES_PER_TWO_KEYS: u32 = 7;
 const LATENCY_CYCLES: u32 = 3500;
 /// What it adds to that for a cluster's blocks to agree on their work.
 const CLUSTER_LATENCY_CYCLES: u32 = 1000;
+/// What it adds if one warpgroup computes alone, so that no other fills its waits.
+const LONE_LATENCY_CYCLES: u32 = 1250;
 /// What L2 delivers to each SM in a cycle. That bounds a tile of 64 rows.
 const BYTES_PER_CYCLE: u32 = 32;
 /// A cluster's steps take this share of a lone block's time, since they leave power for a higher clock.
@@ -34,6 +36,9 @@ impl Family for Hopper {
         let products = block_m * block_n * (dim_qk + dim_v) / PRODUCTS_PER_CYCLE;
         let rest = (STEP_CYCLES + block_n / 2 * CYCLES_PER_TWO_KEYS) / key_groups;
         let percent = if cluster_blocks == 1 { 100 } else { CLUSTER_STEP_PERCENT };
+        let latency = LATENCY_CYCLES
+            + CLUSTER_LATENCY_CYCLES * (cluster_blocks - 1)
+            + LONE_LATENCY_CYCLES * u32::from(self.consumers() == 1);
         Tile {
             dim_qk,
             dim_v,
@@ -47,9 +52,7 @@ impl Family for Hopper {
             items_per_sm: 1,
             sms_per_item: cluster_blocks,
             cycles_per_block: ((products + rest) * percent / 100).max(load_cycles(self, needs)),
-            cycles_per_item: LATENCY_CYCLES
-                + CLUSTER_LATENCY_CYCLES * (cluster_blocks - 1)
-                + block_m * dim_v / 8,
+            cycles_per_item: latency + block_m * dim_v / 8,
         }
     }
 
