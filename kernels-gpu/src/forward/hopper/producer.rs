@@ -53,10 +53,12 @@ fn send_items<C: Config, E: Stored>(
     maps: [Map; 3],
     mut sent: impl FnMut(&Work),
 ) {
-    let mut is_first_sent = C::TILE.plans_ahead() && send_first_if_dense::<C>(params, messages);
     let Forward { problem: Problem { queries, keys, pages, .. }, schedule, .. } = params;
     let is_decode = schedule.order.tiles_per_column == 1 || schedule.shares.are_given();
     let mut prefetches = is_decode && !C::TILE.listed;
+    let mut is_first_sent =
+        C::TILE.plans_ahead() && send_first_if_dense::<C, E>(params, messages, prefetches, maps);
+    prefetches &= !is_first_sent;
     // Where nothing on the device decides it, the first tile is found while earlier kernels run.
     // Otherwise the host's numbering is a guess at it, which keeps memory busy meanwhile.
     if C::TILE.listed || queries.is_on_device() || keys.is_on_device() || pages.table != 0 {
@@ -89,12 +91,20 @@ fn send_items<C: Config, E: Stored>(
 
 /// Sends the first item's work by a short cut if the batch is dense, and says whether it is. After a
 /// kernel that lets no other start early, a small problem waits for every instruction here.
-fn send_first_if_dense<C: Config>(params: &Forward, messages: &mut Ring<WorkBox>) -> bool {
+fn send_first_if_dense<C: Config, E: Stored>(
+    params: &Forward,
+    messages: &mut Ring<WorkBox>,
+    prefetches: bool,
+    maps: [Map; 3],
+) -> bool {
     let Some(problem) = params.problem.if_dense() else { return false };
     let dense = Forward { problem, ..*params };
     let item = Item::numbered_by_host(&dense, thread::block_idx_x());
     let Some(work) = Work::of(&dense, item, C::Keys::LEN) else { return false };
     messages.acquire().send_work(Some(work));
+    if prefetches {
+        prefetch::<C, E>(&dense, &work, maps);
+    }
     true
 }
 
