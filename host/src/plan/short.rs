@@ -3,7 +3,7 @@
 //! A `hopper` CTA has its SM to itself, and spends over 2 µs on the least of tiles. Many small CTAs
 //! hide each other's latency instead, and run at the memory's speed.
 
-use flashcore_kernels::variants::{Kernel, ROW_GROUP, Target, Variant};
+use flashcore_kernels::variants::{Kernel, ROW_GROUP, Scores, Target, Variant};
 
 use super::family::Tile;
 use super::needs::Needs;
@@ -31,6 +31,7 @@ pub(super) fn wins(short: &Tile, usual: &Tile, needs: &Needs, load: &Workload) -
         rows <= short.block_m && (bytes <= MOST_DECODE_BYTES || usual.scores.are_unbounded())
     } else {
         let are_packed_and_short = load.has_packed_queries
+            && short.scores == Scores::Plain
             && !load.is_decode()
             && load.queries.saturating_mul(load.head_ratio) <= MOST_MEAN_ROWS
             && keys <= MOST_PACKED_KEYS;
