@@ -76,10 +76,11 @@ class Heat:
         calls = [contenders.make_call(contender, each) for each in self._inputs[contender.problem]]
         self._calls[contender.name] = calls
         torch.cuda.synchronize()
-        is_captured = self._method in ("graph", "spaced")
+        meter = timing.METERS[self._method]
+        is_captured = issubclass(meter, timing.GraphMeter)
         with torch.cuda.stream(timing.capture_stream() if is_captured else None):
             self._results[contender.name] |= _observe(contender, calls[0])
-            return timing.METERS[self._method](calls, partial(contenders.selecting, contender))
+            return meter(calls, partial(contenders.selecting, contender))
 
     @contextmanager
     def _spending(self, name: str, phase: str) -> Iterator[None]:

@@ -120,7 +120,7 @@ def with_extra_bytes(call: Call) -> tuple[Results, int]:
     return out, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
-METERS: dict[str, Callable[[list[Call], Selecting], Meter]] = {
+METERS: dict[str, type[GraphMeter | EagerMeter | MemoryMeter]] = {
     "graph": GraphMeter,
     "spaced": SpacedMeter,
     "eager": EagerMeter,
