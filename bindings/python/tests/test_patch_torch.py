@@ -118,8 +118,9 @@ def test_dropping_every_weight_is_left_to_pytorch(patch):
     # PyTorch gives zeros on a CPU, but some of its GPU kernels refuse the call.
     with suppress(RuntimeError):
         assert not sdpa(*inputs(), dropout_p=1.0).any()
-    (fallback,) = patch.fallbacks
+    ((fallback, count),) = patch.fallbacks.items()
     assert "dropout_p" in fallback.reason
+    assert (fallback.caller.rpartition(":")[0], count) == (__file__, 1)
 
 
 def test_a_wrong_call_raises_the_error_of_pytorch(patch):

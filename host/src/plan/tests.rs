@@ -150,7 +150,8 @@ fn decode_packs_heads_and_splits_only_to_fill_the_card() {
     for (batch, keys, splits) in [(1, 8192, 11), (1, 131_072, 16), (16, 4096, 1), (64, 8192, 1)] {
         let (q, k) = (f16(&[batch, 1, 32, 128]), f16(&[batch, keys, 8, 128]));
         let choice = choice(&Attention::new(&q, &k, &k).causal(true));
-        assert_eq!((choice.tile.key_groups, choice.heads_per_tile, choice.splits), (2, 4, splits));
+        assert_eq!((choice.tile.block_m, choice.heads_per_tile, choice.splits), (64, 4, splits));
+        assert_eq!(choice.tile.key_groups, 2);
     }
 }
 
