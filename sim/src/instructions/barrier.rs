@@ -46,7 +46,13 @@ pub fn fence(d: &mut Decoder) -> Decoded {
     }
     d.ignore(ORDERINGS);
     d.ignore(SCOPES);
-    d.ignore(&["sc", "gl", "mbarrier_init"]);
+    if d.flag("mbarrier_init") {
+        return effect(|step| {
+            step.warp.fence_inits();
+            Ok(())
+        });
+    }
+    d.ignore(&["sc", "gl"]);
     effect(|_| {
         atomic::fence(Ordering::SeqCst);
         Ok(())

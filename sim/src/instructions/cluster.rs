@@ -18,15 +18,11 @@ pub fn barrier(d: &mut Decoder) -> Decoded {
             Ok(if passes { Flow::Next } else { Flow::Retry(Wait::Cluster) })
         });
     }
-    if d.has("relaxed") {
-        return Err(
-            "the simulator does not model what a `.relaxed` arrival leaves unordered".into()
-        );
-    }
+    let is_relaxed = d.flag("relaxed");
     d.ignore(&["release"]);
-    effect(|step| {
+    effect(move |step| {
         step.block.events += 1;
-        step.peers.barrier.arrive(step.warp)
+        step.peers.barrier.arrive(step.warp, is_relaxed)
     })
 }
 

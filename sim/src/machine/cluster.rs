@@ -56,6 +56,9 @@ pub struct ClusterBarrier {
     gathered: Clock,
     /// What they knew when the barrier last opened.
     released: Clock,
+    /// The same two for their [`inits`](Warp::inits), which is all that a relaxed arrival passes on.
+    gathered_inits: Clock,
+    released_inits: Clock,
 }
 
 impl ClusterBarrier {
@@ -67,14 +70,17 @@ impl ClusterBarrier {
         warp.cluster_arrival == Some(self.openings)
     }
 
-    pub fn arrive(&mut self, warp: &mut Warp) -> Checked {
+    pub fn arrive(&mut self, warp: &mut Warp, is_relaxed: bool) -> Checked {
         if warp.cluster_arrival.replace(self.openings).is_some() {
             violation!(
                 InvalidOperand,
                 "the warp arrives twice with no barrier.cluster.wait between"
             );
         }
-        warp.release(&mut self.gathered);
+        self.gathered_inits.join(&warp.inits);
+        if !is_relaxed {
+            warp.release(&mut self.gathered);
+        }
         self.arrived += 1;
         self.try_open();
         Ok(())
@@ -89,6 +95,7 @@ impl ClusterBarrier {
         if passes {
             warp.cluster_arrival = None;
             warp.clock.join(&self.released);
+            warp.inits.join(&self.released_inits);
         }
         Ok(passes)
     }
@@ -104,6 +111,7 @@ impl ClusterBarrier {
         if self.arrived == self.live_warps {
             (self.arrived, self.openings) = (0, self.openings + 1);
             self.released = take(&mut self.gathered);
+            self.released_inits = take(&mut self.gathered_inits);
         }
     }
 }

@@ -96,7 +96,7 @@ fn remote_mbarrier<'b>(
 ) -> Checked<&'b mut Mbarrier> {
     check_alignment("the mbarrier's address", address.into(), 8)?;
     let mbarrier = block.mbarriers.at(address)?;
-    if !warp.clock.has_seen(mbarrier.init) {
+    if !warp.clock.has_seen(mbarrier.init) && !warp.inits.has_seen(mbarrier.init) {
         violation!(
             Race,
             "the mbarrier at {address:#x} is used here and initialised by {}, with no barrier between the two",

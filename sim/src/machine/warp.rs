@@ -56,6 +56,8 @@ pub struct Warp {
     /// The lanes that have not exited.
     pub live: Mask,
     pub clock: Clock,
+    /// What it knows through `fence.mbarrier_init`, which vouches only for mbarriers being initialised.
+    pub inits: Clock,
     pub copies: Groups,
     pub wgmmas: Groups,
     pub bulk_stores: Groups,
@@ -79,7 +81,7 @@ impl Warp {
         self.registers.reset(program.slot_names.len());
         refill(&mut self.local, local_chunks, [Value::default(); WARP_SIZE]);
         self.live = lanes;
-        self.clock = Clock::default();
+        (self.clock, self.inits) = Default::default();
         self.copies = Groups::new(rank, Timeline::copies(rank, index));
         self.wgmmas = Groups::new(rank, Timeline::wgmmas(rank, self.group()));
         self.bulk_stores = Groups::new(rank, Timeline::bulk_stores(rank, index));
@@ -107,6 +109,11 @@ impl Warp {
     /// Tells `others` all that this warp has done and seen, but nothing of what it does next.
     pub fn release(&mut self, others: &mut Clock) {
         others.join(&self.clock);
+        self.tick();
+    }
+
+    pub fn fence_inits(&mut self) {
+        self.inits.join(&self.clock);
         self.tick();
     }
 

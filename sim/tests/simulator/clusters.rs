@@ -51,7 +51,6 @@ fn what_is_not_modelled_is_refused_by_name() {
         ("2, 1, 1", "2, 2", "blocks along x, not [2, 2, 1]"),
         ("2, 1, 1", "16", "1 to 8 blocks"),
         (".reqnctapercluster", ".maxclusterrank", "`.maxclusterrank`"),
-        ("arrive.release", "arrive.relaxed", "`.relaxed` arrival"),
         ("mapa.shared::cluster.u32", "mapa.u64", "`mapa.u64`"),
     ] {
         assert_mentions(Kernel::parse(&ptx.replace(old, new), "test").unwrap_err(), message);
@@ -80,6 +79,8 @@ fn the_barrier_orders_what_precedes_the_arrival() {
         .with("@%first", "barrier.cluster.arrive; @%first")
         .fails(Race);
     test.without("barrier.cluster.wait;").fails(Race);
+    let relaxed = "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;";
+    test.with("barrier.cluster.arrive;", relaxed).fails(Race);
 }
 
 #[test]
@@ -128,6 +129,13 @@ fn another_blocks_mbarrier_must_be_known_to_be_initialised() {
     assert_mentions(fault, "in the block of rank 1, no mbarrier");
     let beyond = pair(&format!("mapa.shared::cluster.u32 %theirs, %s, 2; {SIGNAL}"));
     assert_mentions(beyond.fails(OutOfBounds), "rank 2, in a cluster of 2");
+}
+
+#[test]
+fn a_relaxed_arrival_passes_on_the_mbarriers_that_were_fenced() {
+    let test = pair(SIGNAL).with("barrier.cluster.arrive;", "barrier.cluster.arrive.relaxed;");
+    test.gives(|_| 0);
+    test.without("fence.mbarrier_init.release.cluster;").fails_at(Race, SIGNAL);
 }
 
 #[test]
