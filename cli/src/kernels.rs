@@ -4,7 +4,8 @@ use anyhow::{Context, Result, ensure};
 use flashcore::Device;
 use flashcore::unstable::{self, CompiledKernel};
 use flashcore_kernels::variants::{
-    self, AmpereTile, HopperTile, Kernel, Scores, Storage, TwoPassTile, Variant, Wide, WideTile,
+    self, AmpereTile, HopperTile, Kernel, Lean, Scores, Storage, TwoPassTile, Variant, Wide,
+    WideTile,
 };
 use flashcore_reference::{Bound, Element};
 use itertools::Itertools;
@@ -35,6 +36,8 @@ pub struct KernelInfo {
     pub takes_key_lists: bool,
     /// Whether it walks the lists of a block mask.
     pub is_listed: bool,
+    /// The keys that a CTA takes at once, if it is a `lean` kernel, and so only for one query.
+    pub lean_round: Option<usize>,
 }
 
 impl KernelInfo {
@@ -56,6 +59,10 @@ impl KernelInfo {
             is_latent: matches!(variant.kernel, Kernel::Wide(config) if config.latent),
             takes_key_lists: matches!(variant.kernel, Kernel::Wide(c) if c.cluster_blocks == 1),
             is_listed: variant.is_listed(),
+            lean_round: match variant.kernel {
+                Kernel::Lean(config) => Some(config.keys_per_round() as usize),
+                _ => None,
+            },
             name: name.to_owned(),
             element,
             fp8: match variant.storage() {
@@ -96,6 +103,7 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         Kernel::Ampere(c) => ([c.dim_qk, c.widest_value(), c.block_m, c.block_n], c.scores),
         Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
         Kernel::Wide(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), Wide::BLOCK_N], c.scores),
+        Kernel::Lean(c) => ([c.dim, c.dim, Lean::BLOCK_M, c.block_n], Scores::Plain),
         Kernel::HopperBackward(HopperTile(c))
         | Kernel::TwoPassBackward(TwoPassTile(c))
         | Kernel::WideBackward(WideTile(c))

@@ -80,6 +80,25 @@ macro_rules! entry {
         }
     };
 
+    (@Lean $name:ident, $config:expr) => {
+        const TILE: Lean = $config;
+        #[derive(Clone, Copy)]
+        struct Compiled;
+        impl forward::lean::Config for Compiled {
+            const TILE: Lean = TILE;
+            type Element = E;
+            type Keys = Blocks<{ TILE.block_n as usize / 16 }>;
+            type Dim = Blocks<{ TILE.dim as usize / 16 }>;
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: abi::Forward) {
+            const TEAM: [usize; 2] = [TILE.warps as usize, TILE.cluster_blocks as usize];
+            // SAFETY: the host launches this with the parameters and resources that it planned.
+            unsafe { forward::lean::run::<Compiled, { TEAM[0] }, { TEAM[1] }>(&params) }
+        }
+    };
+
     (@Wide $name:ident, $config:expr) => {
         struct Compiled;
         impl forward::wide::Config for Compiled {

@@ -37,13 +37,13 @@ pub struct Shapes {
     /// Keys of a sequence; with --suite, keeps only these [default: 512]
     #[arg(long, short, value_delimiter = ',', value_parser = size)]
     seq: Vec<usize>,
-    /// Queries of a sequence [default: as many as keys]
+    /// Queries of a sequence [default: as many as keys, or 1 for a `lean` kernel]
     #[arg(long, value_delimiter = ',', value_parser = size)]
     seq_q: Vec<usize>,
     /// One packed batch of sequences with these lengths
     #[arg(long, value_delimiter = ',', value_parser = size, conflicts_with_all = ["batch", "seq", "seq_q"])]
     lengths: Vec<usize>,
-    /// The queries of each of those sequences, as in a serving step [default: as many as keys]
+    /// The queries of each of those sequences, as in a serving step [default: as many as keys, or 1 for a `lean` kernel]
     #[arg(long, value_delimiter = ',', value_parser = count, requires = "lengths")]
     query_lengths: Vec<usize>,
     /// Use only the first N queries of each sequence
@@ -176,7 +176,7 @@ impl Suite {
 }
 
 impl Shapes {
-    /// Where the flags give no type or dims, those of `kernel` are taken.
+    /// Where the flags give no type, dims or queries, those of `kernel` are taken.
     pub fn workloads(&self, kernel: Option<&KernelInfo>) -> Result<Vec<Workload>> {
         let elements = self.dtype.iter().map(|dtype| match dtype {
             Dtype::F16 => Element::F16,
@@ -188,8 +188,7 @@ impl Shapes {
             [0, self.lengths.len()].contains(&self.query_lengths.len()),
             "--query-lengths needs a number for each of --lengths"
         );
-        let dims = kernel.map_or((64, 64), |kernel| (kernel.dim, kernel.dim_v));
-        let sizes = if self.suite.is_empty() { self.sizes(dims) } else { self.suite_sizes() };
+        let sizes = if self.suite.is_empty() { self.sizes(kernel) } else { self.suite_sizes() };
         ensure!(!sizes.is_empty(), "no shape of the suite has that --dim and --seq");
         let fp8 = self.fp8.iter().copied().map(Some).collect_vec();
         let fp8 = or(&fp8, kernel.and_then(|kernel| kernel.fp8));
@@ -210,12 +209,14 @@ impl Shapes {
             .collect()
     }
 
-    fn sizes(&self, default_dims: (usize, usize)) -> Vec<Workload> {
+    fn sizes(&self, kernel: Option<&KernelInfo>) -> Vec<Workload> {
+        let default_dims = kernel.map_or((64, 64), |kernel| (kernel.dim, kernel.dim_v));
+        let is_decode = kernel.is_some_and(|kernel| kernel.lean_round.is_some());
         let dims = or(&self.dim.iter().map(|&dim| (dim, dim)).collect_vec(), default_dims);
         let mut sequences = Vec::new();
         for (&batch, seq_k) in iproduct!(&self.batch, or(&self.seq, 512)) {
-            sequences
-                .extend(or(&self.seq_q, seq_k).into_iter().map(|seq_q| dense(batch, seq_q, seq_k)));
+            let queries = or(&self.seq_q, if is_decode { 1 } else { seq_k });
+            sequences.extend(queries.into_iter().map(|seq_q| dense(batch, seq_q, seq_k)));
         }
         if !self.lengths.is_empty() {
             let queries =

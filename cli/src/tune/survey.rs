@@ -120,6 +120,7 @@ fn contenders<'a>(device: &'a Device, shape: &Shape) -> Vec<&'a str> {
         Ok(fits
             && variant.element == shape.dtype
             && variant.is_dispatchable()
+            && (kernel.lean_round.is_none() || shape.sizes.seq_q == 1)
             && kernel.scores == Scores::Plain)
     };
     device.kernel_names().filter(|name| competes(name).unwrap_or(false)).collect()

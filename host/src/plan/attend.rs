@@ -55,7 +55,9 @@ impl<'d> Attend<'d> {
                 schedule.items.min(slots) * choice.tile.sms_per_item,
                 schedule::needs_counter(&load, &schedule, slots),
             ),
-            Grid::OnePerItem | Grid::OnePerWholeTile => (schedule.items, false),
+            Grid::OnePerItem | Grid::OnePerHostItem | Grid::OnePerWholeTile => {
+                (schedule.items * choice.tile.sms_per_item, false)
+            }
         };
 
         let untyped = |kernel| machine.find(kernels, kernel, UNTYPED);

@@ -42,8 +42,8 @@ impl BalancePlan {
         schedule: &mut Schedule,
     ) -> Option<Self> {
         let (problem, tile, slots) = (&request.problem, &choice.tile, choice.tile.slots(machine));
-        if tile.grid == Grid::OnePerWholeTile || load.has_key_lists || problem.block_mask.is_given()
-        {
+        let takes_shares = matches!(tile.grid, Grid::Persistent | Grid::OnePerItem);
+        if !takes_shares || load.has_key_lists || problem.block_mask.is_given() {
             return None;
         }
         // One more piece covers the rounding.

@@ -2,13 +2,13 @@
 //! shape near it, or else whatever a small [model](Model) of their cost expects to finish first.
 
 use arrayvec::ArrayVec;
-use flashcore_kernels::variants::{ROW_GROUP, Scores, Storage, Variant};
+use flashcore_kernels::variants::{self, ROW_GROUP, Scores, Storage, Variant};
 
 use super::cost::Model;
 use super::family::{Family, Grid, Tile, family_of};
 use super::needs::Needs;
 use super::workload::Workload;
-use super::{Machine, recent, short, tuned};
+use super::{Machine, recent, short, spread, tuned};
 use crate::error::require;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{NARROW_DIM, Request};
@@ -133,8 +133,29 @@ fn choose_default<'d>(
         };
         (handicap <= TOLERANCE || handicap <= TOLERANCE * handicap_there()?).then_some(here)
     };
-    let instead = measured().or_else(|| short_tile(needs, load, kernels, &modelled.choice.tile));
-    Ok(instead.unwrap_or(modelled).choice)
+    let instead = (measured().map(|measured| measured.choice))
+        .or_else(|| lean_tile(needs, load, kernels))
+        .or_else(|| short_tile(needs, load, kernels, &modelled.choice.tile));
+    Ok(instead.unwrap_or(modelled.choice))
+}
+
+/// The `lean` kernel that should run, if any. With fixed splits, the batch must have no say.
+fn lean_tile<'d>(needs: &Needs, load: &Workload, kernels: &'d Kernels) -> Option<Choice<'d>> {
+    if !needs.is_simple_decode || needs.splits.is_some() {
+        return None;
+    }
+    let is_lean = |kernel: &&Kernel| matches!(kernel.variant.kernel, variants::Kernel::Lean(_));
+    let option = |kernel| {
+        let tile =
+            fit(kernel, needs).ok().filter(|it| it.sms_per_item <= needs.machine.sm_count)?;
+        Some(Choice { kernel, tile, heads_per_tile: heads_per_tile(needs, load, &tile), splits: 1 })
+    };
+    let options = kernels.iter().filter(|k| k.is_default).filter(is_lean).filter_map(option);
+    let mut options: ArrayVec<_, 16> = options.collect();
+    options.sort_unstable_by_key(|Choice { tile, .. }| (tile.dim_qk, tile.sms_per_item));
+    let smallest_dim = options.first()?.tile.dim_qk;
+    options.retain(|option| option.tile.dim_qk == smallest_dim);
+    spread::choose(needs, load, &options)
 }
 
 /// A decode is bound by its loads and its schedule, which the model does not see. So it keeps
@@ -157,13 +178,13 @@ fn short_tile<'d>(
     load: &Workload,
     kernels: &'d Kernels,
     usual: &Tile,
-) -> Option<Estimate<'d>> {
+) -> Option<Choice<'d>> {
     let shorts = kernels.iter().filter(|k| k.is_default && short::is_short(&k.variant));
     let fitting = shorts.filter_map(|kernel| Some((kernel, fit(kernel, needs).ok()?)));
     let winning = fitting
         .filter(|(_, tile)| needs.may_pick(tile.scores) && short::wins(tile, usual, needs, load));
     let smallest = winning.min_by_key(|(_, tile)| (tile.block_m, tile.dim_qk))?;
-    Some(estimate(needs, load, smallest))
+    Some(estimate(needs, load, smallest).choice)
 }
 
 /// The best use of a kernel, and the time that the model gives it.

@@ -44,6 +44,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         Ampere(config) => Some(config),
         Tiled(config) => Some(config),
         Wide(config) => Some(config),
+        Lean(config) => Some(config),
         Clear | Balance | BlockMask | Combine | Merge | Append => None,
         Quantize => None,
         HopperBackward(_) | TwoPassBackward(_) | WideBackward(_) | AmpereBackward(_)
@@ -85,6 +86,8 @@ pub(crate) enum Grid {
     Persistent,
     /// Each does one item, and the card hands them out as SMs become free.
     OnePerItem,
+    /// Likewise, but only the host can number the items.
+    OnePerHostItem,
     /// Likewise, but an item is always one head against all its keys. There is no model of its cost.
     OnePerWholeTile,
 }

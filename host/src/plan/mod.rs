@@ -13,6 +13,7 @@ mod family;
 mod fp8;
 mod hopper;
 mod launch;
+mod lean;
 mod needs;
 mod quantize;
 mod recent;
@@ -20,6 +21,7 @@ mod runs;
 mod schedule;
 mod short;
 mod slices;
+mod spread;
 mod summary;
 #[cfg(test)]
 mod tests;

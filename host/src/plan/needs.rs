@@ -25,6 +25,8 @@ pub(crate) struct Needs {
     pub splits: Option<u32>,
     /// Whether each head has its own lists of a block mask, so that no tile can have several heads.
     pub has_lists_per_head: bool,
+    /// Whether each sequence has one query, and keys whose place the host knows, but for their pages.
+    pub is_simple_decode: bool,
     pub uses: Uses,
 }
 
@@ -76,8 +78,8 @@ impl Needs {
             q: _,
             k: _,
             v: _,
-            queries: _,
-            keys: _,
+            queries,
+            keys,
             sinks: _,
             window,
             head_ratio: _,
@@ -105,6 +107,9 @@ impl Needs {
             scale_above_one: scale.abs() > 1.0,
         };
         let has_lists_per_head = block_mask.varies_by_head();
+        let has_lone_queries = queries.rows == 1 && !queries.may_leave_rows_out();
+        let is_simple_decode = has_lone_queries
+            && keys.starts | keys.left_padding | keys.entry_of | keys.appended_starts == 0;
         let has_values_in_keys = has_values_in_keys(problem);
         Self {
             machine,
@@ -116,6 +121,7 @@ impl Needs {
             scores,
             splits,
             has_lists_per_head,
+            is_simple_decode,
             uses,
         }
     }

@@ -3,7 +3,7 @@
 
 use super::Span;
 use super::schedule::draw;
-use crate::abi::{Divisor, Forward, Schedule, Share};
+use crate::abi::{Divisor, Forward, Problem, Schedule, Share};
 use crate::isa::thread;
 use crate::tile::{Announcer, Cluster};
 
@@ -58,9 +58,7 @@ impl Item {
 
     /// The first query head of its tile.
     pub(super) fn first_head(&self, Forward { problem, schedule, .. }: &Forward) -> u32 {
-        let (ratio, heads) = (problem.head_ratio.get(), schedule.heads_per_tile.get());
-        let (kv_head, column) = schedule.columns_per_kv_head.div_rem(self.column);
-        kv_head * ratio + (column * heads).min(ratio - heads)
+        schedule.heads_of_column(problem, self.column).1
     }
 
     /// The row of the partial results that its split has for the first of its sequence's `queries`.
@@ -78,6 +76,13 @@ impl Item {
 }
 
 impl Schedule {
+    /// The KV head of a sequence's `column`, and its first query head.
+    pub(super) fn heads_of_column(&self, problem: &Problem, column: u32) -> (u32, u32) {
+        let (ratio, heads) = (problem.head_ratio.get(), self.heads_per_tile.get());
+        let (kv_head, column) = self.columns_per_kv_head.div_rem(column);
+        (kv_head, kv_head * ratio + (column * heads).min(ratio - heads))
+    }
+
     /// The number of items. If that is decided on the device, earlier kernels must have finished.
     pub fn item_count(&self) -> u32 {
         if !self.shares.are_given() {

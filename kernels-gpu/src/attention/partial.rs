@@ -66,6 +66,22 @@ impl Partial {
         self.total.sum * exp((self.total.reference - offset) * self.total.unit)
     }
 
+    /// Writes it for the combine kernel, given the addresses of its row's output and total.
+    ///
+    /// # Safety
+    /// The vector must lie within that row, and be this thread's to write.
+    pub unsafe fn store_as_split(self, (out, total): (u64, u64), vector: u32) {
+        let half = |nth: usize| -> [f32; 4] { unrolled(|column| self.out[4 * nth + column]) };
+        // SAFETY: the caller vouches for the vector, and each row has one first vector.
+        unsafe {
+            half(0).store(out + 32 * vector as u64);
+            half(1).store(out + 32 * vector as u64 + 16);
+            if vector == 0 {
+                [self.total.reference, self.total.sum].store(total);
+            }
+        }
+    }
+
     /// Writes the finished columns, and if they are the row's first, its LSE.
     ///
     /// # Safety

@@ -7,6 +7,7 @@ pub mod block_mask;
 pub mod clear;
 pub mod combine;
 pub mod hopper;
+pub mod lean;
 pub mod merge;
 pub mod quantize;
 pub mod tiled;

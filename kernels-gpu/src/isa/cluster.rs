@@ -16,6 +16,10 @@ pure! {
 ordering! {
     /// Says that this thread has come this far, and passes on what it has written.
     pub fn arrive() = "barrier.cluster.arrive;";
+    /// [`arrive`] with no wait for memory: it passes on only what [`fence_barrier_init`] covers.
+    pub fn arrive_relaxed() = "barrier.cluster.arrive.relaxed;";
+    /// Makes the mbarriers that this thread has initialised known to those who wait for its arrival.
+    pub fn fence_barrier_init() = "fence.mbarrier_init.release.cluster;";
     /// Waits until all threads of the cluster that are still running have [`arrive`]d.
     pub fn wait() = "barrier.cluster.wait;";
 }
@@ -39,5 +43,18 @@ pub unsafe fn send(address: u32, rank: u32, value: u32, done: MBarrier) {
     unsafe {
         asm!("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [{}], {}, [{}];",
             in(reg32) map(address, rank), in(reg32) value, in(reg32) map(done.address(), rank), options(nostack));
+    }
+}
+
+/// [`send`] for 16 bytes.
+///
+/// # Safety
+/// As for that function, and `address` must be aligned.
+pub unsafe fn send_four(address: u32, rank: u32, [a, b, c, d]: [f32; 4], done: MBarrier) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [{}], {{{}, {}, {}, {}}}, [{}];",
+            in(reg32) map(address, rank), in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+            in(reg32) map(done.address(), rank), options(nostack));
     }
 }

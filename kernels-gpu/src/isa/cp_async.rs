@@ -31,6 +31,18 @@ pub unsafe fn start<const BYTES: u32>(to: u32, from: u64, exist: bool) {
     unsafe { if const { BYTES == 16 } { instruction!("cg") } else { instruction!("ca") } }
 }
 
+/// [`start`] for 16 bytes, which brings no others into L2 with them.
+///
+/// # Safety
+/// As for that function.
+pub unsafe fn start_exactly(to: u32, from: u64, exist: bool) {
+    // SAFETY: the caller vouches for the addresses.
+    unsafe {
+        asm!("{{ .reg .pred p; setp.eq.u32 p, {}, 0; cp.async.cg.shared.global [{}], [{}], 16, p; }}",
+            in(reg32) exist as u32, in(reg32) to, in(reg64) from, options(nostack));
+    }
+}
+
 /// [`start`] for 16 bytes if `condition` holds, without a branch.
 ///
 /// # Safety

@@ -2,6 +2,7 @@
 
 use super::{Extent, SharedTile, widen};
 use crate::abi::PANEL_COLUMNS;
+use crate::isa::loops::opaque;
 use crate::isa::{Half, Stored, cp_async, shared, thread};
 
 /// The columns that one copy moves.
@@ -67,6 +68,36 @@ impl Copier {
             let (address, columns) = locate(self.first_row + pass * self.rows_per_pass);
             // SAFETY: the caller vouches for the row and the tile.
             unsafe { self.start_row::<S, _, _, _>(tile, pass, address, columns) }
+        }
+    }
+
+    /// Starts filling the 16 rows of `tile` from `first_row` on, with fewer instructions: they lie
+    /// `stride` bytes apart, from `address` on. All but the first `rows` and `columns` become zeros.
+    ///
+    /// # Safety
+    /// As for [`start_gathered`](Self::start_gathered), for those rows.
+    pub unsafe fn start_strided<E: Half, R: Extent, C: Extent>(
+        self,
+        (tile, first_row): (SharedTile<E, R, C>, u32),
+        (address, stride): (u64, u64),
+        (rows, columns): (i32, u32),
+    ) {
+        let mut from = address + self.first_row as u64 * stride + 2 * self.first_column as u64;
+        if self.first_row >= 16 {
+            return;
+        }
+        for pass in 0..16u32.div_ceil(self.rows_per_pass) {
+            let rows_down = pass * self.rows_per_pass;
+            for panel in 0..SharedTile::<E, R, C>::PANELS {
+                let columns_on = panel * PANEL_COLUMNS;
+                let rows = if self.first_column + columns_on < columns { rows } else { 0 };
+                let exists =
+                    (rows_down as i32) < opaque((rows - self.first_row as i32) as u32) as i32;
+                let to = self.piece(tile, first_row + rows_down, columns_on);
+                // SAFETY: the piece is this thread's alone, and is read only if it exists.
+                unsafe { cp_async::start_exactly(to, from + 2 * columns_on as u64, exists) }
+            }
+            from += self.rows_per_pass as u64 * stride;
         }
     }
 

@@ -83,6 +83,7 @@ impl Variant {
             Kernel::Ampere(config) => config.budget(),
             Kernel::Tiled(config) => config.budget(self.element),
             Kernel::Wide(config) => config.budget(),
+            Kernel::Lean(config) => config.budget(),
             Kernel::AmpereBackward(tile) => {
                 tile.broken_rule().map_or(Ok(Registers::default()), Err)
             }

@@ -18,6 +18,7 @@ mod backward;
 mod budget;
 mod fp8;
 mod hopper;
+mod lean;
 mod scores;
 mod table;
 mod tiled;
@@ -32,6 +33,7 @@ pub use backward::{AmpereTile, BackwardTile, HopperTile, TwoPassTile, WideTile};
 pub use budget::Refusal;
 pub use fp8::{Fp8Step, HopperFp8};
 pub use hopper::Hopper;
+pub use lean::Lean;
 pub use scores::Scores;
 pub use table::{UNTYPED, shipped};
 pub use tiled::{Layout, Reduce, RowState, Tiled};
@@ -63,6 +65,8 @@ configuration! {
         Tiled(Tiled),
         /// The forward pass on Hopper for wide heads and chosen keys. Takes [`HopperWide`](crate::abi::HopperWide).
         Wide(Wide),
+        /// The forward pass on Hopper for small decodes. Takes [`Forward`](crate::abi::Forward).
+        Lean(Lean),
         /// Zeroes a `hopper` kernel's counter. Takes [`Clear`](crate::abi::Clear).
         Clear,
         /// Makes a schedule from the real lengths. Takes [`Balance`](crate::abi::Balance).
@@ -210,6 +214,7 @@ impl Variant {
             Kernel::Ampere(config) => config.resources(),
             Kernel::Tiled(config) => config.resources(),
             Kernel::Wide(config) => config.resources(),
+            Kernel::Lean(config) => config.resources(),
             Kernel::Clear => Resources { threads: 1, ..Resources::SWEEP },
             Kernel::Balance => Resources {
                 threads: Balance::THREADS,
@@ -282,6 +287,7 @@ impl fmt::Display for Variant {
             Kernel::Ampere(config) => write!(f, "ampere_{element}_{config}"),
             Kernel::Tiled(config) => write!(f, "tiled_{element}_{config}"),
             Kernel::Wide(config) => write!(f, "wide_{element}_{config}"),
+            Kernel::Lean(config) => write!(f, "lean_{element}_{config}"),
             Kernel::Clear => write!(f, "clear_{}", self.target.name()),
             Kernel::Balance => write!(f, "balance_{}", self.target.name()),
             Kernel::BlockMask => write!(f, "block_mask_{}", self.target.name()),

@@ -2,7 +2,7 @@
 
 use super::{
     Ampere, AmpereTile, BackwardTile, Element, Fp8Step, Hopper, HopperFp8, HopperTile, Kernel,
-    Scores, Target, Tiled, TwoPassTile, Variant, Wide, WideTile,
+    Lean, Scores, Target, Tiled, TwoPassTile, Variant, Wide, WideTile,
 };
 
 /// Every variant that the library ships.
@@ -21,6 +21,7 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
     let ampere = ampere.chain([Kernel::BiasGradient, Kernel::BiasSum]);
     let hopper = hopper.chain(WIDE.iter().map(|&config| Kernel::Wide(config)));
     let hopper = hopper.chain(SHORT.iter().map(|&config| Kernel::Ampere(config)));
+    let hopper = hopper.chain(LEAN.iter().map(|&config| Kernel::Lean(config)));
     let hopper = hopper.chain([Kernel::Quantize]);
     let helpers = [
         Kernel::Combine,
@@ -155,6 +156,22 @@ const HOPPER_FP8: &[HopperFp8] = &[
 ];
 
 /// A plain kernel for a lone block, with keys apart from the values.
+const fn lean(dim: u32, cluster_blocks: u32) -> Lean {
+    Lean { dim, block_n: 4096 / dim, warps: 4, blocks_per_sm: 3, cluster_blocks }
+}
+
+/// For each dim, by rising size of the cluster. A lone block mostly gets few keys, or is one of many.
+const LEAN: &[Lean] = &[
+    Lean { block_n: 32, blocks_per_sm: 4, ..lean(64, 1) },
+    lean(64, 2),
+    lean(64, 4),
+    lean(64, 8),
+    lean(128, 1),
+    lean(128, 2),
+    lean(128, 4),
+    lean(128, 8),
+];
+
 const fn wide(dim_qk: u32, dim_v: u32) -> Wide {
     Wide {
         dim_qk,

@@ -181,6 +181,9 @@ fn shared_tiles(variant: &Variant) -> Vec<(&'static str, u32)> {
         }
         Family::Ampere(config) => ["Q", "K", "V"].into_iter().zip(config.tile_bytes()).collect(),
         Family::Wide(config) => ["Q", "K", "V", "P"].into_iter().zip(config.tile_bytes()).collect(),
+        Family::Lean(config) => {
+            ["Q", "K+V", "inbox"].into_iter().zip(config.tile_bytes()).collect()
+        }
         Family::Tiled(config) => {
             ["Q", "K", "V", "S", "P", "rows"].into_iter().zip(config.tile_bytes()).collect()
         }

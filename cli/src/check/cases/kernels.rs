@@ -5,7 +5,7 @@ use flashcore_reference::{Element, Problem};
 
 use super::distributions::{VALUE_ROW, few_queries, leading};
 use super::faults::late_peaks;
-use super::{Case, Tier, Trial, block_masks, case};
+use super::{Case, Tier, Trial, block_masks, case, lean};
 use crate::kernels::KernelInfo;
 use crate::workload::Distribution::{Aligned, HeavyTails, Normal};
 use crate::workload::{
@@ -14,16 +14,10 @@ use crate::workload::{
 
 /// Every case of `kernel`. One of them is part of the covering subset.
 pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
-    let (m, n) = (kernel.block_m, kernel.block_n);
-    // Two tiles of queries for one block, a tail on both axes, and whole and masked key blocks.
-    let covering = dense(1, m + 1, 3 * n + 5).heads(1, 1).causal().splits(1);
-    // Likewise with the axes exchanged: a backward kernel holds keys while queries pass.
-    let transposed = dense(1, n + m + 5, n + 1).heads(1, 1).causal();
-    let covering = if kernel.is_backward { transposed } else { covering };
-    let mut cases = vec![Case { sms: Some(1), ..case("covering", covering) }];
-    let others = [edges(kernel), options(kernel), key_lists(kernel), distributions(kernel)];
-    cases.extend(others.into_iter().flatten().map(|case| case.tier(Tier::Full)));
-
+    let cases = match kernel.lean_round {
+        Some(round) => lean::for_kernel(kernel, round),
+        None => of_any_queries(kernel),
+    };
     let force = |(nth, case): (usize, Case)| {
         // Only `narrow` leaves columns of the tile empty.
         let vector = if kernel.fp8.is_some() { 16 } else { 8 };
@@ -47,6 +41,19 @@ pub fn for_kernel(kernel: &KernelInfo) -> Vec<Case> {
     };
     let cases = cases.into_iter().enumerate().map(force);
     cases.flat_map(|case| around_rounded_output(kernel, case)).collect()
+}
+
+fn of_any_queries(kernel: &KernelInfo) -> Vec<Case> {
+    let (m, n) = (kernel.block_m, kernel.block_n);
+    // Two tiles of queries for one block, a tail on both axes, and whole and masked key blocks.
+    let covering = dense(1, m + 1, 3 * n + 5).heads(1, 1).causal().splits(1);
+    // Likewise with the axes exchanged: a backward kernel holds keys while queries pass.
+    let transposed = dense(1, n + m + 5, n + 1).heads(1, 1).causal();
+    let covering = if kernel.is_backward { transposed } else { covering };
+    let mut cases = vec![Case { sms: Some(1), ..case("covering", covering) }];
+    let others = [edges(kernel), options(kernel), key_lists(kernel), distributions(kernel)];
+    cases.extend(others.into_iter().flatten().map(|case| case.tier(Tier::Full)));
+    cases
 }
 
 /// Where one key has all of each row's weight, dQ and dK are about 0, and show how dropout's multiple

@@ -7,6 +7,7 @@ mod distributions;
 mod faults;
 mod fp8;
 mod kernels;
+mod lean;
 mod out_of_range;
 mod random;
 mod serving;

@@ -48,7 +48,7 @@ pub(crate) fn family_of(kernel: &Kernel) -> Option<&dyn Family> {
         TwoPassBackward(tile) => Some(tile),
         WideBackward(tile) => Some(tile),
         AmpereBackward(tile) => Some(tile),
-        Hopper(_) | HopperFp8(_) | Ampere(_) | Tiled(_) | Wide(_) => None,
+        Hopper(_) | HopperFp8(_) | Ampere(_) | Tiled(_) | Wide(_) | Lean(_) => None,
         Clear | Balance | Combine | Merge | Append | BackwardPrepare | BackwardFinish => None,
         BiasGradient | BiasSum | BlockMask => None,
         Quantize => None,

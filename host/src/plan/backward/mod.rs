@@ -118,7 +118,7 @@ impl<'d> BackwardPlan<'d> {
         let items = params.schedule.items;
         let blocks = match description.grid {
             Grid::Persistent => (items + params.query_schedule.items).min(self.sm_count),
-            Grid::OnePerItem | Grid::OnePerWholeTile => items,
+            Grid::OnePerItem | Grid::OnePerHostItem | Grid::OnePerWholeTile => items,
         };
         Launch { kernel, blocks, parameters: family.parameters(kernel.variant.element, params) }
     }

@@ -1,0 +1,70 @@
+//! The cases of a `lean` kernel, which takes only decodes of one query.
+
+use itertools::iproduct;
+
+use super::distributions::{VALUE_ROW, leading};
+use super::faults::late_peaks;
+use super::{Case, Tier, Trial, case};
+use crate::kernels::KernelInfo;
+use crate::workload::Distribution::{Aligned, HeavyTails, OutlierChannels, Sink};
+use crate::workload::{Layout, Place, cached, dense};
+
+/// Every case of `kernel`, whose CTAs each take a `round` of keys at once. The first is the covering one.
+pub fn for_kernel(kernel: &KernelInfo, round: usize) -> Vec<Case> {
+    let (n, all) = (kernel.block_n, round * kernel.cluster_blocks as usize);
+    // One CTA's work, and that of a cluster in which some warps have a second block.
+    let covering = cached(1, all + n + 5, &[n + 1, all + n + 5]).heads(3, 1).splits(1);
+    let others =
+        [edges(n, round, all), options(n, all), distributions(round, all)].into_iter().flatten();
+    [case("covering", covering)].into_iter().chain(others.map(|it| it.tier(Tier::Full))).collect()
+}
+
+/// Lengths around a block, a CTA's keys and a cluster's, with heads around a tile's rows.
+fn edges(n: usize, round: usize, all: usize) -> Vec<Case> {
+    let near = [1, 16, n, round, all, 2 * all].into_iter().flat_map(|edge| edge - 1..=edge + 1);
+    let lengths: Vec<usize> = near.collect();
+    let of = |(heads, splits)| {
+        let workload = cached(1, 2 * all + 1, &lengths).heads(heads, 1).splits(splits);
+        case(format!("{heads}-heads-in-{splits}"), workload)
+    };
+    iproduct!([1, 7, 8, 9, 16, 17], [1, 3]).map(of).collect()
+}
+
+fn options(n: usize, all: usize) -> Vec<Case> {
+    let slots = (2 * all).next_multiple_of(256);
+    let cache =
+        || cached(1, slots, &[all + 21, 0, n + 1, slots - 1]).heads(6, 2).causal().splits(1);
+    vec![
+        case("narrow", cache()),
+        case("known-lengths", dense(2, 1, all + 9).heads(4, 2).splits(1)),
+        case("71-heads", cache().heads(71, 1)),
+        case("padded", cache().layout(Layout::Padded)).trial(Trial::AsContiguous),
+        case("top-left", cache().top_left().window(None, n + 2)),
+        case("window", cache().window(all + 2, 0)),
+        case("sinks", cache().sinks()),
+        case("sinks-split", cache().sinks().splits(2)),
+        case("append", cache().append(1)),
+        case("small-pages", cache().pages(16)),
+        case("pages-of-48-in-a-window", cache().pages(48).window(all + 2, 0).splits(2)),
+        case("large-pages", cache().pages(256).layout(Layout::SideBySide)),
+        case("repeated", cache()).trial(Trial::Repeated),
+        case("batch-invariant", cache()).trial(Trial::BatchInvariant),
+    ]
+}
+
+/// Values far from unit normal, in both passes.
+fn distributions(round: usize, all: usize) -> Vec<Case> {
+    // Enough rows for the unfused computation's worst to be typical.
+    let shape = || dense(20, 1, round + 37).heads(8, 8).splits(1);
+    let both_passes = |values| shape().values(values).backward();
+    let (dominant, is_value_row) = VALUE_ROW;
+    vec![
+        case("value-row", shape().values(dominant)).trial(is_value_row),
+        case("late-peaks", dense(2, 1, 2 * all + 600).heads(8, 1).splits(1)).edit(late_peaks),
+        case("values-dominant", both_passes(leading(Place::Last, 18.0))),
+        case("values-sink", both_passes(Sink(8.0))),
+        case("values-q-is-3k", both_passes(Aligned(3.0))),
+        case("values-heavy-tails", both_passes(HeavyTails)),
+        case("values-outlier-channels", both_passes(OutlierChannels)),
+    ]
+}

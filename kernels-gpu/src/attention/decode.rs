@@ -1,0 +1,118 @@
+//! Attention for a lone query, with no score modifiers: the rows of a tile are heads of one KV head.
+//!
+//! [`Work`](super::Work) and [`Attention`](super::Attention) would serve too, but take twice the
+//! instructions to reach the first load. A small decode waits for each of them.
+
+use core::ops::Range;
+
+use super::{OnlineSoftmax, Partial, RowTotal, Span, VisibleColumns};
+use crate::abi::{Combine, Forward, Pages, Sequences};
+use crate::isa::{Half, thread};
+use crate::tile::{Accumulator, Extent, Rows};
+use crate::variants::Scores;
+
+/// Some heads of one sequence's query, against one split of its keys.
+#[derive(Clone, Copy)]
+pub struct DecodeWork {
+    /// The sequence's number in the batch.
+    pub sequence: u32,
+    /// The head of K and V.
+    pub kv_head: u32,
+    /// The head of the tile's first row.
+    pub first_head: u32,
+    split: u32,
+    /// All of the sequence's keys.
+    pub keys: Span,
+    /// The first key that the query sees.
+    first_seen: u32,
+    /// The first key to visit; with pages, the start of a group of [`Pages::TMA_ROWS`].
+    pub key_begin: u32,
+    /// One past the last key to visit.
+    pub key_end: u32,
+}
+
+impl DecodeWork {
+    /// The item with this `number`, for blocks of `block_n` keys. It waits for earlier kernels if
+    /// the lengths are on the device.
+    pub fn numbered(
+        Forward { problem, schedule, .. }: &Forward,
+        number: u32,
+        block_n: u32,
+    ) -> Self {
+        let (column, split) = schedule.splits.div_rem(number);
+        let (sequence, column) = schedule.columns_per_entry.div_rem(column);
+        let (kv_head, first_head) = schedule.heads_of_column(problem, column);
+        if problem.keys.used != 0 {
+            thread::wait_for_earlier_kernels();
+        }
+        // The host has refused the other arrays, and as constants they cost nothing.
+        let simple = Sequences {
+            starts: 0,
+            left_padding: 0,
+            entry_of: 0,
+            appended_starts: 0,
+            ..problem.keys
+        };
+        let keys = simple.span(sequence);
+        let seen = problem.window.keys_in_reach(problem.window.first_position(1, keys.len));
+        let first_seen = seen.start.max(0) as u32;
+        let lead = if problem.pages.table == 0 { 0 } else { first_seen % Pages::TMA_ROWS };
+        let mut visited = first_seen - lead..(seen.end as u32).min(keys.len);
+        if schedule.splits.get() > 1 {
+            let blocks = (visited.end - visited.start).div_ceil(block_n);
+            let length = block_n * schedule.splits.quotient(blocks + schedule.splits.get() - 1);
+            let start = (visited.start + split * length).min(visited.end);
+            visited = start..(start + length).min(visited.end);
+        }
+        let Range { start: key_begin, end: key_end } = visited;
+        Self { sequence, kv_head, first_head, split, keys, first_seen, key_begin, key_end }
+    }
+
+    /// Writes one `vector` of the tile's `row`, which is `joined` over all the work's keys.
+    ///
+    /// # Safety
+    /// The row must have a head, and the vector be this thread's to write.
+    pub unsafe fn store<E: Half>(&self, params: &Forward, row: u32, vector: u32, joined: Partial) {
+        let (Forward { problem, output, partial, schedule }, head) =
+            (params, self.first_head + row);
+        if Combine::VECTOR * vector >= problem.dim_v {
+            return;
+        }
+        let partial_row = problem.queries.partial_row(self.split, self.sequence, 0);
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            match schedule.splits.get() {
+                1 => {
+                    joined.store::<E>(problem.sink(head), output, [self.sequence, 0, head, vector])
+                }
+                _ => joined.store_as_split(partial.at(partial_row, head), vector),
+            }
+        }
+    }
+}
+
+/// The softmax of a warp's rows. The whole warp must call each function together.
+pub struct DecodeAttention {
+    visible: VisibleColumns,
+    softmax: OnlineSoftmax,
+}
+
+impl DecodeAttention {
+    /// Starts with no keys.
+    pub fn new(params: &Forward, work: &DecodeWork) -> Self {
+        let seen = || work.first_seen as i32..work.key_end as i32;
+        let softmax = OnlineSoftmax::new(Scores::Plain, &params.problem);
+        Self { visible: VisibleColumns::of_ranges([seen(), seen()]), softmax }
+    }
+
+    /// As [`Attention::weigh`](super::Attention::weigh).
+    pub fn weigh<N: Extent>(&mut self, products: &mut Accumulator<N>, first_key: u32) -> Rows<f32> {
+        self.visible.hide_others(products, first_key);
+        self.softmax.absorb(products)
+    }
+
+    /// For each row, the factor that normalises its weights, and what they add up to.
+    pub fn finish(self) -> Rows<(f32, RowTotal)> {
+        self.softmax.finish()
+    }
+}
