@@ -47,6 +47,8 @@ class Patched:
 
     def sample(self) -> float:
         with flashcore.patch_torch() as patch:
+            # The first calls after patching are slower, and a program makes those only once.
+            self._watch.sample()
             ms = self._watch.sample()
         if patch.fallbacks or not patch.routed:
             raise RuntimeError(f"calls went to PyTorch: {patch.fallbacks}")

@@ -110,9 +110,13 @@ impl TuningTable {
         (1..=self.entries.len() + self.faulty.len()).filter_map(warning).collect()
     }
 
-    /// Adds an entry, in place of any for the same shape and kind of card.
+    /// Adds an entry, in place of any for the same shape and kind of card. If it is of a family that
+    /// only dispatch's own rules pick, the shape is left to those.
     pub fn insert(&mut self, entry: TuningEntry) {
         let key = |entry: &TuningEntry| (entry.arch.clone(), entry.sm_count, entry.shape);
+        if !FAMILIES.contains(&&*entry.family) {
+            return self.entries.retain(|known| key(known) != key(&entry));
+        }
         match self.entries.iter_mut().find(|known| key(known) == key(&entry)) {
             Some(known) => *known = entry,
             None => self.entries.push(entry),
@@ -231,6 +235,13 @@ mod tests {
         let mut table = TuningTable::parse(&saved).unwrap();
         table.insert(table.entries[0].clone());
         assert_eq!(table.to_json(), VERSION_1);
+    }
+
+    #[test]
+    fn a_winner_that_no_entry_can_name_removes_its_shapes_entry() {
+        let mut table = TuningTable::parse(VERSION_1).unwrap();
+        table.insert(TuningEntry { family: "lean".into(), ..table.entries[0].clone() });
+        assert!(table.entries.is_empty());
     }
 
     #[test]

@@ -43,7 +43,7 @@ pub struct Shapes {
     /// One packed batch of sequences with these lengths
     #[arg(long, value_delimiter = ',', value_parser = size, conflicts_with_all = ["batch", "seq", "seq_q"])]
     lengths: Vec<usize>,
-    /// The queries of each of those sequences, as in a serving step [default: as many as keys, or 1 for a `lean` kernel]
+    /// The queries of each of those sequences, as in a serving step [default: as many as keys]
     #[arg(long, value_delimiter = ',', value_parser = count, requires = "lengths")]
     query_lengths: Vec<usize>,
     /// Use only the first N queries of each sequence

@@ -50,7 +50,10 @@ pub(super) fn choose<'d>(
     };
     let needs = Needs::of(request, machine);
     if let Some(kernel) = forced {
-        return Ok(estimate(&needs, &load, (kernel, check_forced(kernel, &needs)?)).choice);
+        let tile = check_forced(kernel, &needs)?;
+        let spread = || spread::choose(&needs, &load, &[unsplit(&needs, &load, kernel, tile)]);
+        let as_if_picked = is_lean(kernel).then(spread).flatten();
+        return Ok(as_if_picked.unwrap_or_else(|| estimate(&needs, &load, (kernel, tile)).choice));
     }
     recent::recall_or(kernels, (needs, load), choose_default)
 }
@@ -139,18 +142,19 @@ fn choose_default<'d>(
     Ok(instead.unwrap_or(modelled.choice))
 }
 
-/// The `lean` kernel that should run, if any. With fixed splits, the batch must have no say.
+fn is_lean(kernel: &Kernel) -> bool {
+    matches!(kernel.variant.kernel, variants::Kernel::Lean(_))
+}
+
+fn unsplit<'d>(needs: &Needs, load: &Workload, kernel: &'d Kernel, tile: Tile) -> Choice<'d> {
+    Choice { kernel, tile, heads_per_tile: heads_per_tile(needs, load, &tile), splits: 1 }
+}
+
+/// The `lean` kernel that should run, if any.
 fn lean_tile<'d>(needs: &Needs, load: &Workload, kernels: &'d Kernels) -> Option<Choice<'d>> {
-    if !needs.is_simple_decode || needs.splits.is_some() {
-        return None;
-    }
-    let is_lean = |kernel: &&Kernel| matches!(kernel.variant.kernel, variants::Kernel::Lean(_));
-    let option = |kernel| {
-        let tile =
-            fit(kernel, needs).ok().filter(|it| it.sms_per_item <= needs.machine.sm_count)?;
-        Some(Choice { kernel, tile, heads_per_tile: heads_per_tile(needs, load, &tile), splits: 1 })
-    };
-    let options = kernels.iter().filter(|k| k.is_default).filter(is_lean).filter_map(option);
+    let option = |kernel| Some(unsplit(needs, load, kernel, fit(kernel, needs).ok()?));
+    let options = (kernels.iter().filter(|k| k.is_default && is_lean(k)).filter_map(option))
+        .filter(|option| option.tile.sms_per_item <= needs.machine.sm_count);
     let mut options: ArrayVec<_, 16> = options.collect();
     options.sort_unstable_by_key(|Choice { tile, .. }| (tile.dim_qk, tile.sms_per_item));
     let smallest_dim = options.first()?.tile.dim_qk;

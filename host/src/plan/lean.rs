@@ -58,7 +58,7 @@ impl Family for Lean {
         let lacks = [
             (
                 !needs.is_simple_decode,
-                "it takes one query a sequence, and no packing, left padding or indices of cache entries",
+                "it takes one query a sequence, with no `cu_seqlens` or `seqused_q`",
             ),
             (attention_chunk, "it takes no `attention_chunk`"),
             (small_pages, "its pages must be a multiple of 16 keys"),

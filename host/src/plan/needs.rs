@@ -25,7 +25,7 @@ pub(crate) struct Needs {
     pub splits: Option<u32>,
     /// Whether each head has its own lists of a block mask, so that no tile can have several heads.
     pub has_lists_per_head: bool,
-    /// Whether each sequence has one query, and keys whose place the host knows, but for their pages.
+    /// Whether each sequence has one query that is surely used, and nothing is packed.
     pub is_simple_decode: bool,
     pub uses: Uses,
 }
@@ -108,8 +108,7 @@ impl Needs {
         };
         let has_lists_per_head = block_mask.varies_by_head();
         let has_lone_queries = queries.rows == 1 && !queries.may_leave_rows_out();
-        let is_simple_decode = has_lone_queries
-            && keys.starts | keys.left_padding | keys.entry_of | keys.appended_starts == 0;
+        let is_simple_decode = has_lone_queries && keys.starts | keys.appended_starts == 0;
         let has_values_in_keys = has_values_in_keys(problem);
         Self {
             machine,

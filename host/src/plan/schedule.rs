@@ -4,6 +4,7 @@ use flashcore_kernels::abi::{BlockMask, Divisor, Order, Schedule};
 use flashcore_kernels::variants::ROW_GROUP;
 
 use super::dispatch::Choice;
+use super::family::Grid;
 use super::workload::Workload;
 use crate::Result;
 use crate::error::require;
@@ -33,7 +34,11 @@ pub(super) fn number_items(
     let columns_per_entry = problem.head_ratio.quotient(problem.heads) * columns_per_kv_head;
     let columns = columns_per_entry.saturating_mul(queries.entries);
     let items = columns.saturating_mul(tiles_per_column).saturating_mul(choice.splits);
-    require!(items <= MAX_ITEMS, Unsupported("q"), "makes over {MAX_ITEMS} tiles; cut the batch");
+    let most = match choice.tile.grid {
+        Grid::Persistent => MAX_ITEMS,
+        _ => MAX_ITEMS / choice.tile.sms_per_item,
+    };
+    require!(items <= most, Unsupported("q"), "makes over {most} tiles; cut the batch");
 
     let section_columns = match load.is_uneven() {
         // The tiles that share a list then run side by side.

@@ -28,14 +28,15 @@ const MOST_REPEATED_BYTES: u64 = 80 << 20;
 /// If the host knows that there is more to read than this, a `hopper` kernel does as well.
 const MOST_KNOWN_BYTES: u64 = 64 << 20;
 
-/// Chooses among `options`, which are unsplit, and go by rising size of the cluster.
+/// Chooses among `options`, which are unsplit, and go by rising size of the cluster. With fixed
+/// splits it takes none, since the batch must then have no say.
 pub(super) fn choose<'d>(
     needs: &Needs,
     load: &Workload,
     options: &[Choice<'d>],
 ) -> Option<Choice<'d>> {
     let (_, keys) = Workload { keys: load.longest.1, ..*load }.keys_visited(1);
-    let largest = *options.last()?;
+    let largest = *options.last().filter(|_| needs.splits.is_none())?;
     let split = (2..=MAX_SPLITS).map(|splits| Choice { splits, ..largest });
     let ctas_per_tile = |choice: &Choice| choice.tile.sms_per_item * choice.splits;
     let per_sm = |tiles: u64, choice: &Choice| {
@@ -47,9 +48,9 @@ pub(super) fn choose<'d>(
     let is_enough = |choice: &Choice| {
         let rounds = keys.div_ceil(choice.tile.block_n * choice.tile.key_groups * choice.splits);
         let is_largest = choice.tile.sms_per_item == largest.tile.sms_per_item;
-        let few = match (is_largest, 2.0 * grid(choice) <= 1.0) {
+        let leaves_half_idle = grid(choice) <= 0.5;
+        let few = match (is_largest, leaves_half_idle) {
             (true, _) => FEW_ROUNDS_UNSPLIT,
-            // A larger cluster would only use SMs that are idle.
             (false, true) => 1,
             (false, false) => FEW_ROUNDS,
         };

@@ -42,18 +42,12 @@ impl DecodeWork {
         let (column, split) = schedule.splits.div_rem(number);
         let (sequence, column) = schedule.columns_per_entry.div_rem(column);
         let (kv_head, first_head) = schedule.heads_of_column(problem, column);
-        if problem.keys.used != 0 {
+        // The host has refused these arrays, and as constants they cost nothing.
+        let unpacked = Sequences { starts: 0, appended_starts: 0, ..problem.keys };
+        if unpacked.is_on_device() {
             thread::wait_for_earlier_kernels();
         }
-        // The host has refused the other arrays, and as constants they cost nothing.
-        let simple = Sequences {
-            starts: 0,
-            left_padding: 0,
-            entry_of: 0,
-            appended_starts: 0,
-            ..problem.keys
-        };
-        let keys = simple.span(sequence);
+        let keys = unpacked.span(sequence);
         let seen = problem.window.keys_in_reach(problem.window.first_position(1, keys.len));
         let first_seen = seen.start.max(0) as u32;
         let lead = if problem.pages.table == 0 { 0 } else { first_seen % Pages::TMA_ROWS };

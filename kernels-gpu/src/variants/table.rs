@@ -155,12 +155,11 @@ const HOPPER_FP8: &[HopperFp8] = &[
     HopperFp8 { looks_ahead: true, ..fp8(128, 64, 128, 4) },
 ];
 
-/// A plain kernel for a lone block, with keys apart from the values.
 const fn lean(dim: u32, cluster_blocks: u32) -> Lean {
     Lean { dim, block_n: 4096 / dim, warps: 4, blocks_per_sm: 3, cluster_blocks }
 }
 
-/// For each dim, by rising size of the cluster. A lone block mostly gets few keys, or is one of many.
+/// A lone block mostly gets few keys, or is one of many, so at dim 64 it takes less room.
 const LEAN: &[Lean] = &[
     Lean { block_n: 32, blocks_per_sm: 4, ..lean(64, 1) },
     lean(64, 2),
@@ -172,6 +171,7 @@ const LEAN: &[Lean] = &[
     lean(128, 8),
 ];
 
+/// A plain kernel for a lone block, with keys apart from the values.
 const fn wide(dim_qk: u32, dim_v: u32) -> Wide {
     Wide {
         dim_qk,

@@ -6,7 +6,7 @@ use crate::workload::{Extent, Inputs, Layout, Rotation, Tree, Workload, cached, 
 const WILD: [i32; 4] = [i32::MAX, -1, i32::MIN, 100_000];
 
 pub fn all() -> Vec<Case> {
-    [reads(), appends(), steps()].concat()
+    [reads(), lone_queries(), appends(), steps()].concat()
 }
 
 fn wild(name: &str, workload: Workload, spoil: fn(&mut Inputs)) -> Case {
@@ -24,11 +24,24 @@ fn reads() -> Vec<Case> {
         wild("used-split", cache().splits(2), spoil_used),
         wild("used-with-bias", cache().bias(Extent::Full), spoil_used),
         wild("used-on-pages", cache().pages(16), spoil_used),
-        wild("left-padding", cache().left_padding(&[3; 5]), |i| spoil(&mut i.problem.keys.left_padding)),
+        wild("left-padding", cache().left_padding(&[3; 5]), spoil_padding),
         wild("cache-index", cache().indexed_cache(), spoil_entries),
         wild("page-numbers", cache().pages(16), spoil_pages),
         wild("key-starts", packed(&[3; 5], &[40; 5]), |i| spoil(&mut i.problem.keys.starts)),
         wild("query-starts", packed(&[3; 5], &[40; 5]), overrun_query_starts),
+    ]
+}
+
+/// Hopper runs these on another kernel.
+#[rustfmt::skip]
+fn lone_queries() -> Vec<Case> {
+    let cache = || cached(1, 640, &[400; 5]).heads(4, 2).causal();
+    vec![
+        wild("used-in-a-decode", cache(), spoil_used),
+        wild("used-in-a-paged-decode", cache().pages(16).window(200, 0), spoil_used),
+        wild("left-padding-in-a-decode", cache().left_padding(&[3; 5]), spoil_padding),
+        wild("cache-index-in-a-decode", cache().indexed_cache(), spoil_entries),
+        wild("page-numbers-in-a-decode", cache().pages(16), spoil_pages),
     ]
 }
 
@@ -53,7 +66,7 @@ fn steps() -> Vec<Case> {
     let lengths = [3, 1, 2, 1, 2];
     let step = || cache().packed_queries(&lengths).pages(1).append_packed(&lengths);
     // Sequences that may be this long are split on the device, by their lengths.
-    let long = || cached(1, 2100, &[1100; 5]).heads(2, 1).dim(16).causal();
+    let long = || cached(2, 2100, &[1100; 5]).heads(2, 1).dim(16).causal();
     vec![
         wild("used-on-pages-of-1", cache().pages(1), spoil_used),
         wild("page-numbers-on-pages-of-1", cache().pages(1), spoil_pages),
@@ -77,6 +90,10 @@ fn spoil(numbers: &mut Option<Vec<i32>>) {
 
 fn spoil_used(inputs: &mut Inputs) {
     spoil(&mut inputs.problem.keys.used);
+}
+
+fn spoil_padding(inputs: &mut Inputs) {
+    spoil(&mut inputs.problem.keys.left_padding);
 }
 
 fn spoil_entries(inputs: &mut Inputs) {

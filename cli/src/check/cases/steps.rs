@@ -42,6 +42,10 @@ fn schedules() -> Vec<Case> {
     let mut among_thousands = crowd(64, 14);
     (among_thousands.seq_k, among_thousands.used_k.as_mut().expect("it is a cache")[2047]) = (2100, 2100);
     let invariant = |name, workload| case(name, workload).trial(Trial::BatchInvariant);
+    let growing = |name, queries| {
+        let cache = cached(queries, 8192, &[9, 700, 3000]).heads(8, 2).pages(16);
+        case(name, cache.write_cache(SlotType::I64)).trial(Trial::Replayed { growth: 1500 })
+    };
     vec![
         case("chunks-and-decodes", mixed()),
         case("one-giant", one_giant().pages(16)).trial(Trial::Repeated),
@@ -57,8 +61,8 @@ fn schedules() -> Vec<Case> {
         case("4096-requests-on-pages-of-1", crowd(2, 60).pages(1)).tier(Tier::Huge),
         case("log-uniform", step(&chunks, &log_uniform).heads(8, 1).dim(64).pages(16)).tier(Tier::Huge),
         case("graph", step(&[1, 40, 1], &[9, 700, 2000]).pages(1).append_packed(&[1, 40, 1])).trial(Trial::Replayed { growth: 0 }),
-        case("graph-as-lengths-grow", cached(1, 8192, &[9, 700, 3000]).heads(8, 2).pages(16).write_cache(SlotType::I64))
-            .trial(Trial::Replayed { growth: 1500 }),
+        growing("graph-as-lengths-grow", 1),
+        growing("graph-of-two-queries-as-lengths-grow", 2),
         invariant("fixed-splits", step(&[70, 1, 3], &[150, 600, 300]).pages(16).splits(3)),
         invariant("fixed-splits-packed-keys", packed(&[1, 200, 3], &[600, 200, 300]).heads(4, 1).causal().splits(2)).tier(Tier::Full),
         invariant("unsplit", step(&[1, 140, 3], &[1500, 300, 9]).dim(128).splits(1)).tier(Tier::Full),

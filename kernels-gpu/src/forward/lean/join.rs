@@ -113,8 +113,7 @@ pub struct Inbox<C> {
 }
 
 impl<C: Config> Inbox<C> {
-    /// Each thread must call this, and wait at the cluster's
-    /// barrier before it sends anything.
+    /// Each thread must call this, and wait at the cluster's barrier before it sends anything.
     pub fn open(arena: &mut Arena, live_rows: u32) -> Self {
         let blocks = C::TILE.cluster_blocks;
         let sheet = arena.take();

@@ -37,7 +37,7 @@ impl<'a, C: Config> Loader<'a, C> {
         let (pages, keys) = (&self.problem.pages, self.work.keys);
         let mut places = C::Keys::splat((0, 0));
         for nth in 0..C::Keys::BLOCKS {
-            places[nth] = (keys.entry, first_key + 16 * nth as u32);
+            places[nth] = (keys.entry, keys.start + first_key + 16 * nth as u32);
         }
         if pages.table != 0 && first_key < self.work.key_end {
             for nth in 0..C::Keys::BLOCKS {

@@ -2,7 +2,7 @@
 //!
 //! A tile has 16 rows. Each warp takes blocks of its keys in turn, and [loads](loader) them for
 //! itself, so all loads start at once and no warp waits for another. The warps' results are then
-//! [joined](join) through shared memory, across a cluster too, and no second kernel is needed.
+//! [joined](join) through shared memory, across a cluster too, so only a long cache needs splits.
 
 mod join;
 mod loader;
