@@ -103,7 +103,7 @@ pub fn sizes_and_scores(variant: &Variant) -> Option<([u32; 4], Scores)> {
         Kernel::Ampere(c) => ([c.dim_qk, c.widest_value(), c.block_m, c.block_n], c.scores),
         Kernel::Tiled(c) => ([c.dim, c.dim, c.block_m, c.block_n], Scores::Plain),
         Kernel::Wide(c) => ([c.dim_qk, c.dim_v, c.tile_rows(), Wide::BLOCK_N], c.scores),
-        Kernel::Lean(c) => ([c.dim, c.dim, Lean::BLOCK_M, c.block_n], Scores::Plain),
+        Kernel::Lean(c) => ([c.dim, c.dim, Lean::BLOCK_M, c.block_n], c.scores),
         Kernel::HopperBackward(HopperTile(c))
         | Kernel::TwoPassBackward(TwoPassTile(c))
         | Kernel::WideBackward(WideTile(c))

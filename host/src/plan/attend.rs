@@ -9,7 +9,7 @@ use super::dispatch::Choice;
 use super::family::Grid;
 use super::launch::{Launch, Parameters};
 use super::workload::Workload;
-use super::{Machine, runs, schedule};
+use super::{Machine, runs, schedule, spread};
 use crate::Result;
 use crate::kernels::{Kernel, Kernels};
 use crate::validate::{ALIGNMENT, Request};
@@ -49,6 +49,11 @@ impl<'d> Attend<'d> {
             && (balance.is_some() || choice.splits > 1)
         {
             (schedule, balance) = (in_runs, None);
+        }
+        if choice.tile.grid == Grid::OnePerHostItem {
+            // With fixed splits, the size of the batch must have no say in a sequence's result.
+            let waves = if request.splits.is_some() { 1 } else { schedule.items.div_ceil(slots) };
+            schedule.most_keys_alone = spread::most_keys_alone(&choice.tile, waves);
         }
         let (blocks, has_counter) = match choice.tile.grid {
             Grid::Persistent => (

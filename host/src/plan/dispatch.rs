@@ -154,6 +154,7 @@ fn unsplit<'d>(needs: &Needs, load: &Workload, kernel: &'d Kernel, tile: Tile) -
 fn lean_tile<'d>(needs: &Needs, load: &Workload, kernels: &'d Kernels) -> Option<Choice<'d>> {
     let option = |kernel| Some(unsplit(needs, load, kernel, fit(kernel, needs).ok()?));
     let options = (kernels.iter().filter(|k| k.is_default && is_lean(k)).filter_map(option))
+        .filter(|option| needs.may_pick(option.tile.scores))
         .filter(|option| option.tile.sms_per_item <= needs.machine.sm_count);
     let mut options: ArrayVec<_, 16> = options.collect();
     options.sort_unstable_by_key(|Choice { tile, .. }| (tile.dim_qk, tile.sms_per_item));

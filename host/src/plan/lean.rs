@@ -1,6 +1,6 @@
 //! What is particular to the `lean` family.
 
-use flashcore_kernels::variants::{Lean, Scores};
+use flashcore_kernels::variants::Lean;
 
 use super::ampere::NO_SM_MARGIN;
 use super::family::{Family, Grid, Tile};
@@ -14,11 +14,11 @@ const LATENCY_CYCLES: u32 = 2500;
 
 impl Family for Lean {
     fn tile(&self, needs: &Needs, registers: u32) -> Tile {
-        let &Lean { dim, block_n, warps, cluster_blocks, .. } = self;
+        let &Lean { dim, block_n, warps, cluster_blocks, scores, .. } = self;
         Tile {
             dim_qk: dim,
             dim_v: dim,
-            scores: Scores::Plain,
+            scores,
             block_m: Self::BLOCK_M,
             block_n,
             most_heads: self.most_heads(),
@@ -46,10 +46,10 @@ impl Family for Lean {
             bias: _,
             mask: _,
             block_mask: _,
-            tree_mask: _,
+            tree_mask,
             qv,
             key_indices,
-            dropout: _,
+            dropout,
             block_table: _,
             small_pages,
             sm_margin,
@@ -61,6 +61,8 @@ impl Family for Lean {
                 "it takes one query a sequence, with no `cu_seqlens` or `seqused_q`",
             ),
             (attention_chunk, "it takes no `attention_chunk`"),
+            (tree_mask, "it takes no `tree_mask`"),
+            (dropout, "it takes no `dropout`"),
             (small_pages, "its pages must be a multiple of 16 keys"),
             (sm_margin, NO_SM_MARGIN),
         ];

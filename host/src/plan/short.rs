@@ -39,5 +39,15 @@ pub(super) fn wins(short: &Tile, usual: &Tile, needs: &Needs, load: &Workload) -
     };
     let has_many_tiles = load.columns(load.head_ratio) > needs.machine.sm_count.into();
     // With fixed splits, the size of the batch must have no say in a sequence's result.
-    is_brief && has_many_tiles && needs.splits.is_none()
+    ((is_brief && has_many_tiles) || is_one_step(short, needs, load)) && needs.splits.is_none()
+}
+
+/// Whether all tiles run at once, on a single block of keys, though `hopper`'s CTAs could not.
+fn is_one_step(short: &Tile, needs: &Needs, load: &Workload) -> bool {
+    let (tiles, sms) = (load.tiles(short.block_m, 1), u64::from(needs.machine.sm_count));
+    short.block_m == ROW_GROUP
+        && short.scores == Scores::Plain
+        && load.head_ratio == 1
+        && load.longest.1 <= short.block_n
+        && (sms + 1..=sms * u64::from(short.items_per_sm)).contains(&tiles)
 }

@@ -4,8 +4,10 @@
 //! one. So it takes the fewest with which even the longest sequence that may come is not slow.
 
 use flashcore_kernels::abi::MAX_SPLITS;
+use flashcore_kernels::variants::Scores;
 
 use super::dispatch::Choice;
+use super::family::Tile;
 use super::needs::Needs;
 use super::workload::Workload;
 
@@ -24,8 +26,8 @@ const FEW_ROUNDS: u32 = 3;
 /// The same where the next step is to split the keys, which takes a second kernel.
 const FEW_ROUNDS_UNSPLIT: u32 = 8;
 /// If several tiles read the same keys, they may read this much in all.
-const MOST_REPEATED_BYTES: u64 = 80 << 20;
-/// If the host knows that there is more to read than this, a `hopper` kernel does as well.
+const MOST_REPEATED_BYTES: u64 = 128 << 20;
+/// If the host knows that there is more to read than this, a plain `hopper` kernel does as well.
 const MOST_KNOWN_BYTES: u64 = 64 << 20;
 
 /// Chooses among `options`, which are unsplit, and go by rising size of the cluster. With fixed
@@ -45,6 +47,10 @@ pub(super) fn choose<'d>(
     let grid = |choice: &Choice| per_sm(load.columns(choice.heads_per_tile), choice);
     let kv_heads = load.heads / load.head_ratio;
 
+    let key_bytes = 2 * (needs.dim_qk + needs.dim_v);
+    // With narrower heads than its tile's, a CTA has fewer bytes on their way.
+    let width = key_bytes as f32 / (4 * largest.tile.dim_qk) as f32;
+
     let is_enough = |choice: &Choice| {
         let rounds = keys.div_ceil(choice.tile.block_n * choice.tile.key_groups * choice.splits);
         let is_largest = choice.tile.sms_per_item == largest.tile.sms_per_item;
@@ -54,14 +60,19 @@ pub(super) fn choose<'d>(
             (false, true) => 1,
             (false, false) => FEW_ROUNDS,
         };
-        let is_busy = grid(choice) >= BUSY && !BADLY_FILLING.contains(&grid(choice));
-        rounds <= few || (is_busy && per_sm(kv_heads.into(), choice) >= BUSY_ALONE)
+        let is_busy = width * grid(choice) >= BUSY && !BADLY_FILLING.contains(&grid(choice));
+        rounds <= few || (is_busy && width * per_sm(kv_heads.into(), choice) >= BUSY_ALONE)
     };
     let mut choices = options.iter().copied().chain(split).take_while(|it| grid(it) <= MOST);
     choices.find(is_enough).filter(|choice| {
-        let key_bytes = u64::from(2 * (needs.dim_qk + needs.dim_v));
-        let bytes = load.columns(choice.heads_per_tile) * u64::from(keys) * key_bytes;
-        (load.is_ragged || bytes <= MOST_KNOWN_BYTES)
+        let bytes = load.columns(choice.heads_per_tile) * u64::from(keys) * u64::from(key_bytes);
+        (load.is_ragged || needs.scores != Scores::Plain || bytes <= MOST_KNOWN_BYTES)
             && (choice.heads_per_tile == load.head_ratio || bytes <= MOST_REPEATED_BYTES)
     })
+}
+
+/// The most keys that one CTA takes while the rest of its cluster leave, in a grid of so many `waves`.
+/// Those that leave make room for a later wave.
+pub(super) fn most_keys_alone(tile: &Tile, waves: u32) -> u32 {
+    waves.saturating_mul(tile.block_n * tile.key_groups / tile.sms_per_item)
 }

@@ -1,14 +1,15 @@
-//! Attention for a lone query, with no score modifiers: the rows of a tile are heads of one KV head.
+//! Attention for a lone query: the rows of a tile are heads of one KV head.
 //!
 //! [`Work`](super::Work) and [`Attention`](super::Attention) would serve too, but take twice the
 //! instructions to reach the first load. A small decode waits for each of them.
 
 use core::ops::Range;
 
-use super::{OnlineSoftmax, Partial, RowTotal, Span, VisibleColumns};
+use super::mask::hide_if;
+use super::{OnlineSoftmax, Partial, RowModifiers, RowTotal, Span, VisibleColumns};
 use crate::abi::{Combine, Forward, Pages, Sequences};
 use crate::isa::{Half, thread};
-use crate::tile::{Accumulator, Extent, Rows};
+use crate::tile::{Accumulator, Extent, Place, Rows, per_row};
 use crate::variants::Scores;
 
 /// Some heads of one sequence's query, against one split of its keys.
@@ -34,11 +35,8 @@ pub struct DecodeWork {
 impl DecodeWork {
     /// The item with this `number`, for blocks of `block_n` keys. It waits for earlier kernels if
     /// the lengths are on the device.
-    pub fn numbered(
-        Forward { problem, schedule, .. }: &Forward,
-        number: u32,
-        block_n: u32,
-    ) -> Self {
+    pub fn numbered(params: &Forward, number: u32, block_n: u32) -> Self {
+        let Forward { problem, schedule, .. } = params;
         let (column, split) = schedule.splits.div_rem(number);
         let (sequence, column) = schedule.columns_per_entry.div_rem(column);
         let (kv_head, first_head) = schedule.heads_of_column(problem, column);
@@ -86,21 +84,51 @@ impl DecodeWork {
 }
 
 /// The softmax of a warp's rows. The whole warp must call each function together.
-pub struct DecodeAttention {
+pub struct DecodeAttention<'a, N: Extent> {
+    /// Only for general scores.
+    modifiers: Option<RowModifiers<'a>>,
+    /// What they add to each score of the next block; -∞ where they hide it.
+    addends: Accumulator<N>,
     visible: VisibleColumns,
     softmax: OnlineSoftmax,
 }
 
-impl DecodeAttention {
-    /// Starts with no keys.
-    pub fn new(params: &Forward, work: &DecodeWork) -> Self {
+impl<'a, N: Extent> DecodeAttention<'a, N> {
+    /// Starts with no keys. The `scores` are plain or general.
+    pub fn new(
+        Forward { problem, schedule, .. }: &'a Forward,
+        scores: Scores,
+        work: &DecodeWork,
+    ) -> Self {
+        let last_row = schedule.heads_per_tile.get() - 1;
+        let heads = per_row(|row| work.first_head + Place::rows()[row].min(last_row));
         let seen = || work.first_seen as i32..work.key_end as i32;
-        let softmax = OnlineSoftmax::new(Scores::Plain, &params.problem);
-        Self { visible: VisibleColumns::of_ranges([seen(), seen()]), softmax }
+        Self {
+            modifiers: (scores == Scores::General)
+                .then(|| RowModifiers::of_decode(problem, work, heads)),
+            addends: Accumulator::zero(),
+            visible: VisibleColumns::of_ranges([seen(), seen()]),
+            softmax: OnlineSoftmax::new(scores, problem),
+        }
     }
 
-    /// As [`Attention::weigh`](super::Attention::weigh).
-    pub fn weigh<N: Extent>(&mut self, products: &mut Accumulator<N>, first_key: u32) -> Rows<f32> {
+    /// Reads the bias and the mask of the block from `first_key` on, while its keys are on their way.
+    pub fn prepare<E: Half>(&mut self, first_key: u32) {
+        if let Some(modifiers) = &self.modifiers {
+            self.addends = Accumulator::zero();
+            modifiers.add_and_mask::<E, N>(&mut self.addends, first_key);
+        }
+    }
+
+    /// As [`Attention::weigh`](super::Attention::weigh), for the block that was prepared last.
+    pub fn weigh(&mut self, products: &mut Accumulator<N>, first_key: u32) -> Rows<f32> {
+        if let Some(modifiers) = &self.modifiers {
+            modifiers.scale_and_cap(products);
+            products.for_each(|at, score| {
+                *score += self.addends.get(at);
+                hide_if(self.addends.get(at) == f32::NEG_INFINITY, score);
+            });
+        }
         self.visible.hide_others(products, first_key);
         self.softmax.absorb(products)
     }

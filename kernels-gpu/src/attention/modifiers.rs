@@ -3,7 +3,7 @@
 
 use super::functions::{Alibi, ScoreFunction, Softcap, TileFunction, with_function};
 use super::mask::hide_if;
-use super::{KeyWork, QueryRow, Work};
+use super::{DecodeWork, KeyWork, QueryRow, Work};
 use crate::abi::{BiasType, Problem, ScoreView, View};
 use crate::isa::Half;
 use crate::isa::global::{self, Word};
@@ -36,6 +36,19 @@ impl<'a> RowModifiers<'a> {
             heads: per_row(|row| rows[row].head),
             rows: per_row(|row| rows[row].query),
             diagonal: work.position(&problem.window, 0),
+            column_end: work.key_end,
+            is_transposed: false,
+        }
+    }
+
+    /// For a tile whose rows are some `heads` of a lone query.
+    pub fn of_decode(problem: &'a Problem, work: &DecodeWork, heads: Rows<u32>) -> Self {
+        Self {
+            problem,
+            sequence: work.sequence,
+            heads,
+            rows: [0; 2],
+            diagonal: problem.window.first_position(1, work.keys.len),
             column_end: work.key_end,
             is_transposed: false,
         }

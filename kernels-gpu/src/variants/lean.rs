@@ -3,7 +3,7 @@
 use core::fmt;
 
 use super::budget::Registers;
-use super::{Resources, shared_tile_bytes};
+use super::{Resources, Scores, shared_tile_bytes, write_flags};
 
 configuration! {
     /// The shape of a `lean` forward kernel.
@@ -18,6 +18,8 @@ configuration! {
         pub blocks_per_sm: u32,
         /// The thread blocks that share a tile's keys: 1, 2, 4 or 8.
         pub cluster_blocks: u32,
+        /// Plain or general.
+        pub scores: Scores,
     }
 }
 
@@ -58,6 +60,8 @@ impl Lean {
         } else if !matches!(self.warps, 2 | 4 | 8) || !matches!(self.cluster_blocks, 1 | 2 | 4 | 8)
         {
             Err("warps must be 2, 4 or 8, and cluster_blocks 1, 2, 4 or 8")
+        } else if !matches!(self.scores, Scores::Plain | Scores::General) {
+            Err("scores must be plain or general")
         } else {
             Ok(Registers { for_tiles: (self.block_n + self.dim) / 2, per_thread: None })
         }
@@ -78,8 +82,11 @@ impl Lean {
 
 impl fmt::Display for Lean {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { dim, block_n, warps, blocks_per_sm, cluster_blocks } = self;
+        let Self { dim, block_n, warps, blocks_per_sm, cluster_blocks, scores } = self;
         write!(f, "d{dim}_{}x{block_n}_w{warps}_b{blocks_per_sm}", Self::BLOCK_M)?;
-        if *cluster_blocks == 1 { Ok(()) } else { write!(f, "_c{cluster_blocks}") }
+        if *cluster_blocks > 1 {
+            write!(f, "_c{cluster_blocks}")?;
+        }
+        write_flags(f, &[scores.flag()])
     }
 }

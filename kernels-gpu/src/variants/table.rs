@@ -21,7 +21,8 @@ pub fn shipped() -> impl Iterator<Item = Variant> {
     let ampere = ampere.chain([Kernel::BiasGradient, Kernel::BiasSum]);
     let hopper = hopper.chain(WIDE.iter().map(|&config| Kernel::Wide(config)));
     let hopper = hopper.chain(SHORT.iter().map(|&config| Kernel::Ampere(config)));
-    let hopper = hopper.chain(LEAN.iter().map(|&config| Kernel::Lean(config)));
+    let lean = |scores| LEAN.iter().map(move |&config| Kernel::Lean(Lean { scores, ..config }));
+    let hopper = hopper.chain(lean(Scores::Plain)).chain(lean(Scores::General));
     let hopper = hopper.chain([Kernel::Quantize]);
     let helpers = [
         Kernel::Combine,
@@ -156,7 +157,14 @@ const HOPPER_FP8: &[HopperFp8] = &[
 ];
 
 const fn lean(dim: u32, cluster_blocks: u32) -> Lean {
-    Lean { dim, block_n: 4096 / dim, warps: 4, blocks_per_sm: 3, cluster_blocks }
+    Lean {
+        dim,
+        block_n: 4096 / dim,
+        warps: 4,
+        blocks_per_sm: 3,
+        cluster_blocks,
+        scores: Scores::Plain,
+    }
 }
 
 /// A lone block mostly gets few keys, or is one of many, so at dim 64 it takes less room.

@@ -3,19 +3,20 @@
 use itertools::iproduct;
 
 use super::distributions::{VALUE_ROW, leading};
-use super::faults::late_peaks;
+use super::faults::{every_third_row, late_peaks};
 use super::{Case, Tier, Trial, case};
 use crate::kernels::KernelInfo;
 use crate::workload::Distribution::{Aligned, HeavyTails, OutlierChannels, Sink};
-use crate::workload::{Layout, Place, cached, dense};
+use crate::workload::{Extent, Layout, Place, Slopes, Workload, cached, dense};
 
 /// Every case of `kernel`, whose CTAs each take a `round` of keys at once. The first is the covering one.
 pub fn for_kernel(kernel: &KernelInfo, round: usize) -> Vec<Case> {
     let (n, all) = (kernel.block_n, round * kernel.cluster_blocks as usize);
     // One CTA's work, and that of a cluster in which some warps have a second block.
     let covering = cached(1, all + n + 5, &[n + 1, all + n + 5]).heads(3, 1).splits(1);
-    let others =
-        [edges(n, round, all), options(n, all), distributions(round, all)].into_iter().flatten();
+    let modifiers = if kernel.modifies_scores { modifiers(n, all) } else { vec![] };
+    let others = [edges(n, round, all), options(n, all), modifiers, distributions(round, all)];
+    let others = others.into_iter().flatten();
     [case("covering", covering)].into_iter().chain(others.map(|it| it.tier(Tier::Full))).collect()
 }
 
@@ -30,10 +31,13 @@ fn edges(n: usize, round: usize, all: usize) -> Vec<Case> {
     iproduct!([1, 7, 8, 9, 16, 17], [1, 3]).map(of).collect()
 }
 
-fn options(n: usize, all: usize) -> Vec<Case> {
+fn cache(n: usize, all: usize) -> Workload {
     let slots = (2 * all).next_multiple_of(256);
-    let cache =
-        || cached(1, slots, &[all + 21, 0, n + 1, slots - 1]).heads(6, 2).causal().splits(1);
+    cached(1, slots, &[all + 21, 0, n + 1, slots - 1]).heads(6, 2).causal().splits(1)
+}
+
+fn options(n: usize, all: usize) -> Vec<Case> {
+    let cache = || cache(n, all);
     vec![
         case("narrow", cache()),
         case("known-lengths", dense(2, 1, all + 9).heads(4, 2).splits(1)),
@@ -51,8 +55,36 @@ fn options(n: usize, all: usize) -> Vec<Case> {
         case("small-pages", cache().pages(16)),
         case("pages-of-48-in-a-window", cache().pages(48).window(all + 2, 0).splits(2)),
         case("large-pages", cache().pages(256).layout(Layout::SideBySide)),
+        // In a grid of several waves, one CTA takes several rounds of keys alone.
+        Case {
+            sms: Some(8),
+            ..case("crowded", Workload { splits: None, ..cache().heads(16, 16) })
+        },
         case("repeated", cache()).trial(Trial::Repeated),
         case("batch-invariant", cache()).trial(Trial::BatchInvariant),
+    ]
+}
+
+fn modifiers(n: usize, all: usize) -> Vec<Case> {
+    let cache = || cache(n, all);
+    let unaligned = || dense(3, 1, all + 9).heads(22, 2).splits(1);
+    vec![
+        case("softcap", cache().softcap(5.0)),
+        case("alibi", cache().alibi(Slopes::PerSequenceAndHead).window(all + 2, 0)),
+        case("bias", cache().bias(Extent::Full).splits(2)),
+        case("unaligned-bias", unaligned().bias(Extent::Heads)),
+        case("mask", cache().mask(Extent::Full).sinks()),
+        case("padding-mask", cache().mask(Extent::Keys).pages(16)),
+        case("unaligned-padding-mask", unaligned().mask(Extent::Keys)),
+        case("mask-after-left-padding", cache().mask(Extent::Keys).left_padding(&[19, 0, 1, 3])),
+        case("all-modifiers", cache().softcap(5.0).bias(Extent::Keys).mask(Extent::Heads)),
+        case("mask-hides-whole-rows", cache().mask(Extent::Full))
+            .edit(|p| every_third_row(&mut p.mask, 0.0)),
+        case("bias-hides-whole-rows", cache().bias(Extent::Full))
+            .edit(|p| every_third_row(&mut p.bias, f32::NEG_INFINITY)),
+        case("most-negative-bias", cache().f32_bias(Extent::Full).splits(2))
+            .edit(|p| every_third_row(&mut p.bias, f32::MIN)),
+        case("negative-scale", cache().scale(-0.1)),
     ]
 }
 

@@ -32,6 +32,22 @@ fn a_lean_decode_gets_more_ctas_as_its_cache_grows_and_fewer_as_its_batch_does()
 }
 
 #[test]
+fn one_cta_of_a_lean_cluster_takes_more_keys_alone_in_a_crowded_grid() {
+    let alone = |batch, splits: Option<usize>| {
+        let (q, k) = (f16(&[batch, 1, 32, 128]), f16(&[batch, 4096, 32, 128]));
+        let used = i32(&[batch]);
+        let call = Attention::new(&q, &k, &k).seqused_k(&used).splits(splits);
+        let kernel = KERNELS.named("lean_f16_d128_16x32_w4_b3_c4").ok();
+        let plan = ForwardPlan::new(validate::forward(&call).unwrap(), H100, &KERNELS, kernel);
+        match plan.unwrap().launches(Output::default(), WORKSPACE)[0].parameters {
+            Parameters::Forward(forward) => forward.schedule.most_keys_alone,
+            _ => panic!("the first launch is no lean kernel"),
+        }
+    };
+    assert_eq!([alone(2, None), alone(7, None), alone(7, Some(1))], [128, 384, 128]);
+}
+
+#[test]
 fn naming_the_lean_kernel_that_dispatch_picks_gives_the_same_splits() {
     for (batch, keys) in [(1, 300), (1, 8192), (1, 15_000), (2, 5000), (16, 700)] {
         let (q, k) = (f16(&[batch, 1, 32, 128]), f16(&[batch, keys, 8, 128]));
@@ -58,9 +74,10 @@ fn a_decode_that_no_lean_kernel_takes_goes_to_another() {
     let (q, k, each) = (f16(&[2, 1, 8, 64]), f16(&[2, 200, 8, 64]), i32(&[2]));
     let call = || Attention::new(&q, &k, &k).seqused_k(&each);
     assert!(spread(call().left_padding(&each).cache_batch_idx(&each).window(99, 0)).is_some());
+    assert!(spread(call().softcap(30.0).bias(&f16(&[1, 200]))).is_some());
     let (table, packed, starts) = (i32(&[2, 1]), f16(&[2, 8, 64]), i32(&[3]));
     for other in [
-        call().softcap(30.0),
+        call().dropout(0.1, 0, 0),
         call().splits(1),
         call().sm_margin(1),
         call().seqused_q(&each),

@@ -60,6 +60,11 @@ fn only_many_short_sequences_get_small_ctas() {
     assert_eq!(rows([512, 1, 16, 128], 400, None), None);
     assert_eq!(rows([512, 100, 4, 80], 50, None), None);
     assert_eq!(rows([8, 1, 16, 128], 40, None), None);
+    // Many queries on a few keys, while their tiles make one wave.
+    assert_eq!(
+        [1, 4, 16].map(|batch| rows([batch, 1024, 4, 64], 40, None)),
+        [None, Some(64), None]
+    );
 }
 
 #[test]

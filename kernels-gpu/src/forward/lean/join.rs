@@ -18,7 +18,8 @@ pub fn finish<C: Config, const WARPS: usize, const BLOCKS: usize>(
     sheet_of: impl Fn(u32) -> Sheet<C>,
     inbox: Option<Inbox<C>>,
 ) {
-    let (unit, live_rows) = (params.problem.scale, params.schedule.heads_per_tile.get());
+    let unit = C::TILE.scores.unit(params.problem.scale);
+    let live_rows = params.schedule.heads_per_tile.get();
     let of_warps = |row, vector| {
         Partial::join::<WARPS>(unrolled(|warp| sheet_of(warp as u32).load(row, vector, unit)))
     };

@@ -50,7 +50,7 @@ pub unsafe fn run<C: Config, const WARPS: usize, const BLOCKS: usize>(params: &F
 
     let number = thread::block_idx_x() / BLOCKS as u32;
     let work = DecodeWork::numbered(params, number, C::Keys::LEN);
-    let Some(Turn { own, blocks }) = Turn::of::<C>(&work, number, warp) else { return };
+    let Some(Turn { own, blocks }) = Turn::of::<C>(params, &work, number, warp) else { return };
     let first_key = work.key_begin + own * C::Keys::LEN;
     let rows = params.schedule.heads_per_tile.get();
 
@@ -61,8 +61,9 @@ pub unsafe fn run<C: Config, const WARPS: usize, const BLOCKS: usize>(params: &F
     // SAFETY: the tile is fresh.
     unsafe { loader.start_first(&block, q, rows) };
     let inbox = (blocks > 1).then(|| Inbox::open(&mut arena, rows));
-    let (mut attention, mut out) = (DecodeAttention::new(params, &work), [Accumulator::zero()]);
-    let queries = [SharedStrip { tile: q, first_row: 0 }];
+    let mut attention = DecodeAttention::new(params, C::TILE.scores, &work);
+    attention.prepare::<C::Element>(first_key);
+    let (queries, mut out) = ([SharedStrip { tile: q, first_row: 0 }], [Accumulator::zero()]);
     loader.wait_for_queries();
 
     while block.first_key < work.key_end {
@@ -77,6 +78,7 @@ pub unsafe fn run<C: Config, const WARPS: usize, const BLOCKS: usize>(params: &F
         let weights = [scores[0].to_operand()];
         loader.use_values(&next, |v| add_product(&mut out, &weights, v));
         block = next;
+        attention.prepare::<C::Element>(opaque(block.first_key));
     }
 
     // Any earlier, the next kernel's blocks would crowd onto the SMs that this grid leaves free.
@@ -97,11 +99,11 @@ struct Turn {
 }
 
 impl Turn {
-    /// If one thread block can take all the keys at once, the others have no turn.
-    fn of<C: Config>(work: &DecodeWork, item: u32, warp: u32) -> Option<Self> {
+    /// If there are few keys, one thread block takes them all, and the others have no turn.
+    fn of<C: Config>(params: &Forward, work: &DecodeWork, item: u32, warp: u32) -> Option<Self> {
         let blocks = C::TILE.cluster_blocks;
         let rank = thread::block_idx_x() % blocks;
-        if work.key_end - work.key_begin > C::TILE.keys_per_round() {
+        if work.key_end - work.key_begin > params.schedule.most_keys_alone {
             return Some(Self { own: warp * blocks + rank, blocks });
         }
         // Clusters lie on the SMs alike, so they keep blocks of different ranks.
