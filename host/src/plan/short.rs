@@ -42,7 +42,8 @@ pub(super) fn wins(short: &Tile, usual: &Tile, needs: &Needs, load: &Workload) -
     ((is_brief && has_many_tiles) || is_one_step(short, needs, load)) && needs.splits.is_none()
 }
 
-/// Whether all tiles run at once, on a single block of keys, though `hopper`'s CTAs could not.
+/// Whether there are more tiles than SMs, but all run at once, and each on a single block of keys.
+/// Under GQA the count of tiles would depend on how heads share them.
 fn is_one_step(short: &Tile, needs: &Needs, load: &Workload) -> bool {
     let (tiles, sms) = (load.tiles(short.block_m, 1), u64::from(needs.machine.sm_count));
     short.block_m == ROW_GROUP

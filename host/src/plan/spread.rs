@@ -4,7 +4,6 @@
 //! one. So it takes the fewest with which even the longest sequence that may come is not slow.
 
 use flashcore_kernels::abi::MAX_SPLITS;
-use flashcore_kernels::variants::Scores;
 
 use super::dispatch::Choice;
 use super::family::Tile;
@@ -27,7 +26,7 @@ const FEW_ROUNDS: u32 = 3;
 const FEW_ROUNDS_UNSPLIT: u32 = 8;
 /// If several tiles read the same keys, they may read this much in all.
 const MOST_REPEATED_BYTES: u64 = 128 << 20;
-/// If the host knows that there is more to read than this, a plain `hopper` kernel does as well.
+/// If the host knows that there is more to read than this, `hopper` does as well, but for general scores.
 const MOST_KNOWN_BYTES: u64 = 64 << 20;
 
 /// Chooses among `options`, which are unsplit, and go by rising size of the cluster. With fixed
@@ -66,7 +65,7 @@ pub(super) fn choose<'d>(
     let mut choices = options.iter().copied().chain(split).take_while(|it| grid(it) <= MOST);
     choices.find(is_enough).filter(|choice| {
         let bytes = load.columns(choice.heads_per_tile) * u64::from(keys) * u64::from(key_bytes);
-        (load.is_ragged || needs.scores != Scores::Plain || bytes <= MOST_KNOWN_BYTES)
+        (load.is_ragged || needs.scores.are_unbounded() || bytes <= MOST_KNOWN_BYTES)
             && (choice.heads_per_tile == load.head_ratio || bytes <= MOST_REPEATED_BYTES)
     })
 }

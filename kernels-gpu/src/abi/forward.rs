@@ -97,7 +97,7 @@ pub struct Schedule {
     pub order: Order,
     /// If they are given, they take the place of numbered items.
     pub runs: Runs,
-    /// The most keys that one block of a `lean` cluster takes by itself.
+    /// The most keys of an item that one block of a `lean` cluster takes by itself.
     pub most_keys_alone: u32,
     /// Fills the struct so that [`Forward`] is a multiple of 16 bytes.
     pub unused: u32,

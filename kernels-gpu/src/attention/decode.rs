@@ -87,7 +87,7 @@ impl DecodeWork {
 pub struct DecodeAttention<'a, N: Extent> {
     /// Only for general scores.
     modifiers: Option<RowModifiers<'a>>,
-    /// What they add to each score of the next block; -∞ where they hide it.
+    /// What ALiBi and a bias add to each score of the next block. A mask's -∞ hides even a NaN.
     addends: Accumulator<N>,
     visible: VisibleColumns,
     softmax: OnlineSoftmax,
@@ -112,7 +112,7 @@ impl<'a, N: Extent> DecodeAttention<'a, N> {
         }
     }
 
-    /// Reads the bias and the mask of the block from `first_key` on, while its keys are on their way.
+    /// Finds the addends of the block from `first_key` on, while its keys are on their way.
     pub fn prepare<E: Half>(&mut self, first_key: u32) {
         if let Some(modifiers) = &self.modifiers {
             self.addends = Accumulator::zero();

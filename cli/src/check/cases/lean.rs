@@ -65,12 +65,18 @@ fn options(n: usize, all: usize) -> Vec<Case> {
     ]
 }
 
+#[rustfmt::skip]
 fn modifiers(n: usize, all: usize) -> Vec<Case> {
     let cache = || cache(n, all);
     let unaligned = || dense(3, 1, all + 9).heads(22, 2).splits(1);
     vec![
         case("softcap", cache().softcap(5.0)),
         case("alibi", cache().alibi(Slopes::PerSequenceAndHead).window(all + 2, 0)),
+        case("alibi-top-left", cache().alibi(Slopes::PerHead).top_left().window(None, n + 2)),
+        case("alibi-bias", cache().alibi(Slopes::PerHead).bias(Extent::Keys).left_padding(&[3, 0, 1, n])),
+        case("bias-of-an-indexed-cache", cache().bias(Extent::Full).indexed_cache().append(1)),
+        case("bias-in-a-window", cache().bias(Extent::Full).window(all + 2, 0)),
+        case("mask-in-a-paged-window", cache().mask(Extent::Full).window(all + 2, 0).pages(16)),
         case("bias", cache().bias(Extent::Full).splits(2)),
         case("unaligned-bias", unaligned().bias(Extent::Heads)),
         case("mask", cache().mask(Extent::Full).sinks()),
