@@ -8,8 +8,6 @@ use anyhow::{Context, Result, ensure};
 use crate::cargo::{self, Artifact};
 use crate::{files, process, ptx, workspace};
 
-const LIMIT_BYTES: u64 = 50_000_000;
-
 /// The options of `bundle`.
 #[derive(clap::Args)]
 pub struct Options {
@@ -80,7 +78,6 @@ pub fn run(options: &Options) -> Result<()> {
         bytes += from.metadata()?.len();
     }
     let size = format!("{} holds {:.1} MB", workspace::shown(&out), bytes as f64 / 1e6);
-    ensure!(bytes <= LIMIT_BYTES, "{size}, over the limit of 50; see --without");
     eprintln!("{size}; copy it to the GPU host, and start `run` in it");
     Ok(())
 }
