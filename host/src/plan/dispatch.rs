@@ -152,6 +152,9 @@ fn unsplit<'d>(needs: &Needs, load: &Workload, kernel: &'d Kernel, tile: Tile) -
 
 /// The `lean` kernel that should run, if any.
 fn lean_tile<'d>(needs: &Needs, load: &Workload, kernels: &'d Kernels) -> Option<Choice<'d>> {
+    if !needs.is_simple_decode {
+        return None;
+    }
     let option = |kernel| Some(unsplit(needs, load, kernel, fit(kernel, needs).ok()?));
     let options = (kernels.iter().filter(|k| k.is_default && is_lean(k)).filter_map(option))
         .filter(|option| needs.may_pick(option.tile.scores))

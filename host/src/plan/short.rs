@@ -45,10 +45,11 @@ pub(super) fn wins(short: &Tile, usual: &Tile, needs: &Needs, load: &Workload) -
 /// Whether there are more tiles than SMs, but all run at once, and each on a single block of keys.
 /// Under GQA the count of tiles would depend on how heads share them.
 fn is_one_step(short: &Tile, needs: &Needs, load: &Workload) -> bool {
-    let (tiles, sms) = (load.tiles(short.block_m, 1), u64::from(needs.machine.sm_count));
+    let (tiles, machine) = (load.tiles(short.block_m, 1), needs.machine);
     short.block_m == ROW_GROUP
         && short.scores == Scores::Plain
         && load.head_ratio == 1
         && load.longest.1 <= short.block_n
-        && (sms + 1..=sms * u64::from(short.items_per_sm)).contains(&tiles)
+        && tiles > machine.sm_count.into()
+        && tiles <= short.slots(machine).into()
 }

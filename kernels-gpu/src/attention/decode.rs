@@ -35,8 +35,11 @@ pub struct DecodeWork {
 impl DecodeWork {
     /// The item with this `number`, for blocks of `block_n` keys. It waits for earlier kernels if
     /// the lengths are on the device.
-    pub fn numbered(params: &Forward, number: u32, block_n: u32) -> Self {
-        let Forward { problem, schedule, .. } = params;
+    pub fn numbered(
+        Forward { problem, schedule, .. }: &Forward,
+        number: u32,
+        block_n: u32,
+    ) -> Self {
         let (column, split) = schedule.splits.div_rem(number);
         let (sequence, column) = schedule.columns_per_entry.div_rem(column);
         let (kv_head, first_head) = schedule.heads_of_column(problem, column);

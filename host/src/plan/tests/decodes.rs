@@ -19,6 +19,10 @@ fn spread(call: Attention<RawTensor>) -> Option<(u32, u32)> {
     kernel.name.starts_with("lean").then_some((tile.sms_per_item, splits))
 }
 
+fn forcing(name: &str, call: &Attention<RawTensor>) -> crate::Result<ForwardPlan<'static>> {
+    ForwardPlan::new(validate::forward(call)?, H100, &KERNELS, Some(KERNELS.named(name)?))
+}
+
 #[test]
 fn a_lean_decode_gets_more_ctas_as_its_cache_grows_and_fewer_as_its_batch_does() {
     let of = |batch, slots| {
@@ -37,8 +41,7 @@ fn one_cta_of_a_lean_cluster_takes_more_keys_alone_in_a_crowded_grid() {
         let (q, k) = (f16(&[batch, 1, 32, 128]), f16(&[batch, 4096, 32, 128]));
         let used = i32(&[batch]);
         let call = Attention::new(&q, &k, &k).seqused_k(&used).splits(splits);
-        let kernel = KERNELS.named("lean_f16_d128_16x32_w4_b3_c4").ok();
-        let plan = ForwardPlan::new(validate::forward(&call).unwrap(), H100, &KERNELS, kernel);
+        let plan = forcing("lean_f16_d128_16x32_w4_b3_c4", &call);
         match plan.unwrap().launches(Output::default(), WORKSPACE)[0].parameters {
             Parameters::Forward(forward) => forward.schedule.most_keys_alone,
             _ => panic!("the first launch is no lean kernel"),
@@ -53,8 +56,7 @@ fn naming_the_lean_kernel_that_dispatch_picks_gives_the_same_splits() {
         let (q, k) = (f16(&[batch, 1, 32, 128]), f16(&[batch, keys, 8, 128]));
         let call = Attention::new(&q, &k, &k);
         let Choice { kernel, splits, .. } = choice(&call);
-        let request = validate::forward(&call).unwrap();
-        let named = ForwardPlan::new(request, H100, &KERNELS, Some(kernel)).unwrap();
+        let named = forcing(&kernel.name, &call).unwrap();
         assert!(kernel.name.starts_with("lean"), "{k:?}");
         assert_eq!(named.choice().unwrap().splits, splits, "{k:?}");
     }
@@ -63,9 +65,8 @@ fn naming_the_lean_kernel_that_dispatch_picks_gives_the_same_splits() {
 #[test]
 fn a_grid_of_clusters_that_is_too_large_to_count_is_refused() {
     let x = f16(&[(1 << 21) + 1, 1, 1, 8]);
-    let request = validate::forward(&Attention::new(&x, &x, &x).splits(256)).unwrap();
-    let kernel = KERNELS.named("lean_f16_d64_16x64_w4_b3_c8").unwrap();
-    let error = ForwardPlan::new(request, H100, &KERNELS, Some(kernel)).err().unwrap();
+    let call = Attention::new(&x, &x, &x).splits(256);
+    let error = forcing("lean_f16_d64_16x64_w4_b3_c8", &call).err().unwrap();
     assert!(error.to_string().contains("cut the batch"), "{error}");
 }
 
